@@ -1,0 +1,1 @@
+"""Times sparselmm beside other packages. See README.md in this folder."""

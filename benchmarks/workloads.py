@@ -1,0 +1,88 @@
+"""The workloads: a model, its data, and the peers to time on it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Model:
+    """What is fitted, in terms from which each library's call can be made."""
+
+    dataset: str  # a function in datasets.py
+    fixed: str
+    random: tuple[str, ...] = ()
+    residual: str | None = None
+    method: str = "reml"
+    family: str = "gaussian"
+    nodes: int | None = None
+    factors: tuple[str, ...] = ()  # numeric columns to read as categories
+
+    @property
+    def formula(self) -> str:
+        return " + ".join([self.fixed, *self.random])
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Model
+    peers: str  # timed by default
+    other_peers: str = ""  # can fit it too; timed on request
+    ours: str = "sparselmm"
+    scalable: bool = True
+    default: bool = True
+
+
+MEAN = "y ~ time + arm + time:arm + age + x"
+INTERCEPT = ("(1 | subject)",)
+LINE = ("(1 + time | subject)",)
+POWER = "spatial_power(time | subject)"
+
+WORKLOADS = {
+    "slope": Workload(
+        Model("slope", MEAN, LINE),
+        peers="mixedlm-rs glmm",
+        other_peers="lme4 nlme glmmTMB statsmodels mixedlm lme-python interlace-lme",
+    ),
+    # interlace-lme and glmmTMB can express it, but only a small scale fits in memory.
+    "power": Workload(Model("power", MEAN, LINE, POWER), peers="nlme"),
+    "power-plugin": Workload(Model("power", MEAN, LINE, POWER), peers="nlme", ours="sparselmm:plugin"),
+    "series": Workload(Model("series", MEAN, INTERCEPT, POWER), peers="interlace-lme", other_peers="nlme gpboost"),
+    "trial": Workload(
+        Model("trial", "y ~ baseline + arm * visit", residual="unstructured(visit | subject)"),
+        peers="mmrm",
+        other_peers="nlme glmmTMB statsmodels mixedlm-rs mixedlm lme-python interlace-lme",
+    ),
+    "crossed": Workload(
+        Model("crossed", MEAN, ("(1 | subject)", "(1 | rater)")),
+        peers="glmm lme4",
+        other_peers="glmmTMB mixedlm lme-python interlace-lme gpboost",
+    ),
+    "insteval": Workload(
+        Model(
+            "insteval",
+            "y ~ service + studage + lectage",
+            ("(1 | s)", "(1 | d)", "(1 | dept:service)"),
+            method="ml",
+            factors=("service", "studage", "lectage", "dept"),
+        ),
+        peers="lme4",
+        other_peers="glmmTMB",
+        scalable=False,
+    ),
+    "nested": Workload(
+        Model("nested", MEAN, ("(1 | region)", "(1 | site)", "(1 | subject)")),
+        peers="lme4",
+        other_peers="glmmTMB glmm",
+    ),
+    "small": Workload(
+        Model("small", MEAN, LINE),
+        peers="lme4 glmm",
+        other_peers="nlme glmmTMB statsmodels mixedlm-rs mixedlm lme-python interlace-lme",
+        scalable=False,
+    ),
+    "logistic": Workload(
+        Model("logistic", MEAN, INTERCEPT, method="ml", family="binomial", nodes=11),
+        peers="glmm",
+        other_peers="lme4 glmmTMB mixedlm lme-python interlace-lme gpboost",
+        default=False,
+    ),
+}
