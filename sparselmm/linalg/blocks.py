@@ -1,0 +1,25 @@
+"""Dense blocks of one size, assembled into one sparse block-diagonal matrix and factorised together."""
+
+import numpy as np
+
+from sparselmm.arrays import Floats
+from sparselmm.linalg.solvers import Analysis
+
+
+class BlockCholesky:
+    """The analysed pattern of `count` blocks of `size` rows."""
+
+    def __init__(self, count: int, size: int, solver: str) -> None:
+        columns, rows = np.triu_indices(size)
+        self._lower = rows * size + columns
+        indices = (np.arange(count, dtype=np.int32)[:, None] * size + rows.astype(np.int32)).ravel()
+        indptr = np.r_[0, np.cumsum(np.tile(np.arange(size, 0, -1), count))].astype(np.int32)
+        self._analysis = Analysis(indices, indptr, solver)
+
+    def invert(self, blocks: Floats) -> tuple[Floats, Floats]:
+        """Each block's log-determinant and inverse."""
+        count, size, _ = blocks.shape
+        factor = self._analysis.factorise(blocks.reshape(count, -1).take(self._lower, axis=1).ravel())
+        # The blocks do not interact, so one solve against stacked identities inverts them all.
+        inverses = factor.solve(np.tile(np.eye(size), count).T)
+        return np.log(factor.pivots).reshape(count, size).sum(1), np.ascontiguousarray(inverses).reshape(blocks.shape)

@@ -1,0 +1,147 @@
+"""The one module that knows CHOLMOD, both interfaces of scikit-sparse, and SuperLU.
+
+A matrix comes as its lower triangle, sorted and without duplicates, already in its order of elimination.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import spilu, splu
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.errors import InputError
+
+
+class NotPositiveDefinite(ArithmeticError):
+    """A matrix has no Cholesky factor. To the optimiser that is a step too far."""
+
+
+@dataclass(frozen=True)
+class Cholesky:
+    """A = LLᵀ. The pivots are the squares of L's diagonal."""
+
+    pivots: Floats
+    solve: Callable[[Floats], Floats]
+    lower: Callable[[], sparse.csc_matrix]
+
+    def __post_init__(self) -> None:
+        if not self.pivots.min() > 0:  # an LDLᵀ or LU factor exists for an indefinite matrix too
+            raise NotPositiveDefinite
+
+    @property
+    def logdet(self) -> float:
+        return float(np.log(self.pivots).sum())
+
+
+@cache
+def _has_cholmod() -> bool:
+    return find_spec("sksparse") is not None
+
+
+def choose_solver(name: str | None) -> str:
+    """The solver asked for, or by default CHOLMOD where it is installed."""
+    if name is None:
+        return "cholmod" if _has_cholmod() else "superlu"
+    if name not in ("cholmod", "superlu"):
+        raise InputError(f"solver must be 'cholmod' or 'superlu', not {name!r}.")
+    if name == "cholmod" and not _has_cholmod():
+        raise InputError(
+            "solver='cholmod' needs scikit-sparse. Install SuiteSparse and sparselmm's `cholmod` extra, "
+            "or pass solver='superlu'."
+        )
+    return name
+
+
+class Analysis:
+    """The symbolic analysis of one pattern, to be refilled with values."""
+
+    def __init__(self, indices: Ints, indptr: Ints, solver: str) -> None:
+        size = len(indptr) - 1
+        # SciPy would drop stored zeros from a matrix that it built, so this one is only ever refilled.
+        self._matrix = sparse.csc_matrix((np.ones(len(indices)), indices, indptr), shape=(size, size))
+        self._solver = solver
+        self._factorise: Callable[[Any], Cholesky] | None = None
+
+    def factorise(self, values: Floats) -> Cholesky:
+        if not np.isfinite(values.sum()):
+            raise NotPositiveDefinite
+        if self._factorise is None:
+            self._factorise = _cholmod(self._matrix) if self._solver == "cholmod" else _superlu
+        self._matrix.data[:] = values
+        return self._factorise(self._matrix)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_factorise": None}  # CHOLMOD's objects do not pickle
+
+    def minimum_degree_order(self) -> Ints:
+        """An order of elimination that keeps the fill low, found without factorising."""
+        if self._solver == "cholmod":
+            from sksparse import cholmod
+
+            if hasattr(cholmod, "analyze"):
+                return np.array(cholmod.analyze(self._matrix, mode="simplicial", ordering_method="amd").P())
+            return np.array(cholmod.CholeskyFactor(self._matrix, lower=True, order="amd").perm)
+        # SciPy exposes SuperLU's ordering only on a factor; an incomplete one that drops everything is nearly free.
+        size = self._matrix.shape[0]
+        dominant = (self._matrix + self._matrix.T).sign() + sparse.identity(size) * size
+        return np.argsort(spilu(dominant.tocsc(), drop_tol=1.0, fill_factor=1, **_symmetric("MMD_AT_PLUS_A")).perm_c)
+
+
+def _cholmod(pattern: sparse.csc_matrix) -> Callable[[sparse.csc_matrix], Cholesky]:
+    from sksparse import cholmod
+
+    if hasattr(cholmod, "analyze"):  # scikit-sparse 0.4
+        symbolic = cholmod.analyze(pattern, ordering_method="natural")
+
+        def numeric(matrix: sparse.csc_matrix) -> Cholesky:
+            factor = symbolic.cholesky(matrix)
+            return Cholesky(factor.D(), factor.solve_A, lambda: factor.copy().L())
+
+    else:
+        symbolic = cholmod.CholeskyFactor(pattern, lower=True, order="natural")
+
+        def numeric(matrix: sparse.csc_matrix) -> Cholesky:
+            factor = symbolic.copy()  # refactorising in place would lose the supernodal form
+            factor.factorize(matrix)
+
+            def solve(rhs: Floats) -> Floats:
+                with warnings.catch_warnings(action="ignore"):  # it warns of a mere spread of scales
+                    return factor.solve(rhs).reshape(rhs.shape)
+
+            lower = sparse.csc_matrix(factor.copy().get_factor())
+            return Cholesky(lower.diagonal() ** 2, solve, lambda: lower)
+
+    def factorise(matrix: sparse.csc_matrix) -> Cholesky:
+        try:
+            return numeric(matrix)
+        except cholmod.CholmodNotPositiveDefiniteError:
+            raise NotPositiveDefinite from None
+
+    return factorise
+
+
+def _symmetric(order: str) -> dict[str, Any]:
+    return {"permc_spec": order, "diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True, "Equil": False}}
+
+
+def _superlu(lower: sparse.csc_matrix) -> Cholesky:
+    try:
+        factor = splu((lower + sparse.tril(lower, -1).T).tocsc(), **_symmetric("NATURAL"))
+    except RuntimeError:  # "Factor is exactly singular"
+        raise NotPositiveDefinite from None
+    if np.any(factor.perm_r != factor.perm_c):  # it leaves the diagonal only for a zero pivot
+        raise NotPositiveDefinite
+    pivots = factor.U.diagonal()
+
+    def root() -> sparse.csc_matrix:
+        # SuperLU may postorder the elimination tree, which relabels the factor and changes none of its entries.
+        scaled = (factor.L @ sparse.diags(np.sqrt(pivots))).tocsc()
+        return scaled[:, factor.perm_c][factor.perm_c]
+
+    return Cholesky(pivots[factor.perm_c], factor.solve, root)
