@@ -1,0 +1,98 @@
+"""Turns terms into the columns of a matrix, with formulaic's coding and labels."""
+
+import math
+import re
+from collections import Counter
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic import ModelSpec
+from formulaic.materializers.types import FactorValues
+
+from sparselmm.arrays import Floats
+from sparselmm.design.columns import is_category, is_labels
+from sparselmm.design.expressions import Expression
+from sparselmm.design.formula import Terms
+from sparselmm.design.table import Table
+from sparselmm.design.wording import few
+from sparselmm.errors import InputError
+
+MAX_BYTES = 8 * 2**30  # of one dense matrix
+_MAX_NUMERALS = 10  # text with more distinct numbers than this is a measurement, not a set of labels
+_STAND_IN = re.compile(r"\W+|[<>≤≥]=?\s*[-\d.]+|#?n/?a|nan|null|missing", re.IGNORECASE)  # for a number
+
+
+def encode_terms(terms: Terms, table: Table) -> tuple[Floats, ModelSpec]:
+    """A new matrix, and formulaic's record of its columns, in which each variable goes by its label."""
+    values = {variable.label: _prepare(variable, table) for variable in terms.variables}
+    if all(type(value) is np.ndarray for value in values.values()):
+        matrix, spec = _multiply(terms, values, len(table)), _numeric_spec(terms)
+    else:
+        _refuse_oversized(terms, values, len(table))
+        matrix, spec = _materialise(terms, values, len(table))
+    if repeated := [name for name, count in Counter(spec.column_names).items() if count > 1]:
+        raise InputError(f"Two columns of the model would both be called {few(repeated)}. Rename one in the data.")
+    return matrix, spec
+
+
+def _prepare(variable: Expression, table: Table) -> Any:
+    """Floats, several columns of them, or a category of just the levels that occur."""
+    values = table.evaluate(variable)
+    coded = isinstance(values, FactorValues)
+    if coded and isinstance(values, dict):
+        return values
+    if not coded and not is_labels(values):
+        return table.numbers(variable, "predictor")
+    factor = table.factor((variable,))
+    if not coded and not is_category(values):
+        _refuse_numerals(factor.levels, variable.label)
+    category = pd.Series(pd.Categorical.from_codes(factor.codes, factor.levels))
+    return FactorValues(category, metadata=values.__formulaic_metadata__) if coded else category
+
+
+def _multiply(terms: Terms, values: dict[str, Floats], n_rows: int) -> Floats:
+    """Numeric terms are plain products, and need none of formulaic's time or its copies."""
+    matrix = np.ones((n_rows, len(terms.formula)), order="F")
+    for column, term in zip(matrix.T, terms.formula, strict=True):
+        for factor in term.factors:
+            column *= values[factor.expr] if factor.expr in values else float(factor.expr)
+    return matrix
+
+
+@lru_cache(maxsize=256)
+def _numeric_spec(terms: Terms) -> ModelSpec:
+    return _materialise(terms, {variable.label: np.ones(1) for variable in terms.variables}, 1)[1]
+
+
+def _materialise(terms: Terms, values: dict[str, Any], n_rows: int) -> tuple[Floats, ModelSpec]:
+    spec = ModelSpec(terms.formula, materializer="pandas", output="numpy", na_action="ignore")
+    try:
+        matrix = spec.get_model_matrix(pd.DataFrame(index=pd.RangeIndex(n_rows)), context=values)
+        return np.asarray(matrix.__wrapped__, dtype=np.float64), matrix.model_spec
+    except Exception as error:  # contrasts that do not suit their factor fail in many ways
+        raise InputError(f"Cannot encode the terms {terms.formula}: {error}") from error
+
+
+def _refuse_numerals(labels: pd.Index, name: str) -> None:
+    numeral = pd.to_numeric(labels, errors="coerce").notna()
+    strays = labels[~numeral]
+    stand_ins = any(_STAND_IN.fullmatch(label.strip()) for label in strays)
+    if numeral.mean() >= 0.5 and (stand_ins or numeral.sum() > _MAX_NUMERALS):
+        raise InputError(
+            f"{name!r} looks like numbers held as text, such as {few(strays if len(strays) else labels)}, and would "
+            f'become a factor of {len(labels):,} levels. Convert it with pandas.to_numeric(..., errors="coerce"), '
+            f"or write factor({name}) if the levels are meant."
+        )
+
+
+def _refuse_oversized(terms: Terms, values: dict[str, Any], n_rows: int) -> None:
+    widths = {label: len(value.cat.categories) for label, value in values.items() if isinstance(value, pd.Series)}
+    for term in terms.formula:
+        width = math.prod(widths.get(factor.expr, 1) for factor in term.factors)
+        if (size := 8 * width * max(n_rows, width)) > MAX_BYTES:
+            raise InputError(
+                f"The term {term} would make {width:,} dense columns, which need {size / 2**30:,.0f} GiB. "
+                f"Make it the group of a random term, as in (1 | {term}), or merge its levels."
+            )

@@ -1,0 +1,110 @@
+"""One variable of a model as the user wrote it: a column's name, or Python code over columns.
+
+Formulaic cannot take every backticked name inside Python code, so such a name travels as an identifier that spells
+it in hexadecimal, and is spelled out again in labels and messages.
+"""
+
+import ast
+import keyword
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from sparselmm.errors import InputError
+
+STRING = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+_ENCODED = re.compile(r"_quoted_([0-9a-f]+)_")
+
+
+@dataclass(frozen=True)
+class Expression:
+    """A column, or a calculation from columns."""
+
+    label: str
+    names: tuple[str, ...]  # read as values: columns, or the caller's constants and modules
+    code: str | None = None  # None for a plain column; otherwise each of `names` appears in it as `encode(name)`
+    functions: tuple[str, ...] = ()  # called by name, so never columns: `center(age)` may sit beside a column `center`
+    makes_labels: bool = False  # `factor(...)` or `C(...)`
+    uses_logic: bool = False  # `&`, `|` or `~`
+    uses_calendar: bool = False  # `.dt`
+
+
+def column(name: str) -> Expression:
+    return Expression(name, (name,))
+
+
+def encode(name: str) -> str:
+    return f"_quoted_{name.encode().hex()}_"
+
+
+def decode(text: str, quote: str = "`") -> str:
+    return _ENCODED.sub(lambda match: quote + bytes.fromhex(match[1]).decode() + quote, text)
+
+
+def to_python(text: str) -> str:
+    """Replace backticked names by identifiers, and R's `^` by `**`. Strings stay as they are."""
+
+    def translate(match: re.Match[str]) -> str:
+        name = match[1]
+        if name is None:
+            return {"^": "**", "\n": " "}.get(match[0], match[0])
+        return name if name.isascii() and name.isidentifier() and not keyword.iskeyword(name) else encode(name)
+
+    translated = re.sub(rf"`([^`]+)`|{STRING}|\^|\n", translate, text)
+    if "`" in re.sub(STRING, "", translated):
+        raise InputError(f"A backtick in {text!r} is not closed, or encloses no name.")
+    return translated.strip()
+
+
+@lru_cache(maxsize=1024)
+def parse_expression(text: str) -> Expression:
+    text = to_python(text)
+    if re.fullmatch(r"[\w.]+", text):
+        return column(decode(text, quote=""))
+    try:
+        tree = ast.parse(text, mode="eval").body
+    except SyntaxError as error:
+        raise InputError(
+            f"Cannot read {decode(text)!r}: {error.msg}. Put a column's name in backticks if it holds spaces or signs."
+        ) from error
+    if isinstance(tree, ast.Name):
+        return parse_expression(tree.id)
+    label = decode(ast.unparse(tree))
+    nodes = list(ast.walk(tree))
+    bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    bound |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    encoder = _NameEncoder(bound)
+    code = ast.unparse(encoder.visit(tree))
+    return Expression(
+        label,
+        tuple(dict.fromkeys(encoder.names)),
+        code,
+        tuple(dict.fromkeys(encoder.functions)),
+        makes_labels=isinstance(tree, ast.Call) and ast.unparse(tree.func) in ("factor", "C"),
+        uses_logic=any(isinstance(node, ast.BitAnd | ast.BitOr | ast.Invert) for node in nodes),
+        uses_calendar=any(isinstance(node, ast.Attribute) and node.attr == "dt" for node in nodes),
+    )
+
+
+class _NameEncoder(ast.NodeTransformer):
+    """Collects the names that some code reads and calls, and encodes those that it reads."""
+
+    def __init__(self, bound: set[str]) -> None:
+        self.bound = bound  # by a lambda or a comprehension
+        self.names: list[str] = []
+        self.functions: list[str] = []
+
+    def visit_Name(self, node: ast.Name) -> ast.Name:
+        if node.id in self.bound:
+            return node
+        self.names.append(decode(node.id, quote=""))
+        return ast.Name(encode(self.names[-1]))
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        match node:
+            case ast.Call(func=ast.Name(id="Q"), args=[ast.Constant(value=str(name))]):  # patsy's way to quote
+                return self.visit_Name(ast.Name(encode(name)))
+            case ast.Call(func=ast.Name(id=name)):
+                self.functions.append(name)
+                return ast.Call(node.func, list(map(self.visit, node.args)), list(map(self.visit, node.keywords)))
+        return self.generic_visit(node)

@@ -1,0 +1,104 @@
+"""The fixed design: which columns can be estimated, and their QR triangle."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack
+
+from sparselmm.arrays import Floats
+from sparselmm.errors import InputError
+
+ALIASED = 1e-7  # a residual below this share of a column's spread
+EXACT_FIT = 1e-10  # the same for the response, which a strong signal must not get refused
+ROUNDING = 1e-13  # a residual below this share of the uncentred columns that combine to give it
+_CHUNK = 2**15  # entries factorised at a time, so that they stay in the cache
+
+
+@dataclass(frozen=True)
+class FixedDesign:
+    """X without its aliased columns."""
+
+    matrix: Floats  # (rows, p)
+    columns: tuple[str, ...]
+    aliased: tuple[str, ...]
+    triangle: Floats  # (p + 1, p + 1): R of [matrix, response - offset] = QR, with a positive diagonal
+    all_columns: tuple[str, ...]
+    null_space: Floats  # (all_columns, aliased): 1 at an aliased column, less its coefficients on the earlier ones
+
+
+def fixed_design(matrix: Floats, columns: tuple[str, ...], response: Floats, response_name: str) -> FixedDesign:
+    """Drop aliased columns, and refuse a response that leaves nothing for the covariance to explain."""
+    n_rows, width = matrix.shape
+    reduced = _reduce(matrix, response)
+    kept, relations = _independent_columns(reduced, np.append(np.full(width, ALIASED), EXACT_FIT))
+    estimable, aliased = np.flatnonzero(kept[:width]), np.flatnonzero(~kept[:width])
+    if n_rows <= len(estimable):
+        raise InputError(
+            f"There are {n_rows} usable rows for {width} fixed columns. A fit needs more rows than columns: "
+            "drop terms, or bring more data."
+        )
+    if (response == response[0]).all():
+        raise InputError(f"The response {response_name!r} is constant, {response[0]:g}, so it has no variance to fit.")
+    if not kept[width]:
+        raise InputError(
+            f"The fixed terms fit the response {response_name!r} exactly, so no variance is left to fit. "
+            "Drop any term that was computed from the response."
+        )
+    triangle = np.linalg.qr(reduced[:, kept], mode="r")
+    return FixedDesign(
+        matrix=matrix[:, estimable] if len(aliased) else matrix,
+        columns=tuple(columns[j] for j in estimable),
+        aliased=tuple(columns[j] for j in aliased),
+        triangle=np.triu(triangle * np.sign(np.diag(triangle))[:, None]),
+        all_columns=columns,
+        null_space=relations[:width, aliased],
+    )
+
+
+def varying_columns(matrix: Floats) -> list[int]:
+    """The columns that are aliased neither with a constant nor with earlier ones."""
+    reduced = _reduce(np.ones((len(matrix), 1)), matrix)
+    kept, _ = _independent_columns(reduced, np.full(reduced.shape[1], ALIASED))
+    return np.flatnonzero(kept[1:]).tolist()
+
+
+def _reduce(left: Floats, right: Floats) -> Floats:
+    """The columns [left, right] in an orthonormal basis whose first vector is the constant.
+
+    That is the R of [1, left, right] less its first column. Rows after the first hold the centred columns.
+    """
+    origin = np.append(left[0], right[0])
+    n_rows, split, size = len(left), left.shape[1], len(origin) + 1
+    right = right.reshape(n_rows, -1)
+    step = max(_CHUNK // size, 8 * size)
+    triangle = np.zeros((size, size))
+    for start in range(0, n_rows, step):
+        stack = np.empty((size + min(step, n_rows - start), size), order="F")
+        stack[:size], stack[size:, 0] = triangle, 1
+        # Measured from the first row, so that a far origin costs no digits.
+        np.subtract(left[start : start + step], origin[:split], out=stack[size:, 1 : 1 + split])
+        np.subtract(right[start : start + step], origin[split:], out=stack[size:, 1 + split :])
+        triangle = np.triu(lapack.dgeqrt(min(size, 32), stack, overwrite_a=True)[0][:size])
+    triangle[0, 1:] += triangle[0, 0] * origin
+    return triangle[:, 1:]
+
+
+def _independent_columns(reduced: Floats, tolerances: Floats) -> tuple[np.ndarray, Floats]:
+    """Whether each column adds to the kept ones before it, and as columns the combinations that give the residuals."""
+    size, width = reduced.shape
+    norms, centred_norms = np.linalg.norm(reduced, axis=0), np.linalg.norm(reduced[1:], axis=0)
+    kept = np.zeros(width, dtype=bool)
+    relations = np.eye(width)
+    basis, recipes = np.zeros((width, size)), np.zeros((width, width))  # basis = recipes @ reduced.T
+    constant = np.eye(1, size)[0]  # what the kept columns leave of it
+    for j, residual in enumerate(reduced.T.copy()):
+        for _ in range(2):  # Gram-Schmidt is accurate when done twice
+            shares = basis[:j] @ residual
+            residual -= shares @ basis[:j]
+            relations[:, j] -= shares @ recipes[:j]
+        length = np.linalg.norm(residual)
+        spread = centred_norms[j] if constant @ constant < ALIASED**2 else norms[j]
+        if length > max(tolerances[j] * spread, ROUNDING * (np.abs(relations[:, j]) @ norms)):
+            kept[j], basis[j], recipes[j] = True, residual / length, relations[:, j] / length
+            constant -= (basis[j] @ constant) * basis[j]
+    return kept, relations

@@ -1,0 +1,192 @@
+"""The checked columns of the used rows, and the values of a model's variables on them."""
+
+import builtins
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.materializers.types import FactorValues
+from formulaic.utils.cast import as_columns
+from formulaic.utils.stateful_transforms import stateful_eval
+
+from sparselmm.arrays import Floats
+from sparselmm.design import columns
+from sparselmm.design.expressions import Expression, decode, encode
+from sparselmm.design.formula import Grouping
+from sparselmm.design.levels import cross, to_factor
+from sparselmm.design.parts import Factor
+from sparselmm.design.rows import Rows
+from sparselmm.design.sources import Columns, Dimensions
+from sparselmm.design.transforms import TRANSFORMS
+from sparselmm.design.wording import no_such_column
+from sparselmm.errors import InputError
+
+
+def columns_used(variables: Iterable[Expression], available: Collection[str], context: Mapping[str, Any]) -> list[str]:
+    """The columns that the variables read, in order of first use."""
+    used = []
+    for variable in variables:
+        found = [name for name in variable.names if name in available]
+        for name in variable.names:
+            known = name in context or name in TRANSFORMS or hasattr(builtins, name)
+            if name not in available and not (known and found):
+                others = [other for other in variable.names if other not in TRANSFORMS]
+                raise no_such_column(others[0] if known and others else name, available)
+        if not found:
+            raise InputError(f"{variable.label!r} uses no column of the data.")
+        used += found
+    return list(dict.fromkeys(used))
+
+
+def select_rows(read: Columns, dimensions: Dimensions, weights: str | None) -> tuple[Columns, Rows]:
+    """Leave out the rows that lack a value or have no weight. The columns that come back are copies."""
+    causes = {} if weights is None else {"zero weight": read[weights].isin([0]).to_numpy()}
+    causes |= {f"missing {name}": columns.find_missing(values, name) for name, values in read.items()}
+    keep = np.ones(len(next(iter(causes.values()))), dtype=bool)
+    left_out = {}
+    for cause, rows in causes.items():
+        if count := np.count_nonzero(rows & keep):
+            left_out[cause] = int(count)
+            keep &= ~rows
+    used = np.flatnonzero(keep)
+    if not len(used):
+        reasons = ", ".join(f"{count:,} for {cause}" for cause, count in left_out.items())
+        raise InputError(
+            f"No rows remain. Left out: {reasons}. Fill in those columns or take them out of the model."
+            if left_out
+            else "The data have no rows."
+        )
+    kept = {
+        name: pd.Series(values.array[used], copy=False) if left_out else values.copy() for name, values in read.items()
+    }
+    return {name: columns.standardise(values, name) for name, values in kept.items()}, Rows(dimensions, used, left_out)
+
+
+class Table:
+    """Evaluates each variable once, and keeps what its transforms learnt from these rows."""
+
+    def __init__(self, checked: Columns, rows: Rows, context: Mapping[str, Any]) -> None:
+        self.columns, self.rows, self.context = checked, rows, context
+        self.transform_state: dict[str, Any] = {}  # centres and knots
+        self.origins: dict[str, pd.Timestamp] = {}  # of the variables that count days from a date
+        self._values: dict[Expression, Any] = {}
+        self._factors: dict[frozenset[Expression], Factor] = {}
+        for name, values in checked.items():
+            self._require_finite(values, name)
+
+    def __len__(self) -> int:
+        return len(self.rows.used)
+
+    def evaluate(self, variable: Expression) -> Any:
+        """A Series; or formulaic's `FactorValues`, for `factor()` and for a transform with several columns."""
+        if variable.code is None:
+            return self.columns[variable.label]
+        if variable not in self._values:
+            self._values[variable] = self._calculate(variable, variable.code)
+        return self._values[variable]
+
+    def series(self, variable: Expression) -> pd.Series:
+        values = self.evaluate(variable)
+        values = values.__wrapped__ if isinstance(values, FactorValues) else values
+        if not isinstance(values, pd.Series):
+            raise InputError(f"{variable.label!r} has several columns where one is needed.")
+        return values
+
+    def numbers(self, variable: Expression, role: str) -> Floats:
+        """The variable as floats, dates and durations as days. The array may be a read-only view of the table."""
+        values = self.series(variable)
+        if variable.makes_labels:
+            raise InputError(f"The {role} {variable.label!r} must be numbers, not labels. Use the column itself.")
+        if columns.is_labels(values):
+            raise columns.not_numbers(values, f"The {role} {variable.label!r}")
+        if columns.is_dates(values):
+            (values,), self.origins[variable.label] = columns.to_days([values])
+        return (columns.to_floats(values) if values.dtype.kind == "m" else values).to_numpy(np.float64)
+
+    def factor(self, grouping: Grouping) -> Factor:
+        """The rows' partition by these variables: one object for `a:b` and `b:a`, named as it was first met."""
+        key = frozenset(grouping)
+        if key not in self._factors:
+            first, *others = grouping
+            self._factors[key] = (
+                cross([self.factor((variable,)) for variable in grouping])
+                if others
+                else to_factor(self.series(first), first.label)
+            )
+        return self._factors[key]
+
+    def origin_notes(self, labels: Iterable[str]) -> tuple[str, ...]:
+        dated = [label for label in labels if label in self.origins]
+        return tuple(f"{label}: dates count in days since {columns.show_date(self.origins[label])}" for label in dated)
+
+    def _calculate(self, variable: Expression, code: str) -> Any:
+        try:
+            with np.errstate(all="ignore"):  # what is not finite is refused below, with its rows
+                result = stateful_eval(code, self._namespace(variable), None, self.transform_state, None)
+            metadata = getattr(result, "__formulaic_metadata__", None)
+            parts = as_columns(result) if np.ndim(result) > 1 or isinstance(result, dict) else None
+        except InputError:
+            raise
+        except Exception as error:  # the user's own code may raise anything
+            for name in variable.names:
+                if name in self.columns and columns.is_labels(self.columns[name]) and not variable.makes_labels:
+                    reason = columns.not_numbers(self.columns[name], f"In arithmetic {name!r}")
+                    raise InputError(f"Cannot evaluate {variable.label}: {decode(str(error))}. {reason}") from error
+            raise InputError(f"Cannot evaluate {variable.label}: {decode(str(error))}.") from error
+        if parts is not None:
+            checked = {key: self._check(part, variable.label).to_numpy() for key, part in parts.items()}
+            return FactorValues(checked, metadata=metadata) if metadata else FactorValues(checked, kind="numerical")
+        values = self._check(result, variable.label)
+        return FactorValues(values, metadata=metadata) if metadata and metadata.encoder else values
+
+    def _namespace(self, variable: Expression) -> dict[str, Any]:
+        names = {name: self.columns[name] for name in variable.names if name in self.columns}
+        if not variable.makes_labels:
+            # Floats, since whole numbers overflow in powers and booleans add up to True.
+            kinds = "iu" + "b" * (not variable.uses_logic) + "m" * (not variable.uses_calendar)
+            names |= {name: columns.to_floats(values) for name, values in names.items() if values.dtype.kind in kinds}
+            dated = [name for name, values in names.items() if columns.is_dates(values)]
+            if dated and not variable.uses_calendar:
+                days, self.origins[variable.label] = columns.to_days([names[name] for name in dated])
+                names |= zip(dated, days, strict=True)
+        names |= {name: self._constant(name) for name in variable.names if name not in names}
+        functions = {name: self._function(name, variable) for name in variable.functions}
+        return functions | {encode(name): value for name, value in names.items()}
+
+    def _constant(self, name: str) -> Any:
+        value = self.context[name] if name in self.context else TRANSFORMS.get(name, getattr(builtins, name, None))
+        if getattr(value, "shape", None) == (self.rows.n_input,):
+            raise InputError(f"{name!r} has a value for each row but is not in the data. Make it a column.")
+        return value
+
+    def _function(self, name: str, variable: Expression) -> Any:
+        # A caller's `scale = 2` or `from math import log` was not meant for the formula.
+        for function in (self.context.get(name), TRANSFORMS.get(name), getattr(builtins, name, None)):
+            if callable(function) and getattr(function, "__module__", None) != "math":
+                return function
+        raise InputError(
+            f"{variable.label} calls {name!r}, which is not a known function. Define it before the fit, "
+            f"or use NumPy's functions, as in np.{name if hasattr(np, name) else 'tanh'}(x)."
+        )
+
+    def _check(self, result: Any, label: str) -> pd.Series:
+        result = result.__wrapped__ if isinstance(result, FactorValues) else result
+        if np.shape(result) != (len(self),):
+            raise InputError(f"{label} must give one value for each of the {len(self):,} rows.")
+        values = columns.unwrap(pd.Series(result).reset_index(drop=True))
+        if len(rows := np.flatnonzero(columns.find_missing(values, label))):
+            raise InputError(
+                f"{label} is undefined (NaN) at {self.rows.describe(rows)}, where the data have values. "
+                "Change the transform, or set those values to NaN to leave the rows out."
+            )
+        values = columns.standardise(values, label)
+        self._require_finite(values, label)
+        return values
+
+    def _require_finite(self, values: pd.Series, label: str) -> None:
+        if values.dtype.kind == "f" and len(rows := np.flatnonzero(np.isinf(values.to_numpy()))):
+            raise InputError(
+                f"{label} is infinite at {self.rows.describe(rows)}. "
+                "Correct those values or their transform, or set them to NaN to leave the rows out."
+            )
