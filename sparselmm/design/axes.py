@@ -9,7 +9,7 @@ from sparselmm.arrays import Floats
 from sparselmm.design.columns import is_category, is_dates, is_labels, not_numbers
 from sparselmm.design.expressions import Expression, parse_expression
 from sparselmm.design.formula import Grouping, parse_grouping
-from sparselmm.design.levels import find_schedule, reorder, representatives
+from sparselmm.design.levels import changes_within, find_schedule, reorder
 from sparselmm.design.parts import Axis, AxisRequest, Factor
 from sparselmm.design.table import Table
 from sparselmm.design.wording import few, listing
@@ -140,7 +140,7 @@ def _require_constant(by: Factor, group: Factor | None, request: AxisRequest) ->
                 f"Give it a group, as in {request.structure}({', '.join(request.coordinates)} | {by.name})."
             )
         return
-    changes = by.codes != by.codes[representatives(group.codes, len(group.levels))][group.codes]
+    changes = changes_within(by.codes, group)
     if changes.any():
         raise InputError(
             f"by={by.name} changes inside {group.name} {few(group.levels[np.unique(group.codes[changes])])}. Each "

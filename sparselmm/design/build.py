@@ -11,7 +11,7 @@ from formulaic import ModelSpec
 from sparselmm.arrays import Floats
 from sparselmm.design.axes import AxisSpec, build_axis, parse_axis
 from sparselmm.design.columns import unwrap
-from sparselmm.design.encoding import encode_terms
+from sparselmm.design.encoding import encode_terms, single_level_notes
 from sparselmm.design.expressions import Expression, column
 from sparselmm.design.fixed import FixedDesign, fixed_design, varying_columns
 from sparselmm.design.formula import Grouping, ModelFormula, Terms, parse_dispersion, parse_formula, parse_grouping
@@ -98,9 +98,9 @@ def build_design(
     fixed = fixed_design(matrix, tuple(fixed_spec.column_names), target, model.response.label)
     random = [random_term(spec, table) for spec in model.random]
     dispersion_columns, dispersion_spec = _dispersion(dispersion_terms, table)
-    notes = table.origin_notes(table.origins)
+    notes = table.origin_notes(table.origins) + single_level_notes(fixed_spec)
     built_axes = tuple(build_axis(spec, table) for spec in axis_specs)
-    subjects = choose_subject(named_subject, model, axis_specs, table)
+    subjects = table.factor(named_subject) if named_subject else choose_subject(model, axis_specs, visit, table)
     return Design(
         formula=formula,
         response_name=model.response.label,

@@ -13,7 +13,7 @@ from formulaic.materializers.types import FactorValues
 
 from sparselmm.arrays import Floats
 from sparselmm.design.columns import is_category, is_labels
-from sparselmm.design.expressions import Expression
+from sparselmm.design.expressions import Expression, column
 from sparselmm.design.formula import Terms
 from sparselmm.design.table import Table
 from sparselmm.design.wording import few
@@ -37,6 +37,14 @@ def encode_terms(terms: Terms, table: Table) -> tuple[Floats, ModelSpec]:
     return matrix, spec
 
 
+def single_level_notes(spec: ModelSpec) -> tuple[str, ...]:
+    """Beside an intercept such a factor has no column, so it would vanish from the results unremarked."""
+    levels = {label: state.get("categories", ()) for label, (_, state) in spec.encoder_state.items()}
+    return tuple(
+        f"{label} has one level in the used rows, {few(only)}" for label, only in levels.items() if len(only) == 1
+    )
+
+
 def _prepare(variable: Expression, table: Table) -> Any:
     """Floats, several columns of them, or a category of just the levels that occur."""
     values = table.evaluate(variable)
@@ -46,8 +54,11 @@ def _prepare(variable: Expression, table: Table) -> Any:
     if not coded and not is_labels(values):
         return table.numbers(variable, "predictor")
     factor = table.factor((variable,))
-    if not coded and not is_category(values):
-        _refuse_numerals(factor.levels, variable.label)
+    if not coded:
+        # The columns are checked, not the result: twice the text "1.5" is "1.51.5".
+        for name in variable.names:
+            if name in table.columns and is_labels(table.columns[name]) and not is_category(table.columns[name]):
+                _refuse_numerals(table.factor((column(name),)).levels, name)
     category = pd.Series(pd.Categorical.from_codes(factor.codes, factor.levels))
     return FactorValues(category, metadata=values.__formulaic_metadata__) if coded else category
 
@@ -55,9 +66,9 @@ def _prepare(variable: Expression, table: Table) -> Any:
 def _multiply(terms: Terms, values: dict[str, Floats], n_rows: int) -> Floats:
     """Numeric terms are plain products, and need none of formulaic's time or its copies."""
     matrix = np.ones((n_rows, len(terms.formula)), order="F")
-    for column, term in zip(matrix.T, terms.formula, strict=True):
+    for product, term in zip(matrix.T, terms.formula, strict=True):
         for factor in term.factors:
-            column *= values[factor.expr] if factor.expr in values else float(factor.expr)
+            product *= values[factor.expr] if factor.expr in values else float(factor.expr)
     return matrix
 
 

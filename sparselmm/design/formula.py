@@ -101,9 +101,9 @@ def _parse_random(name: str, inside: str) -> list[RandomSpec]:
 
 
 def _parse_groups(text: str) -> list[Grouping]:
-    terms = _parse_terms(f"0 + {text}" if text.strip() else "0")
+    terms = _parse_terms(text)
     variables = {variable.label: variable for variable in terms.variables}
-    groups = [[factor.expr for factor in term.factors] for term in terms.formula]
+    groups = [[factor.expr for factor in term.factors] for term in terms.formula if term.degree]
     if not groups or not all(label in variables for group in groups for label in group):
         raise InputError(f"{decode(text).strip()!r} is not a group. Name a column, or write a:b or a/b.")
     return [tuple(variables[label] for label in group) for group in groups]

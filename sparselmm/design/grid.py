@@ -9,7 +9,8 @@ from pandas.api.extensions import take
 
 from sparselmm.arrays import Ints
 from sparselmm.design.columns import find_missing, is_category, standardise, unwrap
-from sparselmm.design.levels import find_schedule, representatives, to_factor
+from sparselmm.design.levels import changes_within, find_schedule, representatives, to_factor
+from sparselmm.design.parts import Factor
 from sparselmm.design.sources import OBS, column_names, flatten, read_columns
 from sparselmm.design.wording import few, no_such_column
 from sparselmm.errors import InputError
@@ -69,7 +70,7 @@ class _Grid:
         people = to_factor(standardise(subjects.take(self.rows), subject), subject)
         visit_codes, schedule = _schedule(standardise(visits.take(self.rows), visit), visit)
         self.dims = (subject, visit)
-        self.codes = {subject: people.codes, visit: visit_codes}
+        self.factors = (people, Factor(visit, visit_codes, schedule))
         self.coords: dict[Any, Any] = {subject: (subject, people.levels), visit: (visit, schedule)}
         self.shape = (len(people.levels), len(schedule))
         self.cells = people.codes * len(schedule) + visit_codes
@@ -85,10 +86,10 @@ class _Grid:
         present = values.take(self.rows)
         held: Any = present.array if is_category(values) else np.asarray(present)
         distinct = pd.factorize(present)[0]
-        for dim, size in zip(self.dims, self.shape, strict=True):
-            rows = representatives(self.codes[dim], size)
-            if (distinct == distinct[rows][self.codes[dim]]).all():
-                return xr.Variable(dim, take(held, rows, allow_fill=True), attrs)
+        for factor in self.factors:
+            if not changes_within(distinct, factor).any():
+                rows = representatives(factor.codes, len(factor.levels))
+                return xr.Variable(factor.name, take(held, rows, allow_fill=True), attrs)
         return xr.Variable(self.dims, self._fill(np.asarray(present)), attrs)
 
     def spread(self, variable: xr.DataArray, dim: Any) -> xr.Variable:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from sparselmm.arrays import Ints
 from sparselmm.design.columns import is_category, is_labels
@@ -73,6 +74,11 @@ def representatives(codes: Ints, n_levels: int) -> Ints:
     rows = np.full(n_levels, -1)
     rows[codes] = np.arange(len(codes))
     return rows
+
+
+def changes_within(codes: Ints, group: Factor) -> NDArray[np.bool_]:
+    """Rows whose code differs from that of their group's representative: none, where it is constant in each group."""
+    return codes != codes[representatives(group.codes, len(group.levels))][group.codes]
 
 
 def _order_by_number(labels: Sequence[str]) -> Ints | None:

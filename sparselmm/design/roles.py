@@ -8,25 +8,30 @@ import pandas as pd
 
 from sparselmm.arrays import Ints
 from sparselmm.design.axes import AxisSpec
-from sparselmm.design.formula import Grouping, ModelFormula
-from sparselmm.design.levels import representatives
+from sparselmm.design.expressions import column
+from sparselmm.design.formula import ModelFormula
+from sparselmm.design.levels import changes_within
 from sparselmm.design.parts import Factor
 from sparselmm.design.rows import Rows
 from sparselmm.design.sources import Columns
 from sparselmm.design.table import Table
 
 
-def choose_subject(named: Grouping, model: ModelFormula, axes: Sequence[AxisSpec], table: Table) -> Factor | None:
+def choose_subject(model: ModelFormula, axes: Sequence[AxisSpec], visit: str | None, table: Table) -> Factor | None:
     """The residual's group, else the group with most levels. On a plain grid, the dimension along which that lies."""
-    if named:
-        return table.factor(named)
     groupings = [axis.group for axis in axes if axis.group] or [spec.group for spec in model.random]
-    group = max(map(table.factor, groupings), key=lambda factor: len(factor.levels), default=None)
+    groups = sorted(map(table.factor, groupings), key=lambda group: -len(group.levels))
     rows = table.rows
-    if len(rows.dimensions) != 2 or (group is not None and group.name in rows.dimensions):
-        return group
-    dimensions = [_dimension_factor(rows, dim) for dim in rows.dimensions]
-    return next((factor for factor in dimensions if group is not None and _lies_along(group, factor)), dimensions[0])
+    if len(rows.dimensions) != 2:
+        return groups[0] if groups else None
+    times = {visit, *(name for axis in axes for variable in axis.coordinates for name in variable.names)}
+    candidates = [
+        table.factor((column(dim),)) if dim in table.columns else _dimension_factor(rows, dim)
+        for dim in sorted(rows.dimensions, key=lambda dim: dim in times)
+        if dim != visit
+    ]
+    holders = (factor for group in groups for factor in candidates if not changes_within(group.codes, factor).any())
+    return next(holders, candidates[0])
 
 
 def choose_visit(subject: Factor | None, axes: Sequence[AxisSpec], table: Table) -> str | None:
@@ -69,8 +74,3 @@ def _along(rows: Rows, dim: str, cells: Ints) -> Ints:
 def _dimension_factor(rows: Rows, dim: str) -> Factor:
     codes, attended = pd.factorize(_along(rows, dim, rows.used), sort=True)
     return Factor(dim, codes, pd.Index(np.asarray(rows.dimensions[dim][attended])))
-
-
-def _lies_along(group: Factor, dimension: Factor) -> bool:
-    rows = representatives(dimension.codes, len(dimension.levels))
-    return bool((group.codes == group.codes[rows][dimension.codes]).all())

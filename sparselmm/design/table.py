@@ -22,6 +22,8 @@ from sparselmm.design.transforms import TRANSFORMS
 from sparselmm.design.wording import no_such_column
 from sparselmm.errors import InputError
 
+_LARGEST = 1e100  # sums of squares must stay finite
+
 
 def columns_used(variables: Iterable[Expression], available: Collection[str], context: Mapping[str, Any]) -> list[str]:
     """The columns that the variables read, in order of first use."""
@@ -185,8 +187,12 @@ class Table:
         return values
 
     def _require_finite(self, values: pd.Series, label: str) -> None:
-        if values.dtype.kind == "f" and len(rows := np.flatnonzero(np.isinf(values.to_numpy()))):
+        if values.dtype.kind != "f":
+            return
+        numbers = values.to_numpy()
+        if len(rows := np.flatnonzero((numbers > _LARGEST) | (numbers < -_LARGEST))):
+            fault = "infinite" if np.isinf(numbers[rows[0]]) else f"too large, {numbers[rows[0]]:g},"
             raise InputError(
-                f"{label} is infinite at {self.rows.describe(rows)}. "
+                f"{label} is {fault} at {self.rows.describe(rows)}. "
                 "Correct those values or their transform, or set them to NaN to leave the rows out."
             )

@@ -32,6 +32,6 @@ def no_such_column(name: str, available: Collection[str]) -> InputError:
     # In Python code `log(body.mass)` asks for `body`.
     nearest = [column for column in available if column.startswith(f"{name}.")] or nearest
     if not nearest:
-        return InputError(f"The data have no column {name!r}. Use one of {few(available, 12)}.")
+        return InputError(f"The data have no column {name!r}. Their named columns are: {few(available, 12) or 'none'}.")
     advice = "" if nearest[0].isidentifier() else f" Write it in backticks: `{nearest[0]}`."
     return InputError(f"The data have no column {name!r}. Did you mean {nearest[0]!r}?{advice}")

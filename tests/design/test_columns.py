@@ -121,6 +121,7 @@ def test_the_callers_data_are_neither_changed_nor_shared(cohort):
     ("change", "message"),
     [
         (lambda d: d.assign(x=d.x.mask(d.index == 3, np.inf)), "x is infinite at row 3"),
+        (lambda d: d.assign(x=d.x.mask(d.index == 3, -1e308)), "x is too large.* at row 3"),
         (lambda d: d.assign(y=d.y.astype(str)), "response 'y' must be numbers"),
         (lambda d: d.assign(x=d.x.astype(str).mask(d.index == 3, "<5")), "'x' looks like numbers.*'<5'"),
         (lambda d: d.assign(x=d.week.astype(object).mask(d.index == 3, ".")), r"'x' looks like numbers.*'\.'"),
@@ -156,3 +157,12 @@ def test_a_huge_factor_is_refused_before_it_is_encoded():
     rows = np.arange(80_000)
     with pytest.raises(InputError, match="40,000 dense columns"):
         build_design("y ~ factor(id)", {"y": np.sin(rows), "id": rows // 2})
+
+
+def test_arithmetic_on_numbers_held_as_text_is_refused(cohort):
+    with pytest.raises(InputError, match="'x' looks like numbers"):
+        build_design("y ~ I(2 * x)", cohort.astype({"x": str}))
+
+
+def test_a_factor_with_one_level_is_remarked_on(cohort):
+    assert build_design("y ~ arm", cohort[:12]).notes == ("arm has one level in the used rows, 'A'",)

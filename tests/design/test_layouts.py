@@ -73,6 +73,7 @@ def test_a_grid_in_either_order(grid, on_axis, order):
     design = build_design("y ~ week + (1 | site)", grid.transpose(*order))
     assert design.subject.name == "id"
     xr.testing.assert_equal(design.rows.label(design.response, "y"), grid.y)
+    assert build_design("y ~ 1", grid.transpose(*order), visit="visit").subject.name == "id"
     assert design.rows.describe(np.array([0])) in ("cell (id=7, visit='Start')", "cell (visit='Start', id=7)")
 
 
