@@ -1,0 +1,23 @@
+"""Mixed models for longitudinal data, with plug-in covariances and labelled results."""
+
+from importlib.metadata import version
+
+from sparselmm.covariance import CovarianceStructure, register
+from sparselmm.design import to_grid
+from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, SparseLMMError
+from sparselmm.fitting import fit
+from sparselmm.results.fit import Fit
+
+__version__ = version("sparselmm")
+
+__all__ = [
+    "ConvergenceError",
+    "CovarianceStructure",
+    "Fit",
+    "IdentifiabilityError",
+    "InputError",
+    "SparseLMMError",
+    "fit",
+    "register",
+    "to_grid",
+]

@@ -6,4 +6,12 @@ from sparselmm.linalg.memory import require_memory
 from sparselmm.linalg.pattern import analyse
 from sparselmm.linalg.solvers import NotPositiveDefinite, choose_solver
 
-__all__ = ["BlockCholesky", "Factorisation", "NotPositiveDefinite", "SparsePattern", "analyse", "choose_solver", "require_memory"]
+__all__ = [
+    "BlockCholesky",
+    "Factorisation",
+    "NotPositiveDefinite",
+    "SparsePattern",
+    "analyse",
+    "choose_solver",
+    "require_memory",
+]

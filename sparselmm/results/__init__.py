@@ -1,0 +1,1 @@
+"""Results with their labels back on."""

@@ -1,0 +1,82 @@
+"""Refusals of a residual covariance that cannot work on these rows, made before any fitting."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.kernels import Kernel
+from sparselmm.covariance.points import Batch, Site
+from sparselmm.errors import InputError
+from sparselmm.linalg import require_memory
+
+_SOME_ROWS = 60  # of a block, and also how many blocks, on which a covariance is spot-checked
+
+
+def refuse_large_blocks(blocks: Ints, name: str) -> None:
+    sizes = np.bincount(blocks).astype(float)
+    require_memory(
+        64 * sizes @ sizes + 128 * sizes.max() ** 2,
+        f"{name} has dense blocks of up to {sizes.max():,.0f} rows, which",
+        "Name a group with smaller blocks after the bar, or use a structure with a banded inverse, which costs no more "
+        "than its rows: spatial_power, ar1, antedependence, brownian or one-dimensional exponential, with no nugget.",
+    )
+
+
+def refuse_duplicates(
+    kernel: Kernel,
+    sites: Sequence[Site],
+    keys: Sequence[Ints | Floats],
+    order: Ints,
+    name: str,
+    describe: Callable[[Ints], str],
+) -> None:
+    """Two rows that agree in all `keys` may be one and the same to R. The rows are sorted by those in `order`."""
+    twins = np.flatnonzero(np.logical_and.reduce([np.diff(key[order]) == 0 for key in keys]))
+    if not len(twins):
+        return
+    pairs = np.column_stack([order[twins], order[twins + 1]])
+    pair = kernel.covariance(Batch(sites, pairs))
+    same = (pair[:, 0, 1] ** 2 >= (1 - 1e-12) * pair[:, 0, 0] * pair[:, 1, 1]) & (pair[:, 0, 1] != 0)
+    if same.any():
+        rows = np.array(list(dict.fromkeys(pairs[same].ravel().tolist())))
+        raise InputError(
+            f"{name} finds two rows at one visit or time in a block, at {describe(rows)}, and would have to give "
+            "them equal errors. Remove the duplicates, or allow them with nugget=True or `+ independent()`."
+        )
+
+
+def fault(blocks: Floats) -> str | None:
+    """Why some of these matrices are not covariances."""
+    if not np.isfinite(blocks).all():
+        return "NaN or infinite values"
+    sizes = np.abs(blocks).max(axis=(1, 2), keepdims=True)
+    if np.any(np.abs(blocks - blocks.mT) > 1e-9 * sizes):
+        return "a matrix that is not symmetric"
+    if np.any(np.linalg.eigvalsh(blocks)[:, 0] < -1e-9 * sizes.ravel()):
+        return "an indefinite matrix, with a negative eigenvalue"
+    return None
+
+
+def spot_check(
+    kernel: Kernel, sites: Sequence[Site], blocks: Ints | None, order: Ints, bandwidth: int | None
+) -> str | None:
+    """The fault of R on the first rows of its largest blocks. The solvers read one triangle, and see only all of V."""
+    if blocks is None:
+        return fault(kernel.covariance(Batch(sites, order[:: len(order) // _SOME_ROWS**2 + 1, None])))
+    starts = np.flatnonzero(np.r_[True, np.diff(blocks[order]) != 0])
+    sizes = np.diff(np.r_[starts, len(order)]).clip(max=_SOME_ROWS)
+    rows = order[starts[sizes == sizes.max()][: _SOME_ROWS**2 // sizes.max() ** 2 + 1, None] + np.arange(sizes.max())]
+    matrices = kernel.covariance(Batch(sites, rows))
+    return fault(matrices) or (None if bandwidth is None else band_fault(matrices, bandwidth))
+
+
+def band_fault(blocks: Floats, bandwidth: int) -> str | None:
+    """Whether rows further apart than the bandwidth are dependent, given the rows in between."""
+    for last in range(bandwidth + 1, min(blocks.shape[1], bandwidth + 8)):
+        window, earlier = slice(last - bandwidth, last), slice(last - bandwidth)
+        slopes = np.linalg.pinv(blocks[:, window, window], hermitian=True) @ blocks[:, window, last, None]
+        left = blocks[:, earlier, last, None] - blocks[:, earlier, window] @ slopes
+        if np.abs(left).max() > 1e-6 * np.abs(blocks).max():
+            return f"a matrix whose inverse does not have the declared bandwidth of {bandwidth}"
+    return None

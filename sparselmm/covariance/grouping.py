@@ -1,0 +1,57 @@
+"""Partitions of the rows, held as one whole-number code per row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from sparselmm.arrays import Ints
+
+
+def renumber(codes: Ints) -> tuple[Ints, Ints]:
+    """The distinct codes in order, and each row's place among them."""
+    low, high = int(codes.min()), int(codes.max())
+    if high - low > 4 * len(codes):
+        return np.unique(codes, return_inverse=True)
+    present = np.zeros(high - low + 1, bool)
+    present[shifted := codes - low] = True
+    return np.flatnonzero(present) + low, (np.cumsum(present) - 1)[shifted]
+
+
+def sorted_order(keys: Sequence[NDArray[Any]]) -> Ints:
+    """The stable order of the rows by the first key, then the second, and so on. Sorted rows are found at once."""
+    tied = np.ones(len(keys[0]) - 1, bool)
+    for key in keys:
+        if np.any(tied & (key[1:] < key[:-1])):
+            return np.lexsort(keys[::-1])
+        tied &= key[1:] == key[:-1]
+    return np.arange(len(keys[0]))
+
+
+def lies_within(inner: Ints, outer: Ints) -> bool:
+    """Whether the rows of each inner group share an outer group."""
+    if inner is outer:
+        return True
+    container = np.empty(inner.max() + 1, outer.dtype)
+    container[inner] = outer
+    return bool(np.all(container[inner] == outer))
+
+
+def meet(first: Ints, second: Ints) -> Ints:
+    """Rows that are together in both partitions."""
+    return first if first is second else renumber(first.astype(np.int64) * (int(second.max()) + 1) + second)[1]
+
+
+def join(first: Ints, second: Ints) -> Ints:
+    """Rows that a chain of groups from either partition connects."""
+    if lies_within(first, second):
+        return second
+    if lies_within(second, first):
+        return first
+    offset = int(first.max()) + 1
+    size = offset + int(second.max()) + 1
+    graph = sparse.coo_array((np.ones(len(first)), (first, second.astype(np.int64) + offset)), shape=(size, size))
+    return connected_components(graph, directed=False)[1][first]

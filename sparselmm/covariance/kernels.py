@@ -1,0 +1,150 @@
+"""Structures bound to their sites and to their places in the parameter vector, and sums and products of them.
+
+Every option is a product with one more small structure, so this is all the algebra that there is.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.parameters import Slot
+from sparselmm.covariance.points import Batch, Points
+from sparselmm.covariance.structure import CovarianceStructure, Entries
+from sparselmm.errors import InputError
+
+
+class Derivative(NamedTuple):
+    """Part of a kernel's Jacobian: each entry of the blocks changes by `values` along its `parameter`."""
+
+    parameter: int | Ints  # one for all entries, or one for each
+    values: Floats  # (blocks, k, k)
+
+
+class Kernel(Protocol):
+    def at(self, natural: Floats) -> "Kernel": ...
+    def covariance(self, batch: Batch) -> Floats: ...
+    def derivatives(self, batch: Batch) -> Iterator[Derivative]: ...
+
+
+@dataclass(frozen=True)
+class Leaf:
+    structure: CovarianceStructure
+    site: int
+    slots: tuple[Slot, ...]
+    natural: Floats | None = None
+
+    def at(self, natural: Floats) -> "Leaf":
+        values = {slot.attribute: slot.kind.value(natural[slot.span]) for slot in self.slots}
+        return Leaf(self.structure.replace(**values), self.site, self.slots, natural)
+
+    def covariance(self, batch: Batch) -> Floats:
+        points, together = batch.at(self.site)
+        return _masked(evaluate(self.structure, points), together)
+
+    def derivatives(self, batch: Batch) -> Iterator[Derivative]:
+        points, together = batch.at(self.site)
+        exact = self.structure.derivatives(points) if self.slots else {}
+        for slot in self.slots:
+            if slot.kind.size:
+                found = self._exact(slot, exact, points) if slot.attribute in exact else self._differenced(slot, points)
+                yield from (Derivative(index, _masked(values, together)) for index, values in found)
+
+    def _exact(self, slot: Slot, exact: Any, points: Points) -> Iterator[Derivative]:
+        given, first, held = exact[slot.attribute], slot.span.start, slot.kind.held
+        if isinstance(given, Entries | list):
+            for entries in given if isinstance(given, list) else [given]:
+                element = np.broadcast_to(entries.element, points.shape) - held
+                yield Derivative(first + np.maximum(element, 0), np.where(element >= 0, entries.derivative, 0.0))
+            return
+        shape = (slot.kind.size + held, *points.shape) if slot.kind.shape else points.shape
+        given = _shaped(given, shape, self.structure, f"derivatives()[{slot.attribute!r}]")
+        yield from map(Derivative._make, enumerate(given[held:] if slot.kind.shape else [given], first))
+
+    def _differenced(self, slot: Slot, points: Points) -> Iterator[Derivative]:
+        assert self.natural is not None
+        natural = self.natural[slot.span]
+        for element, ends in enumerate(zip(*slot.kind.neighbours(natural), strict=True)):
+            values = (slot.kind.value(np.where(np.arange(len(natural)) == element, end, natural)) for end in ends)
+            below, above = (evaluate(self.structure.replace(**{slot.attribute: value}), points) for value in values)
+            yield Derivative(slot.span.start + element, (above - below) / (ends[1] - ends[0]))
+
+
+def evaluate(structure: CovarianceStructure, points: Points) -> Floats:
+    return _shaped(structure.covariance(points), points.shape, structure, "covariance()")
+
+
+def _shaped(result: Any, shape: tuple[int, ...], structure: CovarianceStructure, method: str) -> Floats:
+    result = np.asarray(result)
+    if result.shape != shape or result.dtype.kind not in "biuf":
+        raise InputError(
+            f"{type(structure).__name__}.{method} gave an array of {result.dtype} with the shape {result.shape}, where "
+            f"real numbers with the shape {shape} are needed: one k × k matrix for each block, as in points.shape."
+        )
+    return result.astype(float, copy=False)
+
+
+def _masked(values: Floats, together: Any) -> Floats:
+    return values if together is None else np.where(together, values, 0)
+
+
+@dataclass(frozen=True)
+class Added:
+    parts: Sequence[Kernel]
+
+    def at(self, natural: Floats) -> "Added":
+        return replace(self, parts=[part.at(natural) for part in self.parts])
+
+    def covariance(self, batch: Batch) -> Floats:
+        return reduce(np.add, (part.covariance(batch) for part in self.parts))
+
+    def derivatives(self, batch: Batch) -> Iterator[Derivative]:
+        for part in self.parts:
+            yield from part.derivatives(batch)
+
+
+@dataclass(frozen=True)
+class Multiplied:
+    parts: Sequence[Kernel]
+
+    def at(self, natural: Floats) -> "Multiplied":
+        return replace(self, parts=[part.at(natural) for part in self.parts])
+
+    def covariance(self, batch: Batch) -> Floats:
+        return reduce(np.multiply, (part.covariance(batch) for part in self.parts))
+
+    def derivatives(self, batch: Batch) -> Iterator[Derivative]:
+        factors = [part.covariance(batch) for part in self.parts]
+        for place, part in enumerate(self.parts):
+            others = reduce(np.multiply, factors[:place] + factors[place + 1 :])
+            yield from (Derivative(index, values * others) for index, values in part.derivatives(batch))
+
+
+def product(parts: Sequence[Kernel]) -> Kernel:
+    return parts[0] if len(parts) == 1 else Multiplied(parts)
+
+
+def contract(derivatives: Iterable[Derivative], weights: Floats, size: int) -> Floats:
+    """For each of `size` parameters, the sum over all entries of its derivative times `weights`."""
+    total = np.zeros(size)
+    for index, values in derivatives:
+        if isinstance(index, int):
+            total[index] += np.einsum("bij,bij->", values, weights)
+        else:
+            total += np.bincount(index.ravel(), (values * weights).ravel(), size)
+    return total
+
+
+def apply(derivatives: Iterable[Derivative], vectors: Floats, size: int, blocks: Ints | slice = slice(None)) -> Floats:
+    """Each parameter's derivative times a vector per block: (size, blocks, k). `blocks` says which serves which."""
+    total = np.zeros((size, *vectors.shape))
+    for index, values in derivatives:
+        if isinstance(index, int):
+            total[index] += np.einsum("bij,bj->bi", values[blocks], vectors)
+        else:
+            places = index[blocks] * vectors.size + np.arange(vectors.size).reshape(*vectors.shape, 1)
+            np.add.at(total.ravel(), places.ravel(), (values[blocks] * vectors[:, None, :]).ravel())
+    return total

@@ -1,0 +1,45 @@
+"""V = W + UUᵀ as a function of the parameters: W holds R, and U = ZΛ the random effects that W does not absorb."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.kernels import Added, Kernel
+from sparselmm.covariance.parameters import Parameters
+from sparselmm.covariance.random import Absorbed, RandomCovariance
+
+
+@dataclass(frozen=True, eq=False)
+class CovarianceModel:
+    parameters: Parameters  # those of each G, then R's
+    effects: tuple[RandomCovariance, ...]  # one for each grouping
+    residual: Kernel
+    owners: tuple[Mapping[Any, str], ...]  # of the parameters of each structure in R, by stratum
+    bandwidth: int | None  # of W⁻¹; None where its blocks are dense
+    proportional: bool = False  # W is a known diagonal matrix times the last parameter
+    absorbed: tuple[int, int] | None = None  # the grouping that W takes in, and the site that holds its Z
+    natural: Floats | None = None
+
+    def at(self, natural: Floats) -> "CovarianceModel":
+        effects = tuple(one.at(natural) for one in self.effects)
+        return replace(self, effects=effects, residual=self.residual.at(natural), natural=natural)
+
+    @property
+    def block_kernel(self) -> Kernel:
+        """W."""
+        if self.absorbed is None:
+            return self.residual
+        grouping, site = self.absorbed
+        return Added([self.residual, Absorbed(self.effects[grouping], site)])
+
+    @property
+    def block_parameters(self) -> slice:
+        """The parameters on which W may depend."""
+        first = self.effects[-1].span.stop if self.effects and self.absorbed is None else 0
+        return slice(first, self.parameters.size)
+
+    @property
+    def low_rank(self) -> list[int]:
+        """The groupings in U."""
+        return [index for index in range(len(self.effects)) if self.absorbed is None or index != self.absorbed[0]]

@@ -1,0 +1,145 @@
+"""All of a model's covariance parameters as one vector, to and from the structures."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.kinds import Kind
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One parameter of one structure, and its place in the vector."""
+
+    owner: str  # "residual", a group, or a part of either
+    attribute: str
+    kind: Kind  # adapted to the data
+    span: slice
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.owner, self.attribute
+
+    @property
+    def labels(self) -> list[str]:
+        return [f"{self.owner}: {label}" for label in self.kind.labels(self.attribute)]
+
+
+@dataclass(frozen=True)
+class Centring:
+    """Dispersion is fitted on centred columns. The variances that it scales are shown where those columns are zero."""
+
+    coefficients: Slot
+    means: Floats
+    variances: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Parameters:
+    slots: tuple[Slot, ...]
+    centring: Centring | None = None
+
+    @cached_property
+    def size(self) -> int:
+        return sum(slot.kind.size for slot in self.slots)
+
+    @cached_property
+    def _used(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.kind.size]
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return [label for slot in self._used for label in slot.labels]
+
+    def _joined(self, pieces: Iterator[Any]) -> Floats:
+        vector = np.empty(self.size)
+        for slot, piece in zip(self._used, pieces, strict=True):
+            vector[slot.span] = piece
+        return vector
+
+    def natural(self, free: Floats) -> tuple[Floats, Floats]:
+        """The natural form and its Jacobian."""
+        natural, jacobian = np.empty(self.size), np.zeros((self.size, self.size))
+        for slot in self._used:
+            natural[slot.span], jacobian[slot.span, slot.span] = slot.kind.natural(free[slot.span])
+        return natural, jacobian
+
+    def curvature(self, free: Floats, gradient: Floats) -> Floats:
+        """The chain rule's second-order term, for a gradient along the natural form."""
+        curvature = np.zeros((self.size, self.size))
+        for slot in self._used:
+            curvature[slot.span, slot.span] = slot.kind.curvature(free[slot.span], gradient[slot.span])
+        return curvature
+
+    def starts(self) -> list[Floats]:
+        """The likeliest start, then each other start of each parameter in turn."""
+        first = self._joined(slot.kind.starts()[0] for slot in self._used)
+        return [first, *(_with(first, slot, other) for slot in self._used for other in slot.kind.starts()[1:])]
+
+    @cached_property
+    def searched(self) -> NDArray[np.bool_]:
+        """Which parameters can have several maxima."""
+        return self._joined(bool(slot.kind.starts()[1:] or slot.kind.scan()) for slot in self._used) > 0
+
+    def scans(self, free: Floats) -> list[list[Floats]]:
+        """Lines through `free`, each across the range of a parameter that can have several maxima."""
+        return [[_with(free, slot, other) for other in line] for slot in self._used if (line := slot.kind.scan())]
+
+    def snapped(self, free: Floats) -> Floats:
+        return self._joined(slot.kind.snapped(free[slot.span]) for slot in self._used)
+
+    def start_from(self, values: Mapping[tuple[str, str], Any]) -> Floats:
+        """The likeliest start, but for the parameters that another fit's `values` hold in the same shape."""
+        start = self.starts()[0]
+        for slot in self._used:
+            value = values.get(slot.key)
+            if value is not None and np.shape(value) == slot.kind.shape:
+                free = slot.kind.free(value / factor if (factor := self._factor(slot, values)) != 1 else value)
+                start[slot.span] = np.where(np.isfinite(free), free, start[slot.span])
+        return start
+
+    def _factor(self, slot: Slot, values: Mapping[tuple[str, str], Any]) -> float:
+        if self.centring is None or slot not in self.centring.variances:
+            return 1
+        found, means = values.get(self.centring.coefficients.key, ()), self.centring.means
+        return np.exp(-2 * (means @ found)) if np.shape(found) == means.shape else 1
+
+    def values(self, natural: Floats) -> dict[tuple[str, str], Any]:
+        """Each parameter's value as the user gets it back, by owner and attribute."""
+        values = {slot.key: slot.kind.shown(slot.kind.value(natural[slot.span])) for slot in self.slots}
+        for slot in self.centring.variances if self.centring else ():
+            values[slot.key] = values[slot.key] * self._factor(slot, values)
+        return values
+
+    def shown(self, natural: Floats) -> Floats:
+        """The numbers that `labels` name."""
+        values = self.values(natural)
+        return self._joined(slot.kind.elements(values[slot.key]) for slot in self._used)
+
+    def neighbours(self, natural: Floats) -> tuple[Floats, Floats]:
+        ends = [slot.kind.neighbours(natural[slot.span]) for slot in self._used]
+        return self._joined(below for below, _ in ends), self._joined(above for _, above in ends)
+
+    def shown_jacobian(self, natural: Floats) -> Floats:
+        below, above = self.neighbours(natural)
+        jacobian = np.empty((self.size, self.size))
+        for place, moved in enumerate(np.eye(self.size, dtype=bool)):
+            change = self.shown(np.where(moved, above, natural)) - self.shown(np.where(moved, below, natural))
+            jacobian[:, place] = change / (above[place] - below[place])
+        return jacobian
+
+    @property
+    def limits(self) -> tuple[Floats, Floats]:
+        """The range of each shown number."""
+        return self._joined(s.kind.lower for s in self._used), self._joined(s.kind.upper for s in self._used)
+
+
+def _with(free: Floats, slot: Slot, piece: Floats) -> Floats:
+    changed = free.copy()
+    changed[slot.span] = piece
+    return changed

@@ -1,0 +1,59 @@
+"""The saving for R = σ² × a known diagonal: cross-products are formed once, and no iteration touches the rows.
+
+V is then linear in σ² and the Gs together, so all that concerns σ² follows from the rest by Euler's identity.
+"""
+
+import numpy as np
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.model import CovarianceModel
+from sparselmm.likelihood.effects import Effects, EffectsFactor
+
+
+class CrossProducts:
+    """Of Z and [X y], weighted by R⁻¹ at σ² = 1."""
+
+    def __init__(self, data: Floats, effects: Effects, variances: Floats) -> None:
+        self.effects, self.rows, self.logdet = effects, len(data), float(np.log(variances).sum())
+        weighted = data if np.all(variances == 1) else data / variances[:, None]
+        self.entries = effects.cross(1 / variances)
+        self.zz, self.zd, self.dd = effects.matrix(self.entries), effects.z_transposed @ weighted, data.T @ weighted
+
+
+class Collapsed:
+    """The same two passes as `Marginal`'s."""
+
+    def __init__(self, products: CrossProducts, model: CovarianceModel) -> None:
+        assert model.natural is not None
+        self._products, self._model, self._variance = products, model, model.natural[-1]
+        self.factor = EffectsFactor(products.effects, products.entries / self._variance, model.effects)
+        loads = self.factor.loads(products.zd) / self._variance
+        self.spherical = self.factor.solve(loads)
+        self._gram = products.dd / self._variance - loads.T @ self.spherical
+
+    @property
+    def accurate(self) -> bool:
+        """Whether the subtraction left enough digits. It does not where the random effects dwarf the errors."""
+        kept = self._gram.diagonal() * self._variance / self._products.dd.diagonal().clip(np.finfo(float).tiny)
+        return not np.any((self._products.dd.diagonal() > 0) & (kept < np.r_[[1e-6] * (len(kept) - 1), 1e-3]))
+
+    def moments(self) -> tuple[float, Floats]:
+        return self._products.logdet + self._products.rows * np.log(self._variance) + self.factor.logdet, self._gram
+
+    def gradient(self, mixture: Floats) -> Floats:
+        gradient, growth = self.factor.gradient(self.spherical @ mixture, self._model.parameters.size)
+        gradient[-1] = ((np.vdot(mixture, self._gram @ mixture) - self._products.rows) / 2 - growth) / self._variance
+        return gradient
+
+    def information(self, residual: Floats) -> tuple[Floats, Floats]:
+        """Each working variate is Z · direction, but for σ²'s, which is (r − Zb) / σ²."""
+        factor, spherical = self.factor, self.spherical @ residual[:, None]
+        size, share = self._model.parameters.size, residual / self._variance
+        directions = self._products.effects.directions(self._model.effects, factor.scores(spherical), size)
+        directions[:, -1:] = -factor.effects(spherical) / self._variance
+        scores = factor.scores(factor.solve(factor.loads(self._products.zz @ directions / self._variance)))
+        with_data, with_itself = factor.scores(self.spherical).T @ directions, directions.T @ scores
+        with_itself[-1] += share @ with_data
+        with_data[:, -1] += self._gram @ share
+        with_itself[:, -1] += share @ with_data
+        return with_data, with_itself

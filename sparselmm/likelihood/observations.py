@@ -1,0 +1,76 @@
+"""The rows of a model as plain arrays, and their division into parts that do not interact."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import pairwise
+
+import numpy as np
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.grouping import join, sorted_order
+from sparselmm.covariance.points import Site
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Each row's level of one grouping factor, and its row of that factor's Z."""
+
+    codes: Ints
+    z: Floats
+
+
+@dataclass(frozen=True)
+class Observations:
+    data: Floats  # [X y]
+    groupings: tuple[Grouping, ...]
+    sites: tuple[Site, ...]
+    blocks: Ints | None  # of R; None where it is diagonal
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def take(self, rows: Ints) -> "Observations":
+        index = _as_slice(rows)
+        return Observations(
+            self.data[index],
+            tuple(Grouping(grouping.codes[index], grouping.z[index]) for grouping in self.groupings),
+            tuple(site.take(index) for site in self.sites),
+            None if self.blocks is None else self.blocks[index],
+        )
+
+    @cached_property
+    def components(self) -> Ints:
+        """The smallest sets of rows between which V is zero: usually the subjects."""
+        links = [grouping.codes for grouping in self.groupings] + ([] if self.blocks is None else [self.blocks])
+        return reduce(join, links) if links else np.arange(len(self))
+
+    @cached_property
+    def order(self) -> Ints:
+        """Rows by component, then by block, then along the residual's coordinates."""
+        if self.blocks is None:
+            return sorted_order([self.components])
+        groups = [site.group for site in self.sites if site.group is not None]
+        coordinates = [column for site in self.sites for column in site.coordinates.T]
+        blocks = [] if self.blocks is self.components else [self.blocks]
+        return sorted_order([self.components, *blocks, *groups, *coordinates])
+
+    def divide(self, rows: int) -> Iterator[Ints]:
+        """Sets of whole components, of about this many rows each, in `order`."""
+        components = self.components[_as_slice(self.order)]
+        marks = np.linspace(0, len(self), -(-len(self) // rows), endpoint=False).astype(int)
+        for start, stop in pairwise([*np.unique(np.searchsorted(components, components[marks])), len(self)]):
+            yield self.order[start:stop]
+
+    def sample(self, rows: int) -> tuple[Ints, bool]:
+        """About this many rows in `order`, from evenly spread components; and whether those are many and whole."""
+        sizes = np.bincount(self.components)
+        chosen = np.arange(len(sizes)) % max(len(self) // rows, 1) == 0
+        sample = self.order[chosen[self.components[_as_slice(self.order)]]]
+        return sample[: 2 * rows], len(sample) <= 2 * rows and chosen.sum() >= 100
+
+
+def _as_slice(rows: Ints) -> Ints | slice:
+    """Consecutive rows need no copy."""
+    consecutive = rows[-1] - rows[0] == len(rows) - 1 and np.all(rows[1:] > rows[:-1])
+    return slice(int(rows[0]), int(rows[-1]) + 1) if consecutive else rows

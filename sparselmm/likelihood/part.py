@@ -1,0 +1,104 @@
+"""A set of whole subjects with everything about it that is computed once, and the source that sums over such sets."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.binding import variances
+from sparselmm.covariance.model import CovarianceModel
+from sparselmm.likelihood.banded import Windows
+from sparselmm.likelihood.collapsed import Collapsed, CrossProducts
+from sparselmm.likelihood.dense import Stacks, by_block_size
+from sparselmm.likelihood.effects import DIAGONAL, Effects
+from sparselmm.likelihood.marginal import Marginal
+from sparselmm.likelihood.observations import Observations
+
+_Result = TypeVar("_Result")
+
+
+class Part:
+    def __init__(self, everything: Observations, rows: Ints, model: CovarianceModel, solver: str) -> None:
+        """`rows` are whole components of `everything`, in its order."""
+        if model.bandwidth is None:
+            assert everything.blocks is not None
+            rows = rows[by_block_size(everything.blocks[rows])]
+        self.rows, self.observations, self._model, self._solver = rows, everything.take(rows), model, solver
+        self._latest: tuple[CovarianceModel, Marginal | Collapsed] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_latest": None}  # factors do not pickle
+
+    @cached_property
+    def blocks(self) -> Windows | Stacks:
+        here = self.observations
+        if self._model.bandwidth is None:
+            assert here.blocks is not None
+            return Stacks(here.sites, here.blocks, self._solver)
+        return Windows(here.sites, here.blocks, len(here), self._model.bandwidth)
+
+    @cached_property
+    def effects(self) -> Effects | None:
+        groupings = {index: self.observations.groupings[index] for index in self._model.low_rank}
+        if not groupings:
+            return None
+        return Effects(groupings, DIAGONAL if self._model.bandwidth == 0 else self.blocks.pairs, self._solver)
+
+    @cached_property
+    def _cross_products(self) -> CrossProducts | None:
+        if not self._model.proportional or self.effects is None:
+            return None
+        known = self._model.residual.at(np.ones(self._model.parameters.size))
+        here = self.observations
+        return CrossProducts(here.data, self.effects, variances(known, here.sites, np.arange(len(here))))
+
+    def marginal(self, model: CovarianceModel) -> Marginal:
+        """V as an operator on this part's rows."""
+        if self._latest is not None and self._latest[0] is model and isinstance(self._latest[1], Marginal):
+            return self._latest[1]
+        return Marginal(self.observations.data, self.blocks, self.effects, model)
+
+    def at(self, model: CovarianceModel) -> Marginal | Collapsed:
+        """The cheapest accurate way to make the two passes. The second finds the first one's factors."""
+        if self._latest is None or self._latest[0] is not model:
+            self._latest = None
+            collapsed = None if self._cross_products is None else Collapsed(self._cross_products, model)
+            self._latest = model, collapsed if collapsed is not None and collapsed.accurate else self.marginal(model)
+        return self._latest[1]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Parts that do not interact, so that whatever the likelihood needs is a sum of small arrays over them."""
+
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, observations: Observations, model: CovarianceModel, solver: str) -> "Source":
+        # Parts that fit in cache are faster, and they bound the arrays that have a column for each parameter.
+        rows = min(2**16, 2**22 // max(model.parameters.size, 1))
+        return cls(tuple(Part(observations, some, model, solver) for some in observations.divide(rows)))
+
+    @property
+    def rows(self) -> int:
+        return sum(len(part.rows) for part in self.parts)
+
+    def map(self, function: Callable[[Part], _Result]) -> Iterator[_Result]:
+        return map(function, self.parts)
+
+    def sum(self, function: Callable[[Part], tuple[Any, ...]]) -> tuple[Any, ...]:
+        results = self.map(function)
+        total = next(results)
+        for result in results:
+            total = tuple(first + second for first, second in zip(total, result, strict=True))
+        return total
+
+    def per_row(self, function: Callable[[Part], Floats]) -> Floats:
+        """Results with a row for each of a part's, in the order of the observations."""
+        stacked = np.concatenate(list(self.map(function)))
+        result = np.empty_like(stacked)
+        result[np.concatenate([part.rows for part in self.parts])] = stacked
+        return result

@@ -1,0 +1,124 @@
+"""The search for the highest of a likelihood's maxima.
+
+Correlation parameters often have more than one. So every start is tried, and then each such parameter is moved across
+its whole range to look for another. On large data that is done on a sample, and only the contenders meet all rows.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.parameters import Parameters
+from sparselmm.likelihood.maximise import Maximum, Point, attempt, maximise
+
+_Point = TypeVar("_Point", bound=Point)
+_Found = TypeVar("_Found", bound=Point, covariant=True)
+
+FEW_ROWS = 5000  # up to here the average information may be far from the Hessian
+_CONTENDS = 10.0  # a sample cannot rank maxima that are closer than this in log-likelihood
+
+
+class Likelihood(Protocol[_Found]):
+    @property
+    def rows(self) -> int: ...
+
+    def __call__(self, free: Floats) -> _Found: ...
+
+
+@dataclass(frozen=True)
+class _Climber(Generic[_Point]):
+    likelihood: Likelihood[_Point]
+    parameters: Parameters
+    tick: Callable[[], object]
+
+    def __call__(self, free: Floats) -> _Point:
+        self.tick()
+        return self.likelihood(free)
+
+    @property
+    def noise(self) -> float:
+        return 1e-11 + 1e-13 * self.likelihood.rows
+
+    def climb(self, starts: Sequence[Floats], roughly: bool) -> list[Maximum[_Point]]:
+        """The maxima above these starts, the highest first; of equals, the earliest."""
+        points = filter(None, (attempt(self, start) for start in starts))
+        if roughly:
+            return _ranked([maximise(self, point, 1e-6, self.noise) for point in points])
+        small = self.likelihood.rows <= FEW_ROWS
+        return _ranked([maximise(self, point, 1e-13 if small else 1e-11, self.noise, small) for point in points])
+
+    def explore(self, starts: Sequence[Floats]) -> list[Maximum[_Point]]:
+        found = self.climb(starts, roughly=True)
+        if found:
+            found = _ranked(found + self.climb(list(self._other_peaks(found[0].point)), roughly=True))
+        return found
+
+    def _other_peaks(self, best: _Point) -> Iterator[Floats]:
+        for line in self.parameters.scans(best.free):
+            values = np.array([point.value if (point := attempt(self, free)) else -np.inf for free in line])
+            padded = np.r_[-np.inf, values, -np.inf]
+            peaks = (values > padded[:-2] + 1e-9) & (values > padded[2:] + 1e-9) & (values > best.value - _CONTENDS)
+            home = np.argmin([np.abs(free - best.free).max() for free in line])
+            yield from (line[i] for i in np.flatnonzero(peaks) if abs(i - home) > 1 or values[i] > best.value + 1e-6)
+
+    def finish(self, contenders: list[Maximum[_Point]], margin: float) -> Maximum[_Point] | None:
+        starts: list[Floats] = []
+        for found in contenders:
+            distinct = all(
+                np.abs(np.abs(found.point.free) - np.abs(start)).max() > 0.02 or self._flipped(found.point.free, start)
+                for start in starts
+            )
+            if found.point.value > contenders[0].point.value - margin and distinct:
+                starts.append(found.point.free)
+        return next(iter(self.climb(starts, roughly=False)), None)
+
+    def _flipped(self, first: Floats, second: Floats) -> bool:
+        """Whether two free forms that differ only in signs are different models."""
+        naturals = [self.parameters.natural(free)[0][self.parameters.searched] for free in (first, second)]
+        return bool(np.any(naturals[0] * naturals[1] < 0))
+
+    def settle(self, found: Maximum[_Point]) -> Maximum[_Point]:
+        """Move exactly onto a boundary that the maximum has all but reached."""
+        snapped = self.parameters.snapped(found.point.free)
+        if not found.converged or np.array_equal(snapped, found.point.free):
+            return found
+        point = attempt(self, snapped)
+        return replace(found, point=point) if point and point.value > found.point.value - 10 * self.noise else found
+
+
+def _ranked(found: list[Maximum[_Point]]) -> list[Maximum[_Point]]:
+    top = max((one.point.value for one in found), default=0)
+    return sorted(found, key=lambda one: (max(top - one.point.value, 1e-7), not one.converged))
+
+
+def search(
+    likelihood: Likelihood[_Point],
+    parameters: Parameters,
+    sample: Likelihood[_Point] | None,
+    given: Floats | None,
+    tick: Callable[[], object],
+) -> Maximum[_Point] | None:
+    """The highest maximum found, or None where the likelihood has no value at any start."""
+    climber, starts = _Climber(likelihood, parameters, tick), parameters.starts()
+    single = not parameters.searched.any()
+    best = None
+    if single and (given is not None or sample is None):
+        best = next(iter(climber.climb([starts[0] if given is None else given], roughly=False)), None)
+    elif sample is not None:
+        contenders = _Climber(sample, parameters, tick).explore(starts if given is None else [given, *starts])
+        best = climber.finish([found for found in contenders if found.converged], _CONTENDS)
+    if best is None or not best.converged or not _is_sharp(best, parameters):
+        earlier = [best] if best else []
+        best = climber.finish(_ranked(earlier + climber.explore(starts if given is None else [given, *starts])), 0.01)
+    return best and climber.settle(best)
+
+
+def _is_sharp(found: Maximum[_Point], parameters: Parameters) -> bool:
+    """Whether the data pin down each parameter that can have several maxima. If not, a sample may have misled."""
+    if not parameters.searched.any():
+        return True
+    values, axes = np.linalg.eigh(found.curvature)
+    return bool((axes**2 @ (1 / np.maximum(values, 1e-8)))[parameters.searched].max() < 0.3**2)
