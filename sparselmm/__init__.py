@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from sparselmm.covariance import CovarianceStructure, register
+from sparselmm.covariance import CovarianceStructure, check_structure, register
 from sparselmm.design import to_grid
 from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, SparseLMMError
 from sparselmm.fitting import fit
@@ -17,6 +17,7 @@ __all__ = [
     "IdentifiabilityError",
     "InputError",
     "SparseLMMError",
+    "check_structure",
     "fit",
     "register",
     "to_grid",

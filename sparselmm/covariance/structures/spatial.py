@@ -1,0 +1,128 @@
+"""Structures whose correlation falls with the distance between two rows, in one or more dimensions."""
+
+from abc import abstractmethod
+
+import numpy as np
+from scipy import special
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.kinds import Interval, Length, Variance
+from sparselmm.covariance.points import Points
+from sparselmm.covariance.registry import register
+from sparselmm.covariance.structure import CovarianceStructure
+from sparselmm.errors import InputError
+
+
+class Isotropic(CovarianceStructure):
+    """cov(s, t) = variance * f(x), with x = |s - t| / range"""
+
+    variance = Variance()
+    range = Length()
+
+    @abstractmethod
+    def _correlation(self, x: Floats) -> Floats:
+        """f(x)"""
+
+    @abstractmethod
+    def _stretch(self, x: Floats) -> Floats:
+        """−x f′(x): the derivative along the logarithm of the range."""
+
+    def covariance(self, points: Points) -> Floats:
+        return self.variance * self._correlation(points.distance / self.range)
+
+    def derivatives(self, points: Points) -> dict[str, Floats]:
+        x = points.distance / self.range
+        return {"variance": self._correlation(x), "range": self.variance / self.range * self._stretch(x)}
+
+
+@register("exponential")
+class Exponential(Isotropic):
+    """cov(s, t) = variance * exp(-|s - t| / range)"""
+
+    bandwidth = 1
+
+    def _correlation(self, x: Floats) -> Floats:
+        return np.exp(-x)
+
+    def _stretch(self, x: Floats) -> Floats:
+        return x * np.exp(-x)
+
+
+@register("gaussian")
+class Gaussian(Isotropic):
+    """cov(s, t) = variance * exp(-(|s - t| / range) ** 2)"""
+
+    def _correlation(self, x: Floats) -> Floats:
+        return np.exp(-(x**2))
+
+    def _stretch(self, x: Floats) -> Floats:
+        return 2 * x**2 * np.exp(-(x**2))
+
+
+@register("rational_quadratic")
+class RationalQuadratic(Isotropic):
+    """cov(s, t) = variance / (1 + (|s - t| / range) ** 2)"""
+
+    def _correlation(self, x: Floats) -> Floats:
+        return 1 / (1 + x**2)
+
+    def _stretch(self, x: Floats) -> Floats:
+        return 2 * (x / (1 + x**2)) ** 2
+
+
+class Cutoff(Length):
+    """A distance beyond which rows are uncorrelated. The likelihood can peak between any two distances in the data."""
+
+    def _lengths(self) -> list[float]:
+        shortest, longest = 1.5 * self._gaps.typical, 2 * self._gaps.span
+        return list(np.geomspace(shortest, longest, int(np.clip(4 * np.log(longest / shortest), 2, 12))))
+
+    def scan(self) -> list[Floats]:
+        ends = np.log(np.array([self._gaps.short, 3 * self._gaps.span]) / self._scale)
+        return self._all_at(*np.linspace(ends[0], ends[1], 60))
+
+
+@register("spherical")
+class Spherical(Isotropic):
+    """cov(s, t) = variance * (1 - 1.5 x + 0.5 x ** 3), with x = min(|s - t| / range, 1)"""
+
+    range = Cutoff()
+
+    def covariance(self, points: Points) -> Floats:
+        if (dimensions := points.coordinates.shape[-1]) > 3:
+            raise InputError(
+                f"spherical is a covariance in up to 3 dimensions, not {dimensions}. "
+                "Use exponential, gaussian, matern or rational_quadratic, which hold in any number."
+            )
+        return super().covariance(points)
+
+    def _correlation(self, x: Floats) -> Floats:
+        x = np.minimum(x, 1)
+        return (1 - x) ** 2 * (1 + x / 2)
+
+    def _stretch(self, x: Floats) -> Floats:
+        x = np.minimum(x, 1)
+        return 1.5 * x * (1 - x**2)
+
+
+@register("matern")
+class Matern(Isotropic):
+    """cov(s, t) = variance * 2 ** (1 - ν) / Γ(ν) * u ** ν * K_ν(u), with u = √(2ν) |s - t| / range, ν = smoothness"""
+
+    smoothness = Interval(0.05, 20, 1.0)
+
+    def _correlation(self, x: Floats) -> Floats:
+        return self._bessel(x, shift=0, at_zero=1)
+
+    def _stretch(self, x: Floats) -> Floats:
+        return self._bessel(x, shift=1, at_zero=0)
+
+    def _bessel(self, x: Floats, shift: int, at_zero: float) -> Floats:
+        """2 ** (1 - ν) / Γ(ν) * u ** (ν + shift) * K_(ν - shift)(u), once for each distinct distance."""
+        nu, (distinct, places) = self.smoothness, np.unique(x, return_inverse=True)
+        u = np.minimum(np.sqrt(2 * nu) * distinct, 1e4)  # beyond, the result underflows
+        with np.errstate(all="ignore"):
+            logarithm = special.xlogy(nu + shift, u) + np.log(special.kve(nu - shift, u)) - u
+            values = np.exp(logarithm + (1 - nu) * np.log(2) - special.gammaln(nu))
+        # K overflows only where u is so small that the limit at zero is exact.
+        return np.where(np.isposinf(values) | (u == 0), at_zero, values)[places].reshape(x.shape)
