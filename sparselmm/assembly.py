@@ -50,17 +50,15 @@ def axis_request(placement: Placement) -> AxisRequest:
 
 def assemble(design: Design, residual: Residual) -> Assembly:
     basis = Basis(design.fixed.triangle)
-    data = basis.working_data(
-        design.fixed.matrix, design.response if design.offset is None else design.response - design.offset
-    )
-    residuals, binder, groups = np.ascontiguousarray(data[:, -1]), Binder(), groups_of(design.random)
+    x, y = design.fixed.matrix, design.response if design.offset is None else design.response - design.offset
+    residuals, binder, groups = y + x @ basis.transform[:-1, -1], Binder(), groups_of(design.random)
     *shares, left = _variance_shares(groups, residuals)
     effects, groupings = bind_groups(binder, groups, shares, left + sum(shares))
     grounds = [_ground(axis) for axis in design.axes]
     covariance, rows = bind_residual(binder, residual, grounds, design.weights, design.dispersion, residuals, left)
     parameters = Parameters(tuple(binder.slots), covariance.centring)
     model = CovarianceModel(parameters, effects, covariance.kernel, covariance.owners, covariance.bandwidth)
-    observations = Observations(data, groupings, rows.sites, rows.blocks)
+    observations = Observations(x, y, basis.transform, groupings, rows.sites, rows.blocks)
     start = model.at(parameters.natural(parameters.starts()[0])[0])
     if rows.blocks is not None:
         placed = rows.sites[: len(grounds)]
@@ -83,7 +81,7 @@ def bind_groups(
     for group, share in zip(groups, shares, strict=True):
         z = group.z
         effects.append(bind_random(binder, list(_terms(group)), z, share, total))
-        groupings.append(Grouping(group.factor.codes, z @ effects[-1].standardiser))
+        groupings.append(Grouping(group.factor.codes, z, effects[-1].standardiser))
     return tuple(effects), tuple(groupings)
 
 
@@ -111,11 +109,19 @@ def _ground(axis: Axis) -> Ground:
 
 def _variance_shares(groups: Sequence[Group], residuals: Floats) -> list[float]:
     """Moment estimates of the variance that each group explains, and last of what is left."""
-    total, shares = float(residuals @ residuals) / len(residuals), []
+    total, within, shares = float(residuals @ residuals) / len(residuals), [], []
     for group in groups:
         counts, sums = np.bincount(group.factor.codes), np.bincount(group.factor.codes, residuals)
-        covariance = (sums @ sums - total * len(residuals)) / max(counts @ (counts - 1), 1)  # within a level
-        shares.append(float(np.clip(covariance / total, 0.02 if len(group.columns) == 1 else 0.3, 0.9)))
+        within.append((sums @ sums / total - len(residuals)) / max(counts @ (counts - 1), 1))
+    for group, correlation in zip(groups, within, strict=True):
+        # The correlation within a level includes that of any level around it.
+        around = [
+            theirs
+            for other, theirs in zip(groups, within, strict=True)
+            if other is not group and lies_within(group.factor.codes, other.factor.codes)
+        ]
+        least = 0.02 if len(group.columns) == 1 else 0.3
+        shares.append(float(np.clip(correlation - max(around, default=0), least, 0.9)))
     shrink = min(0.9 / max(sum(shares), 0.1), 1)
     return [total * share * shrink for share in shares] + [total * (1 - sum(shares) * shrink)]
 
@@ -157,7 +163,7 @@ def _with_savings(
         refuse_large_blocks(blocks, str(residual))
         if alike:
             model = replace(model, absorbed=(alike[0], len(rows.sites)))
-            rows = replace(rows, sites=(*rows.sites, Site(rows.groupings[alike[0]].z)))
+            rows = replace(rows, sites=(*rows.sites, Site(np.ascontiguousarray(rows.groupings[alike[0]].z))))
     return rows, model
 
 
@@ -167,5 +173,6 @@ def _is_proportional(model: CovarianceModel, start: CovarianceModel, rows: Obser
     if own.stop - own.start != 1 or not isinstance(kinds[0], Variance):
         return False
     assert start.natural is not None
-    once, twice = (variances(model.residual.at(k * start.natural), rows.sites, np.arange(len(rows))) for k in (1, 2))
-    return bool(np.all(twice == 2 * once))
+    some = np.arange(0, len(rows), len(rows) // 1000 + 1)
+    once, thrice = (variances(model.residual.at(times * start.natural), rows.sites, some) for times in (1, 3))
+    return bool(np.all(np.abs(thrice - 3 * once) <= 1e-14 * thrice))

@@ -57,7 +57,7 @@ class Leaf:
         given, first, held = exact[slot.attribute], slot.span.start, slot.kind.held
         if isinstance(given, Entries | list):
             for entries in given if isinstance(given, list) else [given]:
-                element = np.broadcast_to(entries.element, points.shape) - held
+                element = np.add(entries.element, np.full(points.shape, -held))
                 yield Derivative(first + np.maximum(element, 0), np.where(element >= 0, entries.derivative, 0.0))
             return
         shape = (slot.kind.size + held, *points.shape) if slot.kind.shape else points.shape

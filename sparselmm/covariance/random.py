@@ -4,11 +4,12 @@ The engine sees Z with orthonormal columns, so that neither their units nor thei
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag
+from scipy.linalg import block_diag, lapack
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import Binder, Scale
@@ -31,8 +32,7 @@ class Term:
     positions: Ints
 
 
-@dataclass(frozen=True)
-class _Piece:
+class _Piece(NamedTuple):
     kernel: Kernel
     batch: Batch
     to_user: Floats  # from the effects that the structure describes
@@ -47,7 +47,8 @@ class RandomCovariance:
     scale: float  # a rough size of the response's variance
 
     def at(self, natural: Floats) -> "RandomCovariance":
-        return replace(self, pieces=tuple(replace(piece, kernel=piece.kernel.at(natural)) for piece in self.pieces))
+        pieces = tuple(_Piece(piece.kernel.at(natural), *piece[1:]) for piece in self.pieces)
+        return RandomCovariance(pieces, self.standardiser, self.span, self.scale)
 
     @cached_property
     def matrix(self) -> Floats:
@@ -65,17 +66,18 @@ class RandomCovariance:
         """Of `matrix`, along each of its parameters."""
         total = np.zeros((self.span.stop - self.span.start, *self.standardiser.shape))
         for piece in self.pieces:
-            own = np.zeros((len(total), *piece.to_user.shape))
-            rows, columns = np.indices(piece.to_user.shape)
             for index, values in piece.kernel.derivatives(piece.batch):
-                own[(index if isinstance(index, int) else index[0]) - self.span.start, rows, columns] += values[0]
-            total += piece.to_standard @ own @ piece.to_standard.T
+                if isinstance(index, int):
+                    total[index - self.span.start] += piece.to_standard @ values[0] @ piece.to_standard.T
+                else:
+                    own = np.where(index == np.arange(self.span.start, self.span.stop)[:, None, None], values, 0)
+                    total += piece.to_standard @ own @ piece.to_standard.T
         return total
 
     @cached_property
     def spectrum(self) -> tuple[Floats, Floats]:
         """G's eigenvalues and eigenvectors."""
-        return np.linalg.eigh(self.matrix)
+        return lapack.dsyev(self.matrix)[:2]
 
     def is_singular(self, noise: float) -> bool:
         """Whether some combination of the effects has no variance to speak of, beside errors of variance `noise`."""

@@ -14,23 +14,19 @@ class Basis:
     triangle: Floats  # R of [X y] = QR
 
     @cached_property
-    def _transform(self) -> Floats:
+    def transform(self) -> Floats:
+        """Takes [X y] to the basis and the residual."""
         transform = lapack.dtrtri(self.triangle)[0]
         transform[:, -1] /= transform[-1, -1]
         return transform
 
-    def working_data(self, x: Floats, y: Floats) -> Floats:
-        data = x @ self._transform[:-1]
-        data[:, -1] += y
-        return data
-
     @property
     def matrix(self) -> Floats:
         """Takes a change in the working coefficients to one in β. A contrast L is L · matrix to the engine."""
-        return self._transform[:-1, :-1]
+        return self.transform[:-1, :-1]
 
     def coefficients(self, working: Floats) -> Floats:
-        return self.matrix @ working - self._transform[:-1, -1]
+        return self.matrix @ working - self.transform[:-1, -1]
 
     @property
     def logdet(self) -> float:

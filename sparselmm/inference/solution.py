@@ -80,7 +80,7 @@ class GaussianSolution:
 
     def residuals(self, kind: str) -> Floats:
         rows = self.observations
-        residuals = rows.data @ self.point.residual
+        residuals = rows.combine(self.point.residual)
         if kind == "marginal":
             return residuals
         for index, grouping in enumerate(rows.groupings):
@@ -112,6 +112,6 @@ class GaussianSolution:
         blocks = rows if everything.blocks is None else everything.blocks[rows]
         matrix = self.model.residual.covariance(Batch(everything.sites, rows[None]))[0] * (blocks[:, None] == blocks)
         for grouping, effects in zip(everything.groupings, self.model.effects, strict=True):
-            z, codes = grouping.z[rows], grouping.codes[rows]
+            z, codes = grouping.take(rows).z, grouping.codes[rows]
             matrix += z @ effects.matrix @ z.T * (codes[:, None] == codes)
         return matrix

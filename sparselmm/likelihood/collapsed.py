@@ -7,17 +7,21 @@ import numpy as np
 
 from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
-from sparselmm.likelihood.effects import Effects, EffectsFactor
+from sparselmm.likelihood.effects import EffectsFactor
+from sparselmm.likelihood.incidence import Incidence
 
 
 class CrossProducts:
     """Of Z and [X y], weighted by R⁻¹ at σ² = 1."""
 
-    def __init__(self, data: Floats, effects: Effects, variances: Floats) -> None:
-        self.effects, self.rows, self.logdet = effects, len(data), float(np.log(variances).sum())
+    def __init__(self, data: Floats, incidence: Incidence, variances: Floats) -> None:
+        self.effects, self.rows, self.logdet = incidence.effects, len(data), float(np.log(variances).sum())
         weighted = data if np.all(variances == 1) else data / variances[:, None]
-        self.entries = effects.cross(1 / variances)
-        self.zz, self.zd, self.dd = effects.matrix(self.entries), effects.z_transposed @ weighted, data.T @ weighted
+        self.entries = incidence.cross(1 / variances)
+        self.zz = self.effects.matrix(self.entries)
+        self.zd, self.dd = incidence.z_transposed @ weighted, data.T @ weighted
+        # An error in y's square is multiplied by the number of rows, and one in X's is not.
+        self.least = self.dd.diagonal() * np.r_[[1e-6] * (data.shape[1] - 1), 1e-3]
 
 
 class Collapsed:
@@ -34,8 +38,7 @@ class Collapsed:
     @property
     def accurate(self) -> bool:
         """Whether the subtraction left enough digits. It does not where the random effects dwarf the errors."""
-        kept = self._gram.diagonal() * self._variance / self._products.dd.diagonal().clip(np.finfo(float).tiny)
-        return not np.any((self._products.dd.diagonal() > 0) & (kept < np.r_[[1e-6] * (len(kept) - 1), 1e-3]))
+        return bool((self._gram.diagonal() * self._variance >= self._products.least).all())
 
     def moments(self) -> tuple[float, Floats]:
         return self._products.logdet + self._products.rows * np.log(self._variance) + self.factor.logdet, self._gram

@@ -12,104 +12,65 @@ import numpy as np
 from scipy import sparse
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.covariance.grouping import lies_within, renumber
 from sparselmm.covariance.random import RandomCovariance
-from sparselmm.likelihood.observations import Grouping
 from sparselmm.linalg import NotPositiveDefinite, analyse
-
-Pairs = tuple[Ints, Ints] | tuple[slice, slice]
-DIAGONAL = (slice(None), slice(None))
 
 
 @dataclass(frozen=True)
-class _Term:
+class Term:
     grouping: int  # its place in the model
     levels: Ints  # those of the grouping that occur here
-    codes: Ints
-    z: Floats  # (q, rows)
+    width: int  # q
     span: slice
 
     def of(self, effects: Floats) -> Floats:
         """Its rows of an array over all effects, as (q, levels × columns)."""
-        return effects[self.span].reshape(len(self.z), -1)
+        return effects[self.span].reshape(self.width, -1)
 
     def indices(self, levels: Ints) -> Ints:
-        return self.span.start + np.arange(len(self.z))[:, None] * len(self.levels) + levels
+        return self.span.start + np.arange(self.width)[:, None] * len(self.levels) + levels
 
 
 @dataclass(frozen=True)
-class _Link:
+class Link:
     """The blocks of ZᵀW⁻¹Z between the levels of two terms, held as (q, q, cells)."""
 
-    row: _Term
-    column: _Term
+    row: Term
+    column: Term
     row_levels: Ints
     column_levels: Ints
-    cell: Ints  # of each pair of rows
     span: slice  # among C's entries
 
     def of(self, entries: Floats) -> Floats:
-        return entries[self.span].reshape(len(self.row.z), len(self.column.z), -1)
+        return entries[self.span].reshape(self.row.width, self.column.width, -1)
 
 
 class Effects:
-    """The pattern of C, for a W⁻¹ whose entries lie on `pairs` of rows."""
+    """The analysed pattern of C. A link between two terms stands for its mirror image too."""
 
-    def __init__(self, groupings: dict[int, Grouping], pairs: Pairs, solver: str) -> None:
-        self._pairs = pairs
-        self.terms = list(_terms(groupings))
-        self.size = self.terms[-1].span.stop
-        self.links = list(_links(self.terms, pairs))
+    def __init__(self, terms: Sequence[Term], links: Sequence[Link], solver: str) -> None:
+        self.terms, self.links, self.size = terms, links, terms[-1].span.stop
         rows, columns = self._entries()
         self.identity = np.flatnonzero(rows == columns)
-        first = self.terms[0]
-        separate = len(self.links[0].row_levels) == len(first.levels)
-        self.pattern = analyse(rows, columns, self.size, solver, (len(first.levels) * separate, len(first.z)))
-        indices = np.concatenate([term.indices(term.codes) for term in self.terms]).T.astype(np.int32, order="C")
-        values = np.concatenate([term.z for term in self.terms]).T.ravel()
-        starts = np.arange(0, indices.size + 1, indices.shape[1], dtype=np.int32)
-        self.z = sparse.csr_array((values, indices.ravel(), starts), shape=(len(indices), self.size))
-        self.z_transposed = self.z.T
+        separate = len(links[0].row_levels) == len(terms[0].levels)
+        self.pattern = analyse(rows, columns, self.size, solver, (len(terms[0].levels) * separate, terms[0].width))
 
     def _entries(self) -> tuple[Ints, Ints]:
-        pieces = [
-            np.broadcast_arrays(link.row.indices(link.row_levels)[:, None], link.column.indices(link.column_levels))
-            for link in self.links
-        ]
-        rows, columns = (np.concatenate([piece[axis].ravel() for piece in pieces]) for axis in (0, 1))
+        rows, columns = np.empty((2, self.links[-1].span.stop), np.int32)
+        for link in self.links:
+            link.of(rows)[:] = link.row.indices(link.row_levels)[:, None]
+            link.of(columns)[:] = link.column.indices(link.column_levels)
         return rows, columns
-
-    def cross(self, precision: Floats) -> Floats:
-        """The entries of ZᵀW⁻¹Z, from W⁻¹ on the pairs."""
-        entries, (first, second) = np.empty(self.links[-1].span.stop), self._pairs
-        for link in self.links:
-            right = [column[second] for column in link.column.z]
-            for blocks, left in zip(link.of(entries), link.row.z, strict=True):
-                left = left[first] * precision
-                blocks[:] = [np.bincount(link.cell, left * column) for column in right]
-        return entries
-
-    def spread(self, entries: Floats) -> Floats:
-        """Z K Zᵀ on the pairs, from the entries of K. Only its symmetric part is right: that is all a trace needs."""
-        total, (first, second) = np.zeros(len(self.links[0].cell)), self._pairs
-        for link in self.links:
-            right = [column[second] for column in link.column.z]
-            for blocks, left in zip(link.of(entries), link.row.z, strict=True):
-                blocks = blocks if link.row is link.column else 2 * blocks
-                total += left[first] * sum(block[link.cell] * z for block, z in zip(blocks, right, strict=True))
-        return total
 
     def matrix(self, entries: Floats) -> sparse.csr_array:
         """The whole symmetric matrix that has these entries."""
         rows, columns = self._entries()
-        mirrored = np.concatenate(
-            [
-                np.arange(link.span.start, link.span.stop)[: None if link.row is not link.column else 0]
-                for link in self.links
-            ]
+        mirrored = [link.span for link in self.links if link.row is not link.column]
+        values, rows, columns = (
+            np.concatenate([own, *(other[span] for span in mirrored)])
+            for own, other in ((entries, entries), (rows, columns), (columns, rows))
         )
-        places = np.concatenate([rows, columns[mirrored]]), np.concatenate([columns, rows[mirrored]])
-        return sparse.csr_array((np.concatenate([entries, entries[mirrored]]), places), shape=(self.size, self.size))
+        return sparse.csr_array((values, (rows, columns)), shape=(self.size, self.size))
 
     def directions(self, covariances: Sequence[RandomCovariance], scores: Floats, size: int) -> Floats:
         """G′ times a vector over the effects, for each of `size` parameters."""
@@ -118,29 +79,6 @@ class Effects:
             own = covariances[term.grouping]
             moved[term.span, own.span] = (own.derivatives @ term.of(scores)).reshape(-1, len(moved[term.span])).T
         return moved
-
-
-def _terms(groupings: dict[int, Grouping]) -> Iterator[_Term]:
-    found = {index: renumber(grouping.codes) for index, grouping in groupings.items()}
-    sizes, start = {index: len(found[index][0]) * groupings[index].z.shape[1] for index in found}, 0
-    for index in sorted(sizes, key=lambda index: -sizes[index]):
-        z = np.ascontiguousarray(groupings[index].z.T)
-        yield _Term(index, *found[index], z, slice(start, start := start + sizes[index]))
-
-
-def _links(terms: list[_Term], pairs: Pairs) -> Iterator[_Link]:
-    start = 0
-    for place, column in enumerate(terms):
-        for row in terms[place:]:
-            row_codes, column_codes, count = row.codes[pairs[0]], column.codes[pairs[1]], len(column.levels)
-            if lies_within(column_codes, row_codes):
-                row_levels, column_levels, cell = np.empty(count, np.intp), np.arange(count), column_codes
-                row_levels[column_codes] = row_codes
-            else:
-                keys, cell = renumber(column_codes.astype(np.int64) * len(row.levels) + row_codes)
-                column_levels, row_levels = np.divmod(keys, len(row.levels))
-            size = len(row.z) * len(column.z) * len(row_levels)
-            yield _Link(row, column, row_levels, column_levels, cell, slice(start, start := start + size))
 
 
 def _congruent(left: Floats, blocks: Floats, right: Floats) -> Floats:
@@ -161,7 +99,7 @@ class EffectsFactor:
         self._factor = effects.pattern.factorise(entries)
         self.logdet = self._factor.logdet
 
-    def _root(self, term: _Term) -> Floats:
+    def _root(self, term: Term) -> Floats:
         return self._covariances[term.grouping].roots[0]
 
     def _each_link(self, entries: Floats, transposed: bool) -> Floats:
@@ -217,7 +155,7 @@ class EffectsFactor:
 
         Here ∂ℓ/∂V = ½(V⁻¹BBᵀV⁻¹ − V⁻¹), for a B with these spherical effects.
         """
-        traces = {term.grouping: np.zeros((len(term.z),) * 2) for term in self._effects.terms}
+        traces = {term.grouping: np.zeros((term.width,) * 2) for term in self._effects.terms}
         for link in self._effects.links:  # the diagonal blocks of ZᵀV⁻¹Z · Λ = ZᵀW⁻¹Z · ΛC⁻¹, summed over levels
             cross, inverse = link.of(self._cross), link.of(self.inverse)
             traces[link.row.grouping] += _inner(self._root(link.column).T @ cross, inverse)

@@ -3,7 +3,7 @@
 ℓ = −½[m log 2π + log|V| + rᵀV⁻¹r + log|XᵀV⁻¹X|], with m = n − p. For ML, m = n and the last term goes.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -36,8 +36,7 @@ class GaussianLikelihood:
         if not (representative or parameters.searched.any()):
             return None
         # Some of X's columns may vanish on a sample. The last column is already the least-squares residual.
-        residuals = replace(observations, data=observations.data[:, -1:])
-        return GaussianLikelihood(Source((Part(residuals, rows, self.model, solver),)), self.model, restricted=False)
+        return GaussianLikelihood(Source.of(observations.take(rows).without_x(), self.model, solver), self.model, False)
 
     def __call__(self, free: Floats) -> "GaussianPoint":
         return GaussianPoint(self, free)
@@ -92,7 +91,7 @@ class GaussianPoint:
         fixed = self.coefficient_root.T @ with_data
         return (with_itself + with_itself.T) / 4 - fixed.T @ fixed / 2
 
-    @property
+    @cached_property
     def gradient(self) -> Floats:
         return self.natural_gradient @ self.jacobian
 

@@ -55,14 +55,14 @@ def _grams(source: Source, model: CovarianceModel, probes: int, restricted: bool
         return np.random.default_rng(part.rows[0]).random((probes, len(part.rows))) - 0.5
 
     def regression(part: Part) -> tuple[Floats, Floats]:
-        x = part.observations.data[:, :-1]
+        x = part.data[:, :-1]
         return x.T @ x, noise(part) @ x
 
     xx, noise_x = source.sum(regression)
     inverse = np.linalg.pinv(xx, rtol=1e-13, hermitian=True) * restricted
 
     def products(part: Part) -> tuple[Floats, Floats, Floats]:
-        x, marginal = part.observations.data[:, :-1], part.marginal(model)
+        x, marginal = part.data[:, :-1], part.marginal(model)
         (plain, projected), with_x = np.zeros((2, model.parameters.size, model.parameters.size)), []
         for vector, slopes in zip(noise(part), noise_x @ inverse, strict=True):
             moved = marginal.derivatives_times(vector)

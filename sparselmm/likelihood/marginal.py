@@ -9,7 +9,8 @@ from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.likelihood.banded import Banded, Windows
 from sparselmm.likelihood.dense import Dense, Stacks
-from sparselmm.likelihood.effects import Effects, EffectsFactor
+from sparselmm.likelihood.effects import EffectsFactor
+from sparselmm.likelihood.incidence import Incidence
 
 
 class Split(NamedTuple):
@@ -25,8 +26,10 @@ class Split(NamedTuple):
 
 
 class Marginal:
-    def __init__(self, data: Floats, blocks: Windows | Stacks, effects: Effects | None, model: CovarianceModel) -> None:
-        self._data, self._blocks, self.effects, self.model = data, blocks, effects, model
+    def __init__(
+        self, data: Floats, blocks: Windows | Stacks, incidence: Incidence | None, model: CovarianceModel
+    ) -> None:
+        self._data, self._blocks, self.incidence, self.model = data, blocks, incidence, model
 
     @cached_property
     def w(self) -> Banded | Dense:
@@ -34,15 +37,15 @@ class Marginal:
 
     @cached_property
     def factor(self) -> EffectsFactor:
-        assert self.effects is not None
-        return EffectsFactor(self.effects, self.effects.cross(self.w.precision()), self.model.effects)
+        assert self.incidence is not None
+        return EffectsFactor(self.incidence.effects, self.incidence.cross(self.w.precision()), self.model.effects)
 
     def split(self, columns: Floats) -> Split:
         solved = self.w.solve(columns)
-        if self.effects is None:
+        if self.incidence is None:
             return Split(columns, np.zeros((0, columns.shape[1])), solved)
-        spherical = self.factor.solve(self.factor.loads(self.effects.z_transposed @ solved))
-        errors = self.effects.z @ self.factor.effects(spherical)
+        spherical = self.factor.solve(self.factor.loads(self.incidence.z_transposed @ solved))
+        errors = self.incidence.z @ self.factor.effects(spherical)
         np.subtract(columns, errors, out=errors)
         return Split(errors, spherical, self.w.solve(errors))
 
@@ -57,32 +60,32 @@ class Marginal:
     def derivatives_times(self, vector: Floats, scores: Floats | None = None) -> Floats:
         """V′ times a vector for each parameter. `scores` is Zᵀ times it, where that is known more exactly."""
         size, own = self.model.parameters.size, self.model.block_parameters
-        if self.effects is None:
+        if self.incidence is None:
             return self.w.derivatives_times(vector)
-        scores = self.effects.z_transposed @ vector if scores is None else scores
-        product = self.effects.z @ self.effects.directions(self.model.effects, scores, size)
+        scores = self.incidence.z_transposed @ vector if scores is None else scores
+        product = self.incidence.z @ self.incidence.effects.directions(self.model.effects, scores, size)
         if own.start < own.stop:
             product[:, own] += self.w.derivatives_times(vector)
         return product
 
     def shared(self) -> Floats | None:
         """UC⁻¹Uᵀ on the pairs of W: the covariance of W's share of y, given y and β."""
-        return None if self.effects is None else self.effects.spread(self.factor.conditional())
+        return None if self.incidence is None else self.incidence.spread(self.factor.conditional())
 
     def moments(self) -> tuple[float, Floats]:
         """The first pass: log|V| and [X y]ᵀV⁻¹[X y]."""
-        return self.w.logdet + (0 if self.effects is None else self.factor.logdet), self.data.inner(self.data)
+        return self.w.logdet + (0 if self.incidence is None else self.factor.logdet), self.data.inner(self.data)
 
     def gradient(self, mixture: Floats) -> Floats:
         """The second pass, where ∂ℓ/∂V = ½(V⁻¹BBᵀV⁻¹ − V⁻¹) for B = [X y] · mixture."""
         gradient = np.zeros(self.model.parameters.size)
-        if self.effects is not None:
+        if self.incidence is not None:
             gradient += self.factor.gradient(self.spherical @ mixture, len(gradient))[0]
         gradient[self.model.block_parameters] += self.w.gradient(self.data.errors @ mixture, self.shared())
         return gradient
 
     def information(self, residual: Floats) -> tuple[Floats, Floats]:
         """[X y]ᵀV⁻¹N and NᵀV⁻¹N, for the working variates N = V′V⁻¹r and r = [X y] · residual."""
-        scores = None if self.effects is None else self.factor.scores(self.spherical @ residual[:, None])
+        scores = None if self.incidence is None else self.factor.scores(self.spherical @ residual[:, None])
         working = self.split(self.derivatives_times(self.data.solved @ residual, scores))
         return self.data.inner(working), working.inner(working)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
+from scipy.linalg import lapack
 
 from sparselmm.arrays import Floats
 
@@ -60,7 +61,7 @@ def maximise(
         return Maximum(point, not len(point.free), 0, correction)
     for iteration in range(1, MOST_ITERATIONS + 1):
         model = _Quadratic(point.gradient, point.curvature + correction)
-        promise = model.best_step(1.0)[1]
+        _, promise = unit = model.best_step(1.0)
         stalled = radius < 1e-7
         if not exact and (stalled or (confirm and promise < 1e-6)):
             correction, exact, confirm = _hessian(objective, point) - point.curvature, True, False
@@ -69,7 +70,7 @@ def maximise(
         if stalled or promise < 1e-3 * tolerance:
             # Where rounding hides every step from the value, the gradient is the better judge.
             return Maximum(point, promise < 1e-4, iteration, model.curvature)
-        step, gain = model.best_step(radius)
+        step, gain = model.best_step(radius) if radius != 1 else unit
         # Near the top, a step that will leave nothing to gain needs no further gradient.
         last = (
             not confirm
@@ -124,7 +125,7 @@ def _scales(curvature: Floats) -> Floats:
 class _Quadratic:
     def __init__(self, gradient: Floats, curvature: Floats) -> None:
         self._gradient, self.curvature, self._scales = gradient, curvature, _scales(curvature)
-        values, self._axes = np.linalg.eigh(curvature / np.outer(self._scales, self._scales))
+        values, self._axes, _ = lapack.dsyevd(curvature / self._scales / self._scales[:, None])
         # Along a flat direction both the slope and the curvature are rounding error, and there must be no step.
         floor = max(1e-14 * np.abs(values).max(), 1e-13)
         self._values = np.where(np.abs(values) < floor, floor, values)

@@ -1,7 +1,7 @@
 """The rows of a model as plain arrays, and their division into parts that do not interact."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import pairwise
 
@@ -17,24 +17,58 @@ class Grouping:
     """Each row's level of one grouping factor, and its row of that factor's Z."""
 
     codes: Ints
-    z: Floats
+    values: Floats  # Z as the user stated it
+    standardiser: Floats
+
+    @property
+    def columns(self) -> Floats:
+        """Zᵀ as the engine sees it."""
+        return self.standardiser.T @ self.values.T
+
+    @property
+    def z(self) -> Floats:
+        return self.columns.T
+
+    def take(self, rows: Ints | slice) -> "Grouping":
+        return Grouping(self.codes[rows], self.values[rows], self.standardiser)
 
 
 @dataclass(frozen=True)
 class Observations:
-    data: Floats  # [X y]
+    x: Floats
+    y: Floats
+    transform: Floats  # the engine sees [X y] times this, whose last row is (0, …, 0, 1)
     groupings: tuple[Grouping, ...]
     sites: tuple[Site, ...]
     blocks: Ints | None  # of R; None where it is diagonal
 
     def __len__(self) -> int:
-        return len(self.data)
+        return len(self.y)
+
+    @property
+    def data(self) -> Floats:
+        """[X y] as the engine sees it. It is made a part at a time, so that all the rows are held only once."""
+        data = self.x @ self.transform[:-1]
+        data[:, -1] += self.y
+        return data
+
+    def combine(self, weights: Floats) -> Floats:
+        """`data` times a vector."""
+        weights = self.transform @ weights
+        return self.x @ weights[:-1] + self.y * weights[-1]
+
+    def without_x(self) -> "Observations":
+        """With the last column of `data` as the response, and no fixed effects."""
+        y = self.combine(np.eye(len(self.transform))[-1])
+        return replace(self, x=self.x[:, :0], y=y, transform=np.ones((1, 1)))
 
     def take(self, rows: Ints) -> "Observations":
         index = _as_slice(rows)
         return Observations(
-            self.data[index],
-            tuple(Grouping(grouping.codes[index], grouping.z[index]) for grouping in self.groupings),
+            self.x[index],
+            self.y[index],
+            self.transform,
+            tuple(grouping.take(index) for grouping in self.groupings),
             tuple(site.take(index) for site in self.sites),
             None if self.blocks is None else self.blocks[index],
         )

@@ -13,7 +13,7 @@ from sparselmm.covariance.model import CovarianceModel
 from sparselmm.likelihood.banded import Windows
 from sparselmm.likelihood.collapsed import Collapsed, CrossProducts
 from sparselmm.likelihood.dense import Stacks, by_block_size
-from sparselmm.likelihood.effects import DIAGONAL, Effects
+from sparselmm.likelihood.incidence import DIAGONAL, Incidence
 from sparselmm.likelihood.marginal import Marginal
 from sparselmm.likelihood.observations import Observations
 
@@ -41,25 +41,32 @@ class Part:
         return Windows(here.sites, here.blocks, len(here), self._model.bandwidth)
 
     @cached_property
-    def effects(self) -> Effects | None:
+    def data(self) -> Floats:
+        return self.observations.data
+
+    @cached_property
+    def incidence(self) -> Incidence | None:
         groupings = {index: self.observations.groupings[index] for index in self._model.low_rank}
         if not groupings:
             return None
-        return Effects(groupings, DIAGONAL if self._model.bandwidth == 0 else self.blocks.pairs, self._solver)
+        return Incidence(groupings, DIAGONAL if self._model.bandwidth == 0 else self.blocks.pairs, self._solver)
 
     @cached_property
     def _cross_products(self) -> CrossProducts | None:
-        if not self._model.proportional or self.effects is None:
+        if not self._model.proportional or self.incidence is None:
             return None
         known = self._model.residual.at(np.ones(self._model.parameters.size))
-        here = self.observations
-        return CrossProducts(here.data, self.effects, variances(known, here.sites, np.arange(len(here))))
+        products = CrossProducts(
+            self.data, self.incidence, variances(known, self.observations.sites, np.arange(len(self.rows)))
+        )
+        del self.data, self.incidence  # the fit will not need the rows again
+        return products
 
     def marginal(self, model: CovarianceModel) -> Marginal:
         """V as an operator on this part's rows."""
         if self._latest is not None and self._latest[0] is model and isinstance(self._latest[1], Marginal):
             return self._latest[1]
-        return Marginal(self.observations.data, self.blocks, self.effects, model)
+        return Marginal(self.data, self.blocks, self.incidence, model)
 
     def at(self, model: CovarianceModel) -> Marginal | Collapsed:
         """The cheapest accurate way to make the two passes. The second finds the first one's factors."""
@@ -79,7 +86,7 @@ class Source:
     @classmethod
     def of(cls, observations: Observations, model: CovarianceModel, solver: str) -> "Source":
         # Parts that fit in cache are faster, and they bound the arrays that have a column for each parameter.
-        rows = min(2**16, 2**22 // max(model.parameters.size, 1))
+        rows = min(2**15, 2**22 // max(model.parameters.size, 1))
         return cls(tuple(Part(observations, some, model, solver) for some in observations.divide(rows)))
 
     @property

@@ -65,20 +65,17 @@ class _Climber(Generic[_Point]):
             yield from (line[i] for i in np.flatnonzero(peaks) if abs(i - home) > 1 or values[i] > best.value + 1e-6)
 
     def finish(self, contenders: list[Maximum[_Point]], margin: float) -> Maximum[_Point] | None:
-        starts: list[Floats] = []
-        for found in contenders:
-            distinct = all(
-                np.abs(np.abs(found.point.free) - np.abs(start)).max() > 0.02 or self._flipped(found.point.free, start)
-                for start in starts
-            )
-            if found.point.value > contenders[0].point.value - margin and distinct:
-                starts.append(found.point.free)
-        return next(iter(self.climb(starts, roughly=False)), None)
+        """The highest point above the distinct contenders that are within `margin` of the first."""
+        kept: list[_Point] = []
+        for point in (found.point for found in contenders):
+            if point.value > contenders[0].point.value - margin and not any(self._same(point, one) for one in kept):
+                kept.append(point)
+        return next(iter(self.climb([point.free for point in kept], roughly=False)), None)
 
-    def _flipped(self, first: Floats, second: Floats) -> bool:
-        """Whether two free forms that differ only in signs are different models."""
-        naturals = [self.parameters.natural(free)[0][self.parameters.searched] for free in (first, second)]
-        return bool(np.any(naturals[0] * naturals[1] < 0))
+    def _same(self, first: _Point, second: _Point) -> bool:
+        """Whether two maxima are one. Their free forms may differ, as a square root's sign does."""
+        naturals = [self.parameters.natural(point.free)[0][self.parameters.searched] for point in (first, second)]
+        return abs(first.value - second.value) < 1e-4 and np.allclose(*naturals, rtol=0.05, atol=0)
 
     def settle(self, found: Maximum[_Point]) -> Maximum[_Point]:
         """Move exactly onto a boundary that the maximum has all but reached."""
