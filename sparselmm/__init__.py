@@ -7,6 +7,7 @@ from sparselmm.design import to_grid
 from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, SparseLMMError
 from sparselmm.fitting import fit
 from sparselmm.results.fit import Fit
+from sparselmm.results.matrix_model import MatrixModel, error_contrasts
 
 __version__ = version("sparselmm")
 
@@ -16,8 +17,10 @@ __all__ = [
     "Fit",
     "IdentifiabilityError",
     "InputError",
+    "MatrixModel",
     "SparseLMMError",
     "check_structure",
+    "error_contrasts",
     "fit",
     "register",
     "to_grid",

@@ -14,6 +14,7 @@ from sparselmm.inference.posterior import Posterior
 from sparselmm.inference.solution import GaussianSolution
 from sparselmm.inference.tables import bounded_table
 from sparselmm.results.labels import labelled, square, table
+from sparselmm.results.matrix_model import MatrixModel, fitted_matrices
 from sparselmm.results.report import Summary
 from sparselmm.results.structures import fitted_structure
 from sparselmm.results.summary import summarise
@@ -167,6 +168,10 @@ class Fit:
         and `"normalized"` by R's Cholesky factor, with each block's rows in the order of their visits.
         """
         return self._design.rows.label(self._solution.residuals(kind), "residuals")
+
+    def matrices(self) -> MatrixModel:
+        """The model with X, Z, G and R at the estimates, over the fitted rows and in the data's units."""
+        return fitted_matrices(self._design, self._solution, self.solver)
 
     def summary(self, *, df: str | None = None, confidence: float | None = None) -> Summary:
         """The summary, which prints as text and shows as a table in a notebook."""
