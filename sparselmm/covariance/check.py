@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice, product
 
 import numpy as np
 
@@ -64,7 +65,10 @@ def _designs(wants: Needs, dimensions: int) -> Iterator[tuple[str, Floats, Ints]
     def some(visits: int, size: int) -> Ints:
         return np.sort(random.permuted(np.tile(np.arange(visits), (4, 1)), axis=1)[:, :size])
 
-    lattice = np.indices([int(np.ceil(12 ** (1 / dimensions)))] * dimensions, float).reshape(dimensions, -1).T[:32]
+    # A formula that holds only on a line shows its fault in the plane on no fewer than dozens of points.
+    count = 12 if dimensions == 1 or wants.levels else 100
+    side = int(np.ceil(count ** (1 / dimensions)))
+    lattice = np.array(list(islice(product(range(side), repeat=dimensions), count)), float)
     yield "evenly spaced visits", lattice, np.tile(np.arange(len(lattice)), (2, 1))
     yield "visits with gaps", 3 * lattice + 2, some(len(lattice), 6)
     yield "pairs of visits", lattice[:2] + 1, some(2, 2).repeat(2, axis=0)

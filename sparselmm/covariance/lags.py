@@ -81,5 +81,5 @@ class LagCorrelations(Kind):
     def checked(self, name: str, value: Any) -> ByLag:
         correlations = super().checked(name, value)
         if not np.allclose(to_correlations(from_correlations(correlations)), correlations, rtol=0, atol=1e-8):
-            raise InputError(f"No series has the correlations {name}={value}: their matrix is indefinite.")
+            raise InputError(f"{name}={value} are the correlations of no series: their matrix is indefinite.")
         return self.value(correlations)

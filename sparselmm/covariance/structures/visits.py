@@ -43,7 +43,7 @@ class Antedependence(CovarianceStructure):
     def _products(self) -> Floats:
         """From each visit to each later one. No product is ever divided, so a rho may be zero."""
         rho: Floats = np.r_[1.0, self.rho]
-        return np.cumprod(np.where(np.tri(len(rho), dtype=bool), 1.0, rho), axis=1)
+        return np.cumprod(np.where(np.tri(len(rho), dtype=bool), 1.0, rho), axis=1, dtype=float)
 
     def _ends(self, points: Points) -> tuple[Ints, Ints]:
         _ = points.lag  # reading the lags asks for the visits in order
