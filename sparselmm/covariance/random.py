@@ -16,6 +16,7 @@ from sparselmm.covariance.binding import Binder, Scale
 from sparselmm.covariance.context import Context
 from sparselmm.covariance.kernels import Derivative, Kernel
 from sparselmm.covariance.matrix import congruence
+from sparselmm.covariance.needs import needs
 from sparselmm.covariance.points import Batch, Site
 from sparselmm.covariance.structure import CovarianceStructure, option
 from sparselmm.errors import InputError
@@ -149,14 +150,16 @@ def _bind_term(binder: Binder, term: Term, root: Floats, to_standard: Floats, va
             f"by= does not apply to the random effects of {term.owner}. For a variance in each stratum, put the "
             "stratum in the term, as in diagonal(0 + arm | id)."
         )
-    site = Site(term.positions[:, None].astype(float), np.arange(size))
+    # A structure over steps counts its levels in the visits' order, which need not be that of Z's columns.
+    order = np.argsort(term.positions) if needs(structure, 1).reads == "lags" else np.arange(size)
+    site, levels = Site(term.positions[:, None].astype(float), np.argsort(order)), tuple(term.columns[i] for i in order)
     batch = Batch([site], np.arange(size)[None])
     if structure.basis_free and not vars(structure):
         basis = _orthonormaliser(root)[0]
         context = Context(site, term.columns, basis=basis)
     else:
-        basis, squares = np.eye(size), np.square(root).sum(axis=0)
-        context = Context(site, term.columns, level_variances=1 / np.where(squares > 0, squares, 1))
+        basis, squares = np.eye(size), np.square(root).sum(axis=0)[order]
+        context = Context(site, levels, level_variances=1 / np.where(squares > 0, squares, 1))
     to_standard = to_standard @ basis
 
     def explained(kernel: Kernel) -> float:

@@ -110,7 +110,8 @@ class GaussianSolution:
         )
         everything = self.observations
         blocks = rows if everything.blocks is None else everything.blocks[rows]
-        matrix = self.model.residual.covariance(Batch(everything.sites, rows[None]))[0] * (blocks[:, None] == blocks)
+        matrix = self.model.residual.covariance(Batch(everything.sites, rows[None]))[0]
+        matrix = np.where(blocks[:, None] == blocks, matrix, 0)  # across blocks a structure may give NaN
         for grouping, effects in zip(everything.groupings, self.model.effects, strict=True):
             z, codes = grouping.take(rows).z, grouping.codes[rows]
             matrix += z @ effects.matrix @ z.T * (codes[:, None] == codes)
