@@ -13,14 +13,10 @@ from sparselmm.linalg import require_memory
 _SOME_ROWS = 60  # of a block, and also how many blocks, on which a covariance is spot-checked
 
 
-def refuse_large_blocks(blocks: Ints, name: str) -> None:
+def require_dense_blocks(blocks: Ints, name: str, cure: str) -> None:
     sizes = np.bincount(blocks).astype(float)
-    require_memory(
-        64 * sizes @ sizes + 128 * sizes.max() ** 2,
-        f"{name} has dense blocks of up to {sizes.max():,.0f} rows, which",
-        "Name a group with smaller blocks after the bar, or use a structure with a banded inverse, which costs no more "
-        "than its rows: spatial_power, ar1, antedependence, brownian or one-dimensional exponential, with no nugget.",
-    )
+    what = f"{name}, with dense blocks of up to {sizes.max():,.0f} rows,"
+    require_memory(64 * sizes @ sizes + 128 * sizes.max() ** 2, what, cure)
 
 
 def refuse_duplicates(
@@ -43,6 +39,15 @@ def refuse_duplicates(
         raise InputError(
             f"{name} finds two rows at one visit or time in a block, at {describe(rows)}, and would have to give "
             "them equal errors. Remove the duplicates, or allow them with nugget=True or `+ independent()`."
+        )
+
+
+def refuse(name: str, found: str | None, when: str) -> None:
+    """Refuse a structure that does not give a covariance, even where V as a whole would hide it."""
+    if found:
+        raise InputError(
+            f"{name} gives {found} {when}. Mend its formula, or narrow the ranges of its parameters; "
+            "sparselmm.check_structure shows where it goes wrong."
         )
 
 

@@ -123,6 +123,23 @@ class Multiplied:
             yield from (Derivative(index, values * others) for index, values in part.derivatives(batch))
 
 
+@dataclass(frozen=True)
+class Displaced:
+    """One kernel's covariance, with another's derivatives."""
+
+    moved: Kernel
+    held: Kernel
+
+    def at(self, natural: Floats) -> "Displaced":
+        return Displaced(self.moved.at(natural), self.held)
+
+    def covariance(self, batch: Batch) -> Floats:
+        return self.moved.covariance(batch)
+
+    def derivatives(self, batch: Batch) -> Iterator[Derivative]:
+        return self.held.derivatives(batch)
+
+
 def product(parts: Sequence[Kernel]) -> Kernel:
     return parts[0] if len(parts) == 1 else Multiplied(parts)
 

@@ -226,7 +226,9 @@ class Length(Positive):
 class Real(Elementwise):
     """Any number, whose likely distance from `start` is about `scale`."""
 
-    def __init__(self, start: float = 0.0, scale: float = 1.0, *, per: Literal["level", "step"] | None = None) -> None:
+    def __init__(
+        self, start: float | Floats = 0.0, scale: float = 1.0, *, per: Literal["level", "step"] | None = None
+    ) -> None:
         super().__init__(per)
         self._start = start
         self._scale: float | Floats = scale

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sparselmm.arrays import Floats
-from sparselmm.covariance.kernels import Added, Kernel
+from sparselmm.covariance.kernels import Added, Displaced, Kernel
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.random import Absorbed, RandomCovariance
 
@@ -24,6 +24,13 @@ class CovarianceModel:
     def at(self, natural: Floats) -> "CovarianceModel":
         effects = tuple(one.at(natural) for one in self.effects)
         return replace(self, effects=effects, residual=self.residual.at(natural), natural=natural)
+
+    def moved(self, natural: Floats) -> "CovarianceModel":
+        """V at other parameters, with the derivatives that it has at these."""
+        there = self.at(natural)
+        for theirs, ours in zip(there.effects, self.effects, strict=True):
+            vars(theirs)["derivatives"] = ours.derivatives
+        return replace(there, residual=Displaced(there.residual, self.residual))
 
     @property
     def block_kernel(self) -> Kernel:

@@ -17,9 +17,10 @@ from sparselmm.design.fixed import FixedDesign, fixed_design, varying_columns
 from sparselmm.design.formula import Grouping, ModelFormula, Terms, parse_dispersion, parse_formula, parse_grouping
 from sparselmm.design.parts import Axis, AxisRequest, Factor, RandomTerm
 from sparselmm.design.random_terms import random_term
+from sparselmm.design.response import Outcome, read_response
 from sparselmm.design.roles import choose_subject, choose_visit, label_rows
 from sparselmm.design.rows import Rows
-from sparselmm.design.sources import column_names, read_columns
+from sparselmm.design.sources import Original, column_names, read_columns
 from sparselmm.design.table import Table, columns_used, select_rows
 from sparselmm.design.wording import no_such_column
 from sparselmm.errors import InputError
@@ -47,6 +48,7 @@ class Design:
     formula: str
     response_name: str
     response: Floats
+    trials: Floats | None
     offset: Floats | None
     fixed: FixedDesign
     random: tuple[RandomTerm, ...]
@@ -58,6 +60,7 @@ class Design:
     notes: tuple[str, ...]  # for the summary, besides each axis's own
     table: pd.DataFrame  # the checked columns that the model uses
     recipe: Recipe
+    original: Original
 
 
 def build_design(
@@ -67,44 +70,54 @@ def build_design(
     axes: Sequence[AxisRequest] = (),
     dispersion: str | None = None,
     weights: str | None = None,
+    outcome: Outcome = "measurements",
+    trials: str | None = None,
     subject: str | None = None,
     visit: str | None = None,
+    cluster: str | None = None,
     context: Mapping[str, Any] | None = None,
 ) -> Design:
     """Check and encode all that a model takes from the data. `context` holds the caller's functions and constants."""
-    _require_text(formula, dispersion=dispersion, weights=weights, subject=subject, visit=visit)
+    _require_text(formula, dispersion=dispersion, weights=weights, trials=trials, subject=subject, visit=visit)
     context = {} if context is None else context
     available = column_names(data)
     model = parse_formula(formula)
     axis_specs = tuple(map(parse_axis, axes))
     dispersion_terms = None if dispersion is None else parse_dispersion(dispersion)
     weights = None if weights is None else _column_name(weights, available)
+    trials = None if trials is None else _column_name(trials, available)
     visit = None if visit is None else _column_name(visit, available)
-    named_subject = () if subject is None else _grouping(subject, available)
+    named_subject = () if subject is None else grouping_of(subject, available)
 
     variables = [*model.variables, *(variable for spec in axis_specs for variable in spec.variables), *named_subject]
     variables += dispersion_terms.variables if dispersion_terms else ()
-    variables += [column(weights)] if weights else []
+    variables += [column(name) for name in (weights, trials) if name]
+    variables += () if cluster is None else grouping_of(cluster, available)
     used = columns_used(variables, available, context)
     names = used if visit is None or visit in used else [*used, visit]
     read, dimensions = read_columns(data, names, columns_used([model.response], available, context))
     read = {name: unwrap(values) for name, values in read.items()}
-    table = Table(*select_rows({name: read[name] for name in used}, dimensions, weights), context)
+    absent = {"zero weight": read[weights].isin([0])} if weights else {}
+    if trials:  # successes out of no trials stay, to be refused
+        absent["no trials"] = read[trials].isin([0]) & read.get(model.response.label, read[trials]).isin([0]).to_numpy()
+    table = Table(*select_rows({name: read[name] for name in used}, dimensions, absent), context)
 
-    response = table.numbers(model.response, "response").copy()
+    response = read_response(model.response, outcome, column(trials) if trials else None, table)
     offset = np.sum([table.numbers(term, "offset") for term in model.offsets], axis=0) if model.offsets else None
     matrix, fixed_spec = encode_terms(model.fixed, table)
-    target = response if offset is None else response - offset
-    fixed = fixed_design(matrix, tuple(fixed_spec.column_names), target, model.response.label)
+    target = response.values if offset is None else response.values - offset
+    target_name = model.response.label if outcome == "measurements" else None
+    fixed = fixed_design(matrix, tuple(fixed_spec.column_names), target, target_name)
     random = [random_term(spec, table) for spec in model.random]
     dispersion_columns, dispersion_spec = _dispersion(dispersion_terms, table)
-    notes = table.origin_notes(table.origins) + single_level_notes(fixed_spec)
+    notes = response.notes + table.origin_notes(table.origins) + single_level_notes(fixed_spec)
     built_axes = tuple(build_axis(spec, table) for spec in axis_specs)
     subjects = table.factor(named_subject) if named_subject else choose_subject(model, axis_specs, visit, table)
     return Design(
         formula=formula,
         response_name=model.response.label,
-        response=response,
+        response=response.values,
+        trials=response.trials,
         offset=offset,
         fixed=fixed,
         random=tuple(term for term, _ in random),
@@ -115,6 +128,7 @@ def build_design(
         rows=label_rows(table, read, subjects, visit or choose_visit(subjects, axis_specs, table)),
         notes=tuple(note for note in notes if not any(note in axis.notes for axis in built_axes)),
         table=pd.DataFrame(table.columns, copy=False),
+        original=Original(data),
         recipe=Recipe(
             model,
             axis_specs,
@@ -143,7 +157,7 @@ def _column_name(text: str, available: Collection[str]) -> str:
     return name
 
 
-def _grouping(text: str, available: Collection[str]) -> Grouping:
+def grouping_of(text: str, available: Collection[str]) -> Grouping:
     return (column(text),) if text in available else parse_grouping(text)
 
 

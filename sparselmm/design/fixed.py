@@ -26,8 +26,11 @@ class FixedDesign:
     null_space: Floats  # (all_columns, aliased): 1 at an aliased column, less its coefficients on the earlier ones
 
 
-def fixed_design(matrix: Floats, columns: tuple[str, ...], response: Floats, response_name: str) -> FixedDesign:
-    """Drop aliased columns, and refuse a response that leaves nothing for the covariance to explain."""
+def fixed_design(matrix: Floats, columns: tuple[str, ...], response: Floats, response_name: str | None) -> FixedDesign:
+    """Drop aliased columns, and refuse a response that leaves nothing for the covariance to explain.
+
+    A response with no name is not one for least squares: it is not checked, and has only a 1 in the triangle.
+    """
     n_rows, width = matrix.shape
     reduced = _reduce(matrix, response)
     kept, relations = _independent_columns(reduced, np.append(np.full(width, ALIASED), EXACT_FIT))
@@ -37,14 +40,17 @@ def fixed_design(matrix: Floats, columns: tuple[str, ...], response: Floats, res
             f"There are {n_rows} usable rows for {width} fixed columns. A fit needs more rows than columns: "
             "drop terms, or bring more data."
         )
-    if (response == response[0]).all():
+    if response_name is None:
+        reduced[:, -1], kept[-1] = 0, True
+    elif (response == response[0]).all():
         raise InputError(f"The response {response_name!r} is constant, {response[0]:g}, so it has no variance to fit.")
     if not kept[width]:
         raise InputError(
             f"The fixed terms fit the response {response_name!r} exactly, so no variance is left to fit. "
             "Drop any term that was computed from the response."
         )
-    triangle = np.linalg.qr(reduced[:, kept], mode="r")
+    triangle = np.asarray(np.linalg.qr(reduced[:, kept], mode="r"))
+    triangle[-1, -1] = triangle[-1, -1] or 1
     return FixedDesign(
         matrix=matrix[:, estimable] if len(aliased) else matrix,
         columns=tuple(columns[j] for j in estimable),

@@ -16,6 +16,19 @@ Dimensions = dict[str, pd.Index]  # `obs` for a long table; a grid's cells are i
 OBS = "obs"
 
 
+class Original:
+    """The caller's data, shared and never written to, for a column that is named only after the fit.
+
+    A pickle leaves it behind, since it holds columns that the model has no business with.
+    """
+
+    def __init__(self, data: Any = None) -> None:
+        self.data = data.copy(deep=False) if isinstance(data, pd.DataFrame | xr.Dataset) else data
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Original, ()
+
+
 def column_names(data: Any) -> list[str]:
     """Every name that a model may use: also an index's levels, and a Dataset's coordinates and dimensions."""
     if isinstance(data, xr.Dataset):

@@ -41,9 +41,9 @@ def columns_used(variables: Iterable[Expression], available: Collection[str], co
     return list(dict.fromkeys(used))
 
 
-def select_rows(read: Columns, dimensions: Dimensions, weights: str | None) -> tuple[Columns, Rows]:
-    """Leave out the rows that lack a value or have no weight. The columns that come back are copies."""
-    causes = {} if weights is None else {"zero weight": read[weights].isin([0]).to_numpy()}
+def select_rows(read: Columns, dimensions: Dimensions, absent: Mapping[str, pd.Series]) -> tuple[Columns, Rows]:
+    """Leave out the rows that lack a value or are `absent` for a cause. The columns that come back are copies."""
+    causes = {cause: rows.to_numpy() for cause, rows in absent.items()}
     causes |= {f"missing {name}": columns.find_missing(values, name) for name, values in read.items()}
     keep = np.ones(len(next(iter(causes.values()))), dtype=bool)
     left_out = {}

@@ -7,8 +7,8 @@ from scipy import sparse
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.points import Batch
+from sparselmm.inference.gaussian import GaussianSolution
 from sparselmm.inference.known import KnownModel
-from sparselmm.inference.solution import GaussianSolution
 from sparselmm.linalg import require_memory
 from sparselmm.linalg.assembled import BYTES_PER_ENTRY
 

@@ -1,5 +1,6 @@
 """The random effects given the data: best linear unbiased predictions and their errors."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,13 @@ class Posterior:
     mean: Floats  # (levels, q)
     covariance: Floats  # (levels, q, q), at a known β
     slopes: Floats  # (levels, q, p): the derivative of the mean along the working coefficients
+
+    @classmethod
+    def gathered(cls, pieces: Iterable[tuple[Ints, Floats, Floats]], residual: Floats) -> "Posterior":
+        """From each part's levels, their regressions on [X y] and their covariances; r = [X y] · residual."""
+        levels, regressions, covariances = map(np.concatenate, zip(*pieces, strict=True))
+        order = np.argsort(levels)
+        return cls(regressions[order] @ residual, covariances[order], -regressions[order, :, :-1])
 
     def transformed(self, matrix: Floats) -> "Posterior":
         return Posterior(self.mean @ matrix.T, matrix @ self.covariance @ matrix.T, matrix @ self.slopes)
@@ -42,10 +50,7 @@ def gaussian_posterior(point: GaussianPoint, grouping: int) -> Posterior:
         state = part.at(model)
         return state.factor.posterior(grouping, state.spherical)
 
-    levels, regressions, covariances = map(np.concatenate, zip(*point.likelihood.source.map(of_part), strict=True))
-    order = np.argsort(levels)
-    regressions = regressions[order]
-    return Posterior(regressions @ point.residual, covariances[order], -regressions[..., :-1])
+    return Posterior.gathered(point.likelihood.source.map(of_part), point.residual)
 
 
 def _absorbed(part: Part, model: CovarianceModel, grouping: int) -> tuple[Ints, Floats, Floats]:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
-from sparselmm.likelihood.gaussian import GaussianPoint
+from sparselmm.likelihood.gaussian import GaussianPasses, GaussianPoint
 from sparselmm.likelihood.maximise import probes
 
 
@@ -39,3 +40,27 @@ def inverse_root(information: Floats) -> Floats:
     """A square root of the inverse of the information along `probes`. A flat direction gets a vast variance."""
     values, axes = np.linalg.eigh((information + information.T) / 2)
     return axes / np.sqrt(np.maximum(np.abs(values), 1e-14))
+
+
+def expected_sensitivity(point: GaussianPoint, informed: NDArray[np.bool_], singular: bool) -> Sensitivity:
+    """From ½ tr(PV′ⱼPV′ₖ) = −½ ∂ₖ tr(PV′ⱼ), with V′ⱼ held fixed. Parameters on a boundary count like the rest."""
+    likelihood, parameters, natural = point.likelihood, point.model.parameters, point.natural
+    ends = np.array(parameters.neighbours(natural)) - natural
+    with np.errstate(divide="ignore"):
+        shrink = np.minimum(1e-5 / np.sqrt(point.average_information.diagonal().clip(0)) / (ends[1] - ends[0]), 1)
+    if singular:  # a step to either side needs a little room inside the positive semidefinite matrices
+        own = slice(point.model.effects[-1].span.stop)
+        natural = natural.copy()
+        natural[own] += 1e-5 * shrink[own].max() * (parameters.natural(parameters.starts()[0])[0] - natural)[own]
+    places, size = np.flatnonzero(informed), len(point.coefficients)
+    steps = (np.eye(len(natural)) * (shrink * ends)[:, :, None])[:, places]
+    changes, slopes = np.empty((len(places), len(natural))), np.empty((len(places), size, size))
+    for place, pair in enumerate(steps.swapaxes(0, 1)):
+        models = (point.model.moved(natural + step) for step in pair)
+        (trace_down, down), (trace_up, up) = (GaussianPasses(likelihood, model).trace_gradient() for model in models)
+        changes[place], slopes[place] = trace_up - trace_down, up - down
+    widths = (steps[1] - steps[0]).T
+    information = changes @ widths
+    scales = np.sqrt(np.abs(information.diagonal()).clip(np.finfo(float).tiny))
+    mixture = inverse_root(information / scales / scales[:, None]) / scales[:, None]
+    return Sensitivity(widths @ mixture, np.tensordot(mixture.T, slopes, 1))

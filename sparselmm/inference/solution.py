@@ -1,36 +1,46 @@
-"""A maximum of the Gaussian likelihood, and what is computed from it on first use."""
+"""A maximum of the likelihood, and what every kind of model computes from it on first use."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.covariance.binding import variances
 from sparselmm.covariance.model import CovarianceModel
-from sparselmm.covariance.points import Batch
 from sparselmm.errors import InputError
 from sparselmm.inference.basis import Basis
-from sparselmm.inference.posterior import Posterior, gaussian_posterior
-from sparselmm.inference.sensitivity import Sensitivity, observed_sensitivity
+from sparselmm.inference.options import Options
+from sparselmm.inference.posterior import Posterior
+from sparselmm.inference.sampling import Sampling
 from sparselmm.likelihood.gaussian import GaussianPoint
+from sparselmm.likelihood.generalised.objective import GeneralisedPoint
 from sparselmm.likelihood.maximise import Maximum
 from sparselmm.likelihood.observations import Observations
-from sparselmm.likelihood.part import Part
-from sparselmm.linalg import NotPositiveDefinite, require_memory
+
+_Point = TypeVar("_Point", GaussianPoint, GeneralisedPoint)
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
-class GaussianSolution:
-    maximum: Maximum[GaussianPoint]
+class Solution(ABC, Generic[_Point]):
+    maximum: Maximum[_Point]
     observations: Observations
     basis: Basis
-    informed: NDArray[np.bool_]  # the parameters on which V depends
-    _posteriors: dict[int, Posterior] = field(default_factory=dict)
+    informed: NDArray[np.bool_]  # the parameters on which the likelihood depends
+    _memory: dict[Hashable, Any] = field(default_factory=dict, kw_only=True)
+
+    def _once(self, key: Hashable, make: Callable[[], _Result]) -> _Result:
+        if key not in self._memory:
+            with np.errstate(all="ignore"):
+                self._memory[key] = make()
+        return self._memory[key]
 
     @property
-    def point(self) -> GaussianPoint:
+    def point(self) -> _Point:
         return self.maximum.point
 
     @property
@@ -39,80 +49,71 @@ class GaussianSolution:
 
     @property
     def restricted(self) -> bool:
-        return self.point.likelihood.restricted
+        return False
 
     @property
     def loglik(self) -> float:
-        return self.point.value - self.restricted * self.basis.logdet
+        return self.point.value
+
+    @property
+    def coefficients(self) -> Floats:
+        """β."""
+        return self.basis.coefficients(self.point.coefficients)
+
+    @property
+    @abstractmethod
+    def covariance(self) -> Floats:
+        """Of the working coefficients."""
 
     @property
     def natural(self) -> Floats:
         """The covariance parameters, with NaN for those that nothing informs."""
         return np.where(self.informed, self.point.natural, np.nan)
 
-    @cached_property
-    def singular(self) -> bool:
-        rows = np.arange(0, len(self.observations), len(self.observations) // 1000 + 1)
-        noise = variances(self.model.residual, self.observations.sites, rows).mean()
-        return any(effects.is_singular(noise) for effects in self.model.effects)
+    @abstractmethod
+    def sampling(self, options: Options, groups: Sequence[Ints], clusters: Ints | None) -> Sampling:
+        """The distribution of the fixed effects. Counting needs each row's groups, and a sandwich its cluster."""
 
-    @cached_property
-    def sensitivity(self) -> Sensitivity:
-        with np.errstate(all="ignore"):
-            return observed_sensitivity(self.point, self.maximum.curvature)
+    @abstractmethod
+    def parameter_root(self, information: str) -> Floats:
+        """A square root of the covariance of `natural`."""
 
-    @cached_property
-    def parameter_errors(self) -> Floats:
+    def parameter_errors(self, information: str) -> Floats:
         """Standard errors of the parameters as they are shown."""
         jacobian = self.model.parameters.shown_jacobian(self.point.natural)
-        errors = np.linalg.norm(jacobian @ self.sensitivity.directions, axis=1)
+        errors = np.linalg.norm(jacobian @ self.parameter_root(information), axis=1)
         # The observed information holds a parameter on its boundary still. Its error is that of a step inside.
-        information = self.point.average_information
-        scales = np.sqrt(information.diagonal().clip(np.finfo(float).tiny))
-        inverse = np.linalg.pinv(information / scales / scales[:, None], hermitian=True)
-        inside = np.sqrt(np.einsum("ij,jk,ik->i", jacobian / scales, inverse, jacobian / scales).clip(0))
+        average = self.point.average_information[: len(errors), : len(errors)]
+        scales = np.sqrt(average.diagonal().clip(np.finfo(float).tiny))
+        inverse = np.linalg.pinv(average / scales / scales[:, None], hermitian=True)
+        inside = np.sqrt(np.einsum("ij,ij->i", jacobian / scales @ inverse, jacobian / scales).clip(0))
         return np.where(errors < 1e-6 * inside, inside, errors)
 
+    @cached_property
+    def singular(self) -> bool:
+        return any(effects.is_singular(self._noise()) for effects in self.model.effects)
+
     def posterior(self, grouping: int) -> Posterior:
-        if grouping not in self._posteriors:
-            self._posteriors[grouping] = gaussian_posterior(self.point, grouping)
-        return self._posteriors[grouping]
+        return self._once(("posterior", grouping), lambda: self._posterior(grouping))
+
+    def random_part(self) -> Floats:
+        """Zb."""
+        total = np.zeros(len(self.observations))
+        for index, grouping in enumerate(self.observations.groupings):
+            total += np.einsum("nq,nq->n", grouping.z, self.posterior(index).mean[grouping.codes])
+        return total
 
     def residuals(self, kind: str) -> Floats:
-        rows = self.observations
-        residuals = rows.combine(self.point.residual)
-        if kind == "marginal":
-            return residuals
-        for index, grouping in enumerate(rows.groupings):
-            residuals -= np.einsum("nq,nq->n", grouping.z, self.posterior(index).mean[grouping.codes])
-        if kind == "response":
-            return residuals
-        if kind == "pearson":
-            deviations = np.sqrt(variances(self.model.residual, rows.sites, np.arange(len(rows))))
-            return np.divide(residuals, deviations, out=np.full(len(rows), np.nan), where=deviations > 0)
-        if kind == "normalized":
-            return self._normalized(residuals)
-        raise InputError(f"kind must be 'response', 'marginal', 'pearson' or 'normalized', not {kind!r}.")
+        if kind not in ("response", "marginal", "pearson", "normalized"):
+            raise InputError(f"kind must be 'response', 'marginal', 'pearson' or 'normalized', not {kind!r}.")
+        return self._residuals(kind)
 
-    def _normalized(self, residuals: Floats) -> Floats:
-        def whitened(part: Part) -> Floats:
-            return part.blocks.at(self.model.residual, self.model.block_parameters).whiten(residuals[part.rows, None])
+    @abstractmethod
+    def _noise(self) -> float:
+        """The variance beside which a random effect's may count as zero."""
 
-        try:
-            return self.point.likelihood.source.per_row(whitened)[:, 0]
-        except NotPositiveDefinite:
-            raise InputError("The fitted R is singular, so it cannot normalize. Use kind='pearson'.") from None
+    @abstractmethod
+    def _posterior(self, grouping: int) -> Posterior: ...
 
-    def marginal_covariance(self, rows: Ints) -> Floats:
-        """V over some rows, dense."""
-        require_memory(
-            48.0 * len(rows) ** 2, f"V over {len(rows):,} rows", "Use matrices().covariance, which is sparse."
-        )
-        everything = self.observations
-        blocks = rows if everything.blocks is None else everything.blocks[rows]
-        matrix = self.model.residual.covariance(Batch(everything.sites, rows[None]))[0]
-        matrix = np.where(blocks[:, None] == blocks, matrix, 0)  # across blocks a structure may give NaN
-        for grouping, effects in zip(everything.groupings, self.model.effects, strict=True):
-            z, codes = grouping.take(rows).z, grouping.codes[rows]
-            matrix += z @ effects.matrix @ z.T * (codes[:, None] == codes)
-        return matrix
+    @abstractmethod
+    def _residuals(self, kind: str) -> Floats: ...

@@ -66,11 +66,11 @@ class Effects:
         """The whole symmetric matrix that has these entries."""
         rows, columns = self._entries()
         mirrored = [link.span for link in self.links if link.row is not link.column]
-        values, rows, columns = (
+        values, *places = (
             np.concatenate([own, *(other[span] for span in mirrored)])
             for own, other in ((entries, entries), (rows, columns), (columns, rows))
         )
-        return sparse.csr_array((values, (rows, columns)), shape=(self.size, self.size))
+        return sparse.csr_array((values, tuple(places)), shape=(self.size, self.size))
 
     def directions(self, covariances: Sequence[RandomCovariance], scores: Floats, size: int) -> Floats:
         """G′ times a vector over the effects, for each of `size` parameters."""
@@ -144,16 +144,16 @@ class EffectsFactor:
     def posterior(self, grouping: int, spherical: Floats) -> tuple[Ints, Floats, Floats]:
         """A grouping's levels; for each, Λu as (q, columns), and its (q, q) block of ΛC⁻¹Λᵀ."""
         link = next(link for link in self._effects.links if link.row.grouping == link.column.grouping == grouping)
-        values, axes = self._covariances[grouping].spectrum
-        term, root = link.row, axes * np.sqrt(np.maximum(values, 0))  # without the floor, a zero variance gives zeros
+        # Without the floor on Λ, an effect that has no variance is exactly zero.
+        term, root = link.row, self._root(link.row) * (self._covariances[grouping].matrix.diagonal() > 0)[:, None]
         blocks = link.of(self.inverse)[:, :, link.row_levels == link.column_levels]
         means = (root @ term.of(spherical)).reshape(len(root), len(term.levels), -1)
         return term.levels, means.swapaxes(0, 1), _congruent(root.T, blocks, root.T).reshape(blocks.shape).T
 
-    def gradient(self, spherical: Floats, size: int) -> tuple[Floats, float]:
+    def gradient(self, spherical: Floats, size: int, other: Floats | None = None) -> tuple[Floats, float]:
         """Along G's parameters, and along the logarithm of a scale common to every G.
 
-        Here ∂ℓ/∂V = ½(V⁻¹BBᵀV⁻¹ − V⁻¹), for a B with these spherical effects.
+        Here ∂ℓ/∂V = ½(V⁻¹BBᵀV⁻¹ − V⁻¹), for a B with these spherical effects; the second B may have `other` ones.
         """
         traces = {term.grouping: np.zeros((term.width,) * 2) for term in self._effects.terms}
         for link in self._effects.links:  # the diagonal blocks of ZᵀV⁻¹Z · Λ = ZᵀW⁻¹Z · ΛC⁻¹, summed over levels
@@ -163,9 +163,10 @@ class EffectsFactor:
                 cross, inverse = cross.swapaxes(0, 1), inverse.swapaxes(0, 1)
                 traces[link.column.grouping] += _inner(self._root(link.row).T @ cross, inverse)
         gradient, growth, scores = np.zeros(size), 0.0, self.scores(spherical)
+        others = scores if other is None else self.scores(other)
         for term in self._effects.terms:
             own = self._covariances[term.grouping]
-            slope = term.of(scores) @ term.of(scores).T - traces[term.grouping] @ own.roots[1]
+            slope = term.of(scores) @ term.of(others).T - traces[term.grouping] @ own.roots[1]
             gradient[own.span] = np.einsum("jab,ab->j", own.derivatives, slope) / 2
             growth += np.vdot(own.matrix, slope) / 2
         return gradient, growth

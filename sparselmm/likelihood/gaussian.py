@@ -5,13 +5,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from scipy.linalg import lapack
 
 from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
-from sparselmm.likelihood.observations import Observations
+from sparselmm.covariance.parameters import Parameters
 from sparselmm.likelihood.part import Part, Source
 from sparselmm.linalg import NotPositiveDefinite
 
@@ -22,33 +23,29 @@ class GaussianLikelihood:
     model: CovarianceModel
     restricted: bool
 
+    rough: ClassVar[bool] = False
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.model.parameters
+
     @property
     def rows(self) -> int:
         return self.source.rows
 
-    def sample(self, observations: Observations, solver: str) -> "GaussianLikelihood | None":
-        """A cheap stand-in on some of the rows, where that is worth having."""
-        parameters = self.model.parameters
-        size = max(4096, self.rows // 64, 300 * parameters.size)
-        if self.rows < 4 * size or not parameters.size:
-            return None
-        rows, representative = observations.sample(size)
-        if not (representative or parameters.searched.any()):
-            return None
-        # Some of X's columns may vanish on a sample. The last column is already the least-squares residual.
-        return GaussianLikelihood(Source.of(observations.take(rows).without_x(), self.model, solver), self.model, False)
+    @property
+    def noise(self) -> float:
+        return 1e-11 + 1e-13 * self.rows
 
     def __call__(self, free: Floats) -> "GaussianPoint":
         return GaussianPoint(self, free)
 
 
-class GaussianPoint:
-    """The likelihood at one value of the parameters. Making it is the first pass; derivatives make the second."""
+class GaussianPasses:
+    """The likelihood at one V. Making it is the first pass; derivatives, along the natural form, make the second."""
 
-    def __init__(self, likelihood: GaussianLikelihood, free: Floats) -> None:
-        self.likelihood, self.free = likelihood, free
-        self.natural, self.jacobian = likelihood.model.parameters.natural(free)
-        self.model = model = likelihood.model.at(self.natural)
+    def __init__(self, likelihood: GaussianLikelihood, model: CovarianceModel) -> None:
+        self.likelihood, self.model = likelihood, model
         logdet, gram = likelihood.source.sum(lambda part: part.at(model).moments())
         root, failed = lapack.dpotrf(gram)
         if failed or not np.isfinite(logdet + root[-1, -1]):
@@ -90,6 +87,22 @@ class GaussianPoint:
         self.natural_gradient, with_data, with_itself = self.likelihood.source.sum(second_pass)
         fixed = self.coefficient_root.T @ with_data
         return (with_itself + with_itself.T) / 4 - fixed.T @ fixed / 2
+
+    def trace_gradient(self) -> tuple[Floats, Floats]:
+        """−½ tr(PV′), the gradient's part that does not depend on y; and Φ."""
+        model, mixture = self.model, self._mixture
+        mixture[:, -1] = 0
+        return self.likelihood.source.sum(lambda part: (part.at(model).gradient(mixture),))[
+            0
+        ], self.coefficient_covariance
+
+
+class GaussianPoint(GaussianPasses):
+    """The same in the optimiser's free form."""
+
+    def __init__(self, likelihood: GaussianLikelihood, free: Floats) -> None:
+        self.free, (self.natural, self.jacobian) = free, likelihood.parameters.natural(free)
+        super().__init__(likelihood, likelihood.model.at(self.natural))
 
     @cached_property
     def gradient(self) -> Floats:

@@ -60,12 +60,11 @@ class Incidence:
 
     def _sides(self, link: Link) -> tuple[Floats, Floats]:
         """The two terms' columns of Z, at the first and at the second row of each pair."""
-        sides = zip((link.row, link.column), self._pairs, strict=True)
-        left, right = (
-            self._columns[term.grouping] if isinstance(rows, slice) else self._columns[term.grouping].take(rows, axis=1)
-            for term, rows in sides
-        )
-        return left, right
+        left, right = self._columns[link.row.grouping], self._columns[link.column.grouping]
+        first, second = self._pairs
+        if isinstance(first, slice) or isinstance(second, slice):
+            return left, right
+        return left.take(first, axis=1), right.take(second, axis=1)
 
     def cross(self, precision: Floats) -> Floats:
         """The entries of ZᵀW⁻¹Z, from W⁻¹ on the pairs."""

@@ -50,21 +50,24 @@ def maximise(
     tolerance: float = 1e-12,
     noise: float = 1e-11,
     confirm: bool = False,
+    missed: Floats | None = None,
 ) -> Maximum[_Point]:
     """Climb from `point` until no step of length one promises more than `tolerance`.
 
     Changes of value below `noise` may be rounding error. With `confirm`, the maximum must hold under the Hessian too.
+    `missed` says that the points' curvature is rough, and is a first guess at what it lacks.
     """
     radius, previous, exact = 1.0, 0.0, False
-    correction: Floats = np.zeros((len(point.free),) * 2)  # what the approximate curvature is found to miss
+    correction: Floats = np.zeros((len(point.free),) * 2) if missed is None else missed
     if not len(point.free) or not _is_smooth(point):
         return Maximum(point, not len(point.free), 0, correction)
     for iteration in range(1, MOST_ITERATIONS + 1):
         model = _Quadratic(point.gradient, point.curvature + correction)
         _, promise = unit = model.best_step(1.0)
         stalled = radius < 1e-7
-        if not exact and (stalled or (confirm and promise < 1e-6)):
-            correction, exact, confirm = _hessian(objective, point) - point.curvature, True, False
+        near, slow = promise < 1e-6, iteration % (15 + len(point.free)) == 0
+        if not exact and (stalled or slow or (confirm and near)):
+            correction, exact, confirm = hessian(objective, point) - point.curvature, True, confirm and not near
             radius, previous = max(radius, 0.1), 0.0
             continue
         if stalled or promise < 1e-3 * tolerance:
@@ -97,7 +100,7 @@ def maximise(
             radius = length if ratio > 0.25 else length / 2
         elif ratio > 0.6:
             radius = min(max(radius, 2 * length), _LARGEST_RADIUS)
-        correction = _secant(correction, point, trial) if gain < 1 else np.zeros_like(correction)
+        correction = _secant(correction, point, trial) if gain < 1 or missed is not None else np.zeros_like(correction)
         point, previous, exact = trial, promise, exact and stalled
     return Maximum(point, False, MOST_ITERATIONS, point.curvature)
 
@@ -159,7 +162,7 @@ def probes(curvature: Floats) -> Floats:
     return axes / scales[:, None] * 1e-3 / np.sqrt(np.maximum(np.abs(values), 100))
 
 
-def _hessian(objective: Callable[[Floats], Point], point: Point) -> Floats:
+def hessian(objective: Callable[[Floats], Point], point: Point) -> Floats:
     """Minus the Hessian, by forward differences of the gradient."""
     steps = probes(point.curvature) / 10
     changes = point.curvature @ steps

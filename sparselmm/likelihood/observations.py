@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.grouping import join, sorted_order
+from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Site
 
 
@@ -41,6 +43,9 @@ class Observations:
     groupings: tuple[Grouping, ...]
     sites: tuple[Site, ...]
     blocks: Ints | None  # of R; None where it is diagonal
+    offset: Floats | None = None  # a Gaussian model's is taken from y instead
+    trials: Floats | None = None
+    clusters: Ints | None = None  # rows to keep together besides those that V joins
 
     def __len__(self) -> int:
         return len(self.y)
@@ -64,19 +69,21 @@ class Observations:
 
     def take(self, rows: Ints) -> "Observations":
         index = _as_slice(rows)
+        optional: list[Any] = [self.blocks, self.offset, self.trials, self.clusters]
         return Observations(
             self.x[index],
             self.y[index],
             self.transform,
             tuple(grouping.take(index) for grouping in self.groupings),
             tuple(site.take(index) for site in self.sites),
-            None if self.blocks is None else self.blocks[index],
+            *(None if column is None else column[index] for column in optional),
         )
 
     @cached_property
     def components(self) -> Ints:
         """The smallest sets of rows between which V is zero: usually the subjects."""
-        links = [grouping.codes for grouping in self.groupings] + ([] if self.blocks is None else [self.blocks])
+        links = [grouping.codes for grouping in self.groupings]
+        links += [codes for codes in (self.blocks, self.clusters) if codes is not None]
         return reduce(join, links) if links else np.arange(len(self))
 
     @cached_property
@@ -96,12 +103,16 @@ class Observations:
         for start, stop in pairwise([*np.unique(np.searchsorted(components, components[marks])), len(self)]):
             yield self.order[start:stop]
 
-    def sample(self, rows: int) -> tuple[Ints, bool]:
-        """About this many rows in `order`, from evenly spread components; and whether those are many and whole."""
-        sizes = np.bincount(self.components)
-        chosen = np.arange(len(sizes)) % max(len(self) // rows, 1) == 0
+    def sample(self, parameters: Parameters) -> "Observations | None":
+        """Rows of evenly spread components, on which to search first; None where that is not worth it."""
+        rows = max(4096, len(self) // 64, 300 * parameters.size)
+        if len(self) < 4 * rows or not parameters.size:
+            return None
+        chosen = np.arange(self.components.max() + 1) % (len(self) // rows) == 0
         sample = self.order[chosen[self.components[_as_slice(self.order)]]]
-        return sample[: 2 * rows], len(sample) <= 2 * rows and chosen.sum() >= 100
+        # A few components, or a piece of one, give a poor start. They still rank a correlation's several maxima.
+        representative = len(sample) <= 2 * rows and chosen.sum() >= 100
+        return self.take(sample[: 2 * rows]) if representative or parameters.searched.any() else None
 
 
 def _as_slice(rows: Ints) -> Ints | slice:

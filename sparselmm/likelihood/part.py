@@ -26,8 +26,9 @@ class Part:
         if model.bandwidth is None:
             assert everything.blocks is not None
             rows = rows[by_block_size(everything.blocks[rows])]
-        self.rows, self.observations, self._model, self._solver = rows, everything.take(rows), model, solver
-        self._latest: tuple[CovarianceModel, Marginal | Collapsed] | None = None
+        self.rows, self.observations, self._model, self.solver = rows, everything.take(rows), model, solver
+        self._latest: tuple[object, Any] | None = None
+        self.warm_start: Floats | None = None  # for an iteration inside an evaluation
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_latest": None}  # factors do not pickle
@@ -37,7 +38,7 @@ class Part:
         here = self.observations
         if self._model.bandwidth is None:
             assert here.blocks is not None
-            return Stacks(here.sites, here.blocks, self._solver)
+            return Stacks(here.sites, here.blocks, self.solver)
         return Windows(here.sites, here.blocks, len(here), self._model.bandwidth)
 
     @cached_property
@@ -49,7 +50,7 @@ class Part:
         groupings = {index: self.observations.groupings[index] for index in self._model.low_rank}
         if not groupings:
             return None
-        return Incidence(groupings, DIAGONAL if self._model.bandwidth == 0 else self.blocks.pairs, self._solver)
+        return Incidence(groupings, DIAGONAL if self._model.bandwidth == 0 else self.blocks.pairs, self.solver)
 
     @cached_property
     def _cross_products(self) -> CrossProducts | None:
@@ -62,6 +63,19 @@ class Part:
         del self.data, self.incidence  # the fit will not need the rows again
         return products
 
+    @cached_property
+    def component_starts(self) -> Ints:
+        """Where each component's rows begin, and last the number of rows."""
+        components = self.observations.components
+        return np.flatnonzero(np.r_[True, components[1:] != components[:-1], True])
+
+    def remembered(self, key: object, make: Callable[[], _Result]) -> _Result:
+        """The state for `key`. Only the latest is kept, so that a second pass finds the first one's factors."""
+        if self._latest is None or self._latest[0] is not key:
+            self._latest = None
+            self._latest = key, make()
+        return self._latest[1]
+
     def marginal(self, model: CovarianceModel) -> Marginal:
         """V as an operator on this part's rows."""
         if self._latest is not None and self._latest[0] is model and isinstance(self._latest[1], Marginal):
@@ -69,12 +83,13 @@ class Part:
         return Marginal(self.data, self.blocks, self.incidence, model)
 
     def at(self, model: CovarianceModel) -> Marginal | Collapsed:
-        """The cheapest accurate way to make the two passes. The second finds the first one's factors."""
-        if self._latest is None or self._latest[0] is not model:
-            self._latest = None
+        """The cheapest accurate way to make the Gaussian likelihood's two passes."""
+
+        def make() -> Marginal | Collapsed:
             collapsed = None if self._cross_products is None else Collapsed(self._cross_products, model)
-            self._latest = model, collapsed if collapsed is not None and collapsed.accurate else self.marginal(model)
-        return self._latest[1]
+            return collapsed if collapsed is not None and collapsed.accurate else self.marginal(model)
+
+        return self.remembered(model, make)
 
 
 @dataclass(frozen=True)
@@ -88,6 +103,10 @@ class Source:
         # Parts that fit in cache are faster, and they bound the arrays that have a column for each parameter.
         rows = min(2**15, 2**22 // max(model.parameters.size, 1))
         return cls(tuple(Part(observations, some, model, solver) for some in observations.divide(rows)))
+
+    @property
+    def solver(self) -> str:
+        return self.parts[0].solver
 
     @property
     def rows(self) -> int:

@@ -6,13 +6,13 @@ its whole range to look for another. On large data that is done on a sample, and
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from sparselmm.arrays import Floats
 from sparselmm.covariance.parameters import Parameters
-from sparselmm.likelihood.maximise import Maximum, Point, attempt, maximise
+from sparselmm.likelihood.maximise import Maximum, Point, attempt, hessian, maximise
 
 _Point = TypeVar("_Point", bound=Point)
 _Found = TypeVar("_Found", bound=Point, covariant=True)
@@ -22,8 +22,17 @@ _CONTENDS = 10.0  # a sample cannot rank maxima that are closer than this in log
 
 
 class Likelihood(Protocol[_Found]):
+    rough: ClassVar[bool]  # its points' curvature stays off the Hessian however many rows there are
+
+    @property
+    def parameters(self) -> Parameters: ...
+
     @property
     def rows(self) -> int: ...
+
+    @property
+    def noise(self) -> float:
+        """The rounding error of its value."""
 
     def __call__(self, free: Floats) -> _Found: ...
 
@@ -31,24 +40,26 @@ class Likelihood(Protocol[_Found]):
 @dataclass(frozen=True)
 class _Climber(Generic[_Point]):
     likelihood: Likelihood[_Point]
-    parameters: Parameters
     tick: Callable[[], object]
+    missed: Floats | None = None  # by a rough curvature
 
     def __call__(self, free: Floats) -> _Point:
         self.tick()
         return self.likelihood(free)
 
     @property
-    def noise(self) -> float:
-        return 1e-11 + 1e-13 * self.likelihood.rows
+    def parameters(self) -> Parameters:
+        return self.likelihood.parameters
+
+    def ascend(self, point: _Point, roughly: bool) -> Maximum[_Point]:
+        small = self.likelihood.rows <= FEW_ROWS
+        missed = np.zeros((len(point.free),) * 2) if self.likelihood.rough and self.missed is None else self.missed
+        tolerance = 1e-6 if roughly else 1e-13 if small else 1e-11
+        return maximise(self, point, tolerance, self.likelihood.noise, small and not roughly, missed)
 
     def climb(self, starts: Sequence[Floats], roughly: bool) -> list[Maximum[_Point]]:
         """The maxima above these starts, the highest first; of equals, the earliest."""
-        points = filter(None, (attempt(self, start) for start in starts))
-        if roughly:
-            return _ranked([maximise(self, point, 1e-6, self.noise) for point in points])
-        small = self.likelihood.rows <= FEW_ROWS
-        return _ranked([maximise(self, point, 1e-13 if small else 1e-11, self.noise, small) for point in points])
+        return _ranked([self.ascend(point, roughly) for start in starts if (point := attempt(self, start))])
 
     def explore(self, starts: Sequence[Floats]) -> list[Maximum[_Point]]:
         found = self.climb(starts, roughly=True)
@@ -74,8 +85,8 @@ class _Climber(Generic[_Point]):
 
     def _same(self, first: _Point, second: _Point) -> bool:
         """Whether two maxima are one. Their free forms may differ, as a square root's sign does."""
-        naturals = [self.parameters.natural(point.free)[0][self.parameters.searched] for point in (first, second)]
-        return abs(first.value - second.value) < 1e-4 and np.allclose(*naturals, rtol=0.05, atol=0)
+        one, other = (self.parameters.natural(point.free)[0][self.parameters.searched] for point in (first, second))
+        return abs(first.value - second.value) < 1e-4 and np.allclose(one, other, rtol=0.05, atol=0)
 
     def settle(self, found: Maximum[_Point]) -> Maximum[_Point]:
         """Move exactly onto a boundary that the maximum has all but reached."""
@@ -83,7 +94,11 @@ class _Climber(Generic[_Point]):
         if not found.converged or np.array_equal(snapped, found.point.free):
             return found
         point = attempt(self, snapped)
-        return replace(found, point=point) if point and point.value > found.point.value - 10 * self.noise else found
+        return (
+            replace(found, point=point)
+            if point and point.value > found.point.value - 10 * self.likelihood.noise
+            else found
+        )
 
 
 def _ranked(found: list[Maximum[_Point]]) -> list[Maximum[_Point]]:
@@ -92,25 +107,30 @@ def _ranked(found: list[Maximum[_Point]]) -> list[Maximum[_Point]]:
 
 
 def search(
-    likelihood: Likelihood[_Point],
-    parameters: Parameters,
-    sample: Likelihood[_Point] | None,
-    given: Floats | None,
-    tick: Callable[[], object],
+    likelihood: Likelihood[_Point], sample: Likelihood[_Point] | None, given: Floats | None, tick: Callable[[], object]
 ) -> Maximum[_Point] | None:
     """The highest maximum found, or None where the likelihood has no value at any start."""
-    climber, starts = _Climber(likelihood, parameters, tick), parameters.starts()
-    single = not parameters.searched.any()
-    best = None
-    if single and (given is not None or sample is None):
-        best = next(iter(climber.climb([starts[0] if given is None else given], roughly=False)), None)
+    climber, parameters, best = _Climber(likelihood, tick), likelihood.parameters, None
+    starts = parameters.starts() if given is None else [given, *parameters.starts()]
+    if not parameters.searched.any() and (given is not None or sample is None):
+        best = next(iter(climber.climb(starts[:1], roughly=False)), None)
     elif sample is not None:
-        contenders = _Climber(sample, parameters, tick).explore(starts if given is None else [given, *starts])
-        best = climber.finish([found for found in contenders if found.converged], _CONTENDS)
+        pilot = _Climber(sample, tick)
+        contenders = [found for found in pilot.explore(starts) if found.converged]
+        if contenders and likelihood.rough:
+            missed = hessian(pilot, contenders[0].point) - contenders[0].point.curvature
+            best = replace(climber, missed=missed * likelihood.rows / sample.rows).finish(contenders, _CONTENDS)
+        else:
+            best = climber.finish(contenders, _CONTENDS)
     if best is None or not best.converged or not _is_sharp(best, parameters):
-        earlier = [best] if best else []
-        best = climber.finish(_ranked(earlier + climber.explore(starts if given is None else [given, *starts])), 0.01)
+        best = climber.finish(_ranked([*filter(None, [best]), *climber.explore(starts)]), 0.01)
     return best and climber.settle(best)
+
+
+def refine(likelihood: Likelihood[_Point], near: Maximum[_Point], tick: Callable[[], object]) -> Maximum[_Point]:
+    """The maximum next to that of a slightly different likelihood, whose point is already one of this."""
+    climber = _Climber(likelihood, tick, near.curvature - near.point.curvature)
+    return climber.settle(climber.ascend(near.point, roughly=False))
 
 
 def _is_sharp(found: Maximum[_Point], parameters: Parameters) -> bool:

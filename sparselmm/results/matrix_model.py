@@ -18,8 +18,8 @@ from sparselmm.design.sources import OBS
 from sparselmm.errors import InputError
 from sparselmm.inference.contrast_density import contrast_constant
 from sparselmm.inference.fitted_matrices import fitted_model
+from sparselmm.inference.gaussian import GaussianSolution
 from sparselmm.inference.known import KnownModel
-from sparselmm.inference.solution import GaussianSolution
 from sparselmm.linalg import choose_solver
 from sparselmm.linalg.complement import Complement
 

@@ -7,18 +7,30 @@ import numpy as np
 import xarray as xr
 
 from sparselmm.arrays import Floats
+from sparselmm.design.clusters import all_groups
 from sparselmm.design.groups import groups_of
-from sparselmm.inference.contrasts import Options
+from sparselmm.inference.generalised import GeneralisedSolution
+from sparselmm.inference.options import Options
 from sparselmm.results.report import Section, Summary
 
 if TYPE_CHECKING:
     from sparselmm.results.fit import Fit
 
 _SOLVERS = {"cholmod": "CHOLMOD", "superlu": "SuperLU"}
+_DF = {
+    "satterthwaite": "Satterthwaite's degrees of freedom",
+    "kenward_roger": "Kenward-Roger",
+    "between_within": "between-within degrees of freedom",
+    "residual": "residual degrees of freedom",
+    "asymptotic": "Wald tests",
+}
+_SANDWICHES = {"empirical": "CR0", "bias_reduced": "CR2", "jackknife": "CR3"}
 
 
 def summarise(fit: "Fit", options: Options) -> Summary:
-    kind = "Linear mixed model" if fit._design.random else "Linear model by generalised least squares"
+    kind = ("Linear" if options.gaussian else "Generalised linear") + (
+        " mixed model" if fit._design.random else " model"
+    )
     state = "" if fit.converged else ": NOT CONVERGED"
     title = f"{kind}, fitted by {fit.method.upper()} on {_SOLVERS[fit.solver]}{state}"
     if not fit.converged:  # away from a maximum there are no standard errors to show
@@ -27,31 +39,67 @@ def summarise(fit: "Fit", options: Options) -> Summary:
             [label, _number(value)] for label, value in zip(fit._solution.model.parameters.labels, values, strict=True)
         ]
         return Summary(title, list(_facts(fit)), [Section("Last iterate", ["", "Value"], rows)], [])
-    parameters = fit.covariance_parameters(confidence=options.confidence)
-    sections = [_fixed(fit, options), _random(fit), _parameters(parameters, options)]
+    parameters = fit.covariance_parameters(information=options.information, confidence=options.confidence)
+    sections = [*_fixed(fit, options), _random(fit), _parameters(parameters, options)]
     return Summary(title, list(_facts(fit)), [s for s in sections if s.rows], list(_notes(fit, parameters)))
 
 
 def _facts(fit: "Fit") -> Iterator[tuple[str, str]]:
     design = fit._design
     yield "Formula", design.formula
-    yield "Residual", str(fit._residual)
-    factors = [*(group.factor for group in groups_of(design.random)), *(axis.group for axis in design.axes)]
-    counts = {factor.name: len(factor.levels) for factor in factors if factor is not None}
+    if isinstance(solution := fit._solution, GeneralisedSolution):
+        yield "Family", f"{fit.family}, {solution.family.link.name} link"
+        if design.random:
+            yield "Integral", _integral(solution)
+    else:
+        yield "Residual", str(fit._residual)
+    counts = {group.name: len(group.levels) for group in all_groups(design)}
     yield "Data", ", ".join([f"{fit.n_obs:,} rows", *(f"{count:,} levels of {name}" for name, count in counts.items())])
     if design.rows.left_out:
         yield "Left out", ", ".join(f"{count:,} with {cause}" for cause, count in design.rows.left_out.items())
     yield "Fit", f"log-likelihood {fit.loglik:.3f}, AIC {fit.aic:.2f}, BIC {fit.bic:.2f}"
 
 
-def _fixed(fit: "Fit", options: Options) -> Section:
-    found = fit.fixed_effects(**vars(options))
+def _integral(solution: GeneralisedSolution) -> str:
+    if solution.nodes == 1:
+        return "Laplace approximation. Estimates are approximate, and can be biased where levels have few rows."
+    rule, change = f"adaptive Gauss-Hermite quadrature, {solution.nodes} nodes per effect", solution.stillness
+    if change is None:
+        return f"{rule}, as asked; its error was not checked"
+    if change.enough:
+        return f"{rule}; more would change nothing"
+    return (
+        f"{rule}, the most allowed. Estimates are approximate: the last increase moved them by "
+        f"{change.estimates:.1g} standard errors, and the log-likelihood by {change.loglik:.1g}."
+    )
+
+
+def _fixed(fit: "Fit", options: Options) -> Iterator[Section]:
+    found, normal = (
+        fit._sampling(options).table(np.eye(len(fit._terms)), options.confidence),
+        options.df == "asymptotic",
+    )
     rows = [
-        [str(term), *_with_error(row[0], row[1]), f"{row[2]:.1f}", f"{row[3]:.2f}", _p_value(row[4]), *_interval(row)]
-        for term, row in zip(found["term"].values, found.to_dataarray().values.T, strict=True)
+        [
+            term,
+            *_with_error(*row[:2]),
+            *[f"{row[2]:.1f}"] * (not normal),
+            f"{row[3]:.2f}",
+            _p_value(row[4]),
+            *_interval(row),
+        ]
+        for term, row in zip(fit._terms, np.transpose(found), strict=True)
     ]
-    header = ["", "Estimate", "Std. error", "df", "t", "p", *_interval_header(options)]
-    return Section("Fixed effects (Satterthwaite's degrees of freedom)", header, rows)
+    method = [_DF[options.df], *["expected information"] * (options.information == "expected")]
+    if options.covariance != "model":
+        method.append(f"{_SANDWICHES[options.covariance]} sandwich over {options.cluster or 'rows'}")
+    header = ["", "Estimate", "Std. error", *(["z"] if normal else ["df", "t"]), "p", *_interval_header(options)]
+    yield Section(f"Fixed effects ({', '.join(method)})", header, rows)
+    if isinstance(fit._solution, GeneralisedSolution) and (name := fit._solution.family.link.ratio):
+        ratios = fit.ratios(confidence=options.confidence)[["estimate", "lower", "upper"]].to_dataarray().values.T
+        rows = [[term, *map(_number, row)] for term, row in zip(fit._terms, ratios, strict=True) if term != "Intercept"]
+        within = ", at fixed random effects" if fit._design.random else ""
+        yield Section(f"{name.capitalize()}s{within}", ["", "Estimate", *_interval_header(options)], rows)
 
 
 def _random(fit: "Fit") -> Section:

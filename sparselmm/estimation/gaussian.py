@@ -1,36 +1,34 @@
-"""From a design and a stated covariance to the engine's plain arrays and its model of V."""
+"""A Gaussian model: its design and stated covariance become the engine's arrays, and those a solution."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from sparselmm.arrays import Floats
 from sparselmm.covariance.binding import Binder, variances
 from sparselmm.covariance.composition import Ground, bind_residual
-from sparselmm.covariance.faults import fault, refuse_duplicates, refuse_large_blocks, spot_check
+from sparselmm.covariance.faults import refuse, refuse_duplicates, require_dense_blocks, spot_check
 from sparselmm.covariance.grouping import lies_within
 from sparselmm.covariance.kinds import Variance
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.needs import needs
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Site
-from sparselmm.covariance.random import RandomCovariance, Term, bind_random
-from sparselmm.covariance.registry import lookup
-from sparselmm.covariance.residual import Placement, Residual, place
+from sparselmm.covariance.residual import Placement, Residual
 from sparselmm.covariance.structure import option
 from sparselmm.design import Axis, AxisRequest, Design
 from sparselmm.design.groups import Group, groups_of
 from sparselmm.errors import InputError
+from sparselmm.estimation.groups import bind_groups, refuse_faulty_effects
+from sparselmm.estimation.settings import Settings
 from sparselmm.inference.basis import Basis
-from sparselmm.likelihood.observations import Grouping, Observations
-
-
-@dataclass(frozen=True)
-class Assembly:
-    observations: Observations
-    model: CovarianceModel
-    basis: Basis
+from sparselmm.inference.gaussian import GaussianSolution
+from sparselmm.likelihood.gaussian import GaussianLikelihood
+from sparselmm.likelihood.identifiability import informed_parameters
+from sparselmm.likelihood.observations import Observations
+from sparselmm.likelihood.part import Source
+from sparselmm.likelihood.search import search
 
 
 def axis_request(placement: Placement) -> AxisRequest:
@@ -48,55 +46,48 @@ def axis_request(placement: Placement) -> AxisRequest:
     )
 
 
-def assemble(design: Design, residual: Residual) -> Assembly:
+def solve_gaussian(design: Design, residual: Residual, restricted: bool, settings: Settings) -> GaussianSolution:
     basis = Basis(design.fixed.triangle)
+    rows, model = assemble(design, residual, basis)
+    likelihood = GaussianLikelihood(Source.of(rows, model, settings.solver), model, restricted)
+    informed = informed_parameters(likelihood.source, model, restricted)
+    sample = None
+    if (some := rows.sample(model.parameters)) is not None:
+        # Some of X's columns may vanish on a sample, and the least-squares residual serves as well.
+        sample = GaussianLikelihood(Source.of(some.without_x(), model, settings.solver), model, restricted=False)
+    maximum = search(likelihood, sample, settings.given(model.parameters), settings.tick)
+    if maximum is None:
+        raise InputError(
+            f"V is not positive definite at any starting value with residual={str(residual)!r}. If that structure is "
+            "singular on these rows, add measurement error with nugget=True or `+ independent()`."
+        )
+    _refuse_faults(maximum.point.model, rows, design, residual, "at the estimates")
+    return GaussianSolution(maximum, rows, basis, informed)
+
+
+def assemble(design: Design, residual: Residual, basis: Basis) -> tuple[Observations, CovarianceModel]:
+    """The engine's plain arrays, and its model of V."""
     x, y = design.fixed.matrix, design.response if design.offset is None else design.response - design.offset
     residuals, binder, groups = y + x @ basis.transform[:-1, -1], Binder(), groups_of(design.random)
     *shares, left = _variance_shares(groups, residuals)
     effects, groupings = bind_groups(binder, groups, shares, left + sum(shares))
     grounds = [_ground(axis) for axis in design.axes]
-    covariance, rows = bind_residual(binder, residual, grounds, design.weights, design.dispersion, residuals, left)
+    covariance, layout = bind_residual(binder, residual, grounds, design.weights, design.dispersion, residuals, left)
     parameters = Parameters(tuple(binder.slots), covariance.centring)
     model = CovarianceModel(parameters, effects, covariance.kernel, covariance.owners, covariance.bandwidth)
-    observations = Observations(x, y, basis.transform, groupings, rows.sites, rows.blocks)
+    rows = Observations(x, y, basis.transform, groupings, layout.sites, layout.blocks)
     start = model.at(parameters.natural(parameters.starts()[0])[0])
-    if rows.blocks is not None:
-        placed = rows.sites[: len(grounds)]
-        keys = [
-            rows.blocks,
-            *(s.group for s in placed if s.group is not None),
-            *(c for s in placed for c in s.coordinates.T),
-        ]
-        if any(site.coordinates.size for site in placed):
-            refuse_duplicates(start.residual, rows.sites, keys, observations.order, str(residual), design.rows.describe)
-    refuse_faults(start, observations, design, residual, "at its starting values")
-    return Assembly(*_with_savings(observations, model, start, design, residual), basis)
+    placed = layout.sites[: len(grounds)]
+    if rows.blocks is not None and (coordinates := [column for site in placed for column in site.coordinates.T]):
+        keys = [rows.blocks, *(site.group for site in placed if site.group is not None), *coordinates]
+        refuse_duplicates(start.residual, rows.sites, keys, rows.order, str(residual), design.rows.describe)
+    _refuse_faults(start, rows, design, residual, "at its starting values")
+    return _with_savings(rows, model, start, design, residual)
 
 
-def bind_groups(
-    binder: Binder, groups: Sequence[Group], shares: Sequence[float], total: float
-) -> tuple[tuple[RandomCovariance, ...], tuple[Grouping, ...]]:
-    """Each group's G, to start by explaining its share of the `total` variance, and its standardised Z."""
-    effects, groupings = [], []
-    for group, share in zip(groups, shares, strict=True):
-        z = group.z
-        effects.append(bind_random(binder, list(_terms(group)), z, share, total))
-        groupings.append(Grouping(group.factor.codes, z, effects[-1].standardiser))
-    return tuple(effects), tuple(groupings)
-
-
-def _terms(group: Group) -> Iterator[Term]:
-    for number, term in enumerate(group.terms, 1):
-        stated = place(lookup(term.structure), term.options, {})
-        if stated.coordinates or stated.group:
-            raise InputError(f"After the group of a random term come only options such as rho=0.3: {term.options}")
-        if term.positions is None and needs(stated.structure, 1).reads in ("lags", "distances"):
-            raise InputError(
-                f"{term.structure} needs the effects {', '.join(term.columns[:4])} in order, and their labels show "
-                "none. Make that column an ordered category."
-            )
-        positions = np.arange(len(term.columns)) if term.positions is None else term.positions
-        yield Term(stated.structure, group.factor.name + f" (term {number})" * (number > 1), term.columns, positions)
+def _refuse_faults(model: CovarianceModel, rows: Observations, design: Design, residual: Residual, when: str) -> None:
+    refuse(str(residual), spot_check(model.residual, rows.sites, rows.blocks, rows.order, model.bandwidth), when)
+    refuse_faulty_effects(design, model, when)
 
 
 def _ground(axis: Axis) -> Ground:
@@ -126,19 +117,6 @@ def _variance_shares(groups: Sequence[Group], residuals: Floats) -> list[float]:
     return [total * share * shrink for share in shares] + [total * (1 - sum(shares) * shrink)]
 
 
-def refuse_faults(model: CovarianceModel, rows: Observations, design: Design, residual: Residual, when: str) -> None:
-    """Refuse a structure that does not give a covariance, even where V as a whole would hide it."""
-    faults = {str(residual): spot_check(model.residual, rows.sites, rows.blocks, rows.order, model.bandwidth)}
-    for group, effects in zip(groups_of(design.random), model.effects, strict=True):
-        faults[f"The random effects' structure for {group.factor.name}"] = fault(effects.matrix[None])
-    for name, found in faults.items():
-        if found:
-            raise InputError(
-                f"{name} gives {found} {when}. Mend its formula, or narrow the ranges of its parameters; "
-                "sparselmm.check_structure shows where it goes wrong."
-            )
-
-
 def _with_savings(
     rows: Observations, model: CovarianceModel, start: CovarianceModel, design: Design, residual: Residual
 ) -> tuple[Observations, CovarianceModel]:
@@ -160,7 +138,12 @@ def _with_savings(
     if model.bandwidth == 0:
         return rows, replace(model, proportional=_is_proportional(model, start, rows))
     if model.bandwidth is None and blocks is not None:
-        refuse_large_blocks(blocks, str(residual))
+        require_dense_blocks(
+            blocks,
+            str(residual),
+            "Name a group with smaller blocks after the bar, or use a structure with a banded inverse, which costs no "
+            "more than its rows: spatial_power, ar1, antedependence, brownian or one-dimensional exponential, alone.",
+        )
         if alike:
             model = replace(model, absorbed=(alike[0], len(rows.sites)))
             rows = replace(rows, sites=(*rows.sites, Site(np.ascontiguousarray(rows.groupings[alike[0]].z))))

@@ -1,0 +1,48 @@
+"""The random terms of a design become each grouping's G and Z."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from sparselmm.covariance.binding import Binder
+from sparselmm.covariance.faults import fault, refuse
+from sparselmm.covariance.model import CovarianceModel
+from sparselmm.covariance.needs import needs
+from sparselmm.covariance.random import RandomCovariance, Term, bind_random
+from sparselmm.covariance.registry import lookup
+from sparselmm.covariance.residual import place
+from sparselmm.design import Design
+from sparselmm.design.groups import Group, groups_of
+from sparselmm.errors import InputError
+from sparselmm.likelihood.observations import Grouping
+
+
+def bind_groups(
+    binder: Binder, groups: Sequence[Group], shares: Sequence[float], total: float
+) -> tuple[tuple[RandomCovariance, ...], tuple[Grouping, ...]]:
+    """Each group's G, to start by explaining its share of the `total` variance, and its standardised Z."""
+    effects, groupings = [], []
+    for group, share in zip(groups, shares, strict=True):
+        z = group.z
+        effects.append(bind_random(binder, list(_terms(group)), z, share, total))
+        groupings.append(Grouping(group.factor.codes, z, effects[-1].standardiser))
+    return tuple(effects), tuple(groupings)
+
+
+def _terms(group: Group) -> Iterator[Term]:
+    for number, term in enumerate(group.terms, 1):
+        stated = place(lookup(term.structure), term.options, {})
+        if stated.coordinates or stated.group:
+            raise InputError(f"After the group of a random term come only options such as rho=0.3: {term.options}")
+        if term.positions is None and needs(stated.structure, 1).reads in ("lags", "distances"):
+            raise InputError(
+                f"{term.structure} needs the effects {', '.join(term.columns[:4])} in order, and their labels show "
+                "none. Make that column an ordered category."
+            )
+        positions = np.arange(len(term.columns)) if term.positions is None else term.positions
+        yield Term(stated.structure, group.factor.name + f" (term {number})" * (number > 1), term.columns, positions)
+
+
+def refuse_faulty_effects(design: Design, model: CovarianceModel, when: str) -> None:
+    for group, effects in zip(groups_of(design.random), model.effects, strict=True):
+        refuse(f"The random effects' structure for {group.factor.name}", fault(effects.matrix[None]), when)

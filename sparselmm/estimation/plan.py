@@ -1,0 +1,57 @@
+"""What is to be fitted, checked for options that do not go together."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from sparselmm.covariance.residual import Residual, as_residual
+from sparselmm.design import Design, build_design
+from sparselmm.errors import InputError
+from sparselmm.estimation.gaussian import axis_request, solve_gaussian
+from sparselmm.estimation.generalised import choose_family, solve_generalised
+from sparselmm.estimation.settings import Settings
+from sparselmm.inference.gaussian import GaussianSolution
+from sparselmm.inference.generalised import GeneralisedSolution
+from sparselmm.likelihood.generalised.families import Family
+
+
+@dataclass(frozen=True)
+class Plan:
+    formula: str
+    residuals: tuple[Residual | None, ...]  # the fallback chain; None where the family has no R
+    family: Family | None  # None for the Gaussian
+    restricted: bool
+    nodes: int | None
+    columns: Mapping[str, str | None]  # the options that name columns
+
+    @classmethod
+    def checked(
+        cls, formula: str, residual: Any, method: Any, family: Any, link: Any, nodes: Any, **columns: Any
+    ) -> Self:
+        chosen = choose_family(family, link)
+        if method is not None and str(method).lower() not in ("reml", "ml"):
+            raise InputError(f"method must be 'reml' or 'ml', not {method!r}.")
+        restricted = chosen is None if method is None else method.lower() == "reml"
+        given = columns | {"residual": residual, "nodes": nodes, "method='reml'": restricted or None}
+        foreign = ["nodes"] if chosen is None else ["residual", "dispersion", "weights", "method='reml'"]
+        for option in [*foreign, *["trials"] * (chosen is None or chosen.outcome != "successes")]:
+            if given[option] is not None:
+                raise InputError(f"{option} does not apply with family={family!r}. Leave it out, or change the family.")
+        chain = list(residual) if isinstance(residual, list | tuple) else [residual]
+        if not chain:
+            raise InputError("residual=[] leaves nothing to try. List one or more covariances, or leave it out.")
+        residuals = [None if chosen else as_residual("independent()" if one is None else one) for one in chain]
+        return cls(formula, tuple(residuals), chosen, restricted, nodes, columns)
+
+    def design(self, data: Any, residual: Residual | None, context: Mapping[str, Any] | None) -> Design:
+        axes = [] if residual is None else [axis_request(placement) for placement in residual.placements()]
+        outcome = "measurements" if self.family is None else self.family.outcome
+        return build_design(self.formula, data, axes=axes, outcome=outcome, context=context, **self.columns)
+
+    def solve(
+        self, design: Design, residual: Residual | None, settings: Settings
+    ) -> GaussianSolution | GeneralisedSolution:
+        if self.family is not None:
+            return solve_generalised(design, self.family, self.nodes, settings)
+        assert residual is not None
+        return solve_gaussian(design, residual, self.restricted, settings)

@@ -1,0 +1,130 @@
+"""A maximum of the Gaussian likelihood."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.binding import variances
+from sparselmm.covariance.faults import require_dense_blocks
+from sparselmm.covariance.grouping import lies_within
+from sparselmm.covariance.points import Batch
+from sparselmm.errors import InputError
+from sparselmm.inference.between_within import column_df, smallest_df
+from sparselmm.inference.kenward_roger import KenwardRoger, adjusted_covariance
+from sparselmm.inference.options import Options
+from sparselmm.inference.posterior import Posterior, gaussian_posterior
+from sparselmm.inference.sampling import Sampling, Satterthwaite, constant_df, satterthwaite_df
+from sparselmm.inference.sandwich import POWERS, Sandwich
+from sparselmm.inference.sensitivity import Sensitivity, expected_sensitivity, observed_sensitivity
+from sparselmm.inference.solution import Solution
+from sparselmm.likelihood.gaussian import GaussianLikelihood, GaussianPoint
+from sparselmm.likelihood.part import Part, Source
+from sparselmm.linalg import NotPositiveDefinite, require_memory
+
+
+@dataclass(frozen=True)
+class GaussianSolution(Solution[GaussianPoint]):
+    @property
+    def restricted(self) -> bool:
+        return self.point.likelihood.restricted
+
+    @property
+    def loglik(self) -> float:
+        return self.point.value - self.restricted * self.basis.logdet
+
+    @property
+    def covariance(self) -> Floats:
+        return self.point.coefficient_covariance
+
+    def sensitivity(self, information: str) -> Sensitivity:
+        if information == "observed":
+            return self._once(information, lambda: observed_sensitivity(self.point, self.maximum.curvature))
+        return self._once(information, lambda: expected_sensitivity(self._unbanded(), self.informed, self.singular))
+
+    def _unbanded(self) -> GaussianPoint:
+        """The maximum with W in dense blocks. A band's V′ cannot be held still while V moves."""
+        if not self.model.bandwidth:
+            return self.point
+        assert self.observations.blocks is not None
+        require_dense_blocks(self.observations.blocks, "The expected information", "Use information='observed'.")
+        model = replace(self.model, bandwidth=None)
+        source = Source.of(self.observations, model, self.point.likelihood.source.solver)
+        return GaussianLikelihood(source, model, self.restricted)(self.point.free)
+
+    def parameter_root(self, information: str) -> Floats:
+        return self.sensitivity(information).directions
+
+    def sampling(self, options: Options, groups: Sequence[Ints], clusters: Ints | None) -> Sampling:
+        key = ("sampling", options.df, options.information, options.covariance, options.cluster)
+        return self._once(key, lambda: self._sampling(options, groups, clusters))
+
+    def _sampling(self, options: Options, groups: Sequence[Ints], clusters: Ints | None) -> Sampling:
+        beta, basis, rows = self.coefficients, self.basis.matrix, self.observations
+        sandwich = None if clusters is None else self._sandwich(clusters, POWERS[options.covariance])
+        covariance = self.covariance if sandwich is None else sandwich.covariance
+        if options.df in ("residual", "asymptotic"):
+            df = len(rows) - len(beta) if options.df == "residual" else np.inf
+            return Sampling(beta, basis, covariance, partial(constant_df, df=df))
+        if options.df == "between_within":
+            sizes = np.linalg.norm(basis @ self.point.coefficient_root[:-1], axis=1)
+            return Sampling(beta, basis, covariance, partial(smallest_df, df=column_df(rows.x, groups), sizes=sizes))
+        if sandwich is not None:
+            return Satterthwaite(beta, basis, covariance, sandwich.df)
+        sensitivity = self.sensitivity(options.information)
+        rule = partial(satterthwaite_df, basis=basis, covariance=covariance, slopes=sensitivity.slopes)
+        if options.df == "satterthwaite":
+            return Satterthwaite(beta, basis, covariance, rule)
+        adjusted = adjusted_covariance(self.point, sensitivity)
+        return KenwardRoger(beta, basis, adjusted, rule, covariance, sensitivity.slopes)
+
+    def _sandwich(self, clusters: Ints, power: float) -> Sandwich:
+        source, point = self.point.likelihood.source, self.point
+        if not lies_within(clusters, self.observations.components):
+            source = Source.of(replace(self.observations, clusters=clusters), self.model, source.solver)
+        return Sandwich(source, self.model, point.coefficient_root, point.residual, self.basis.matrix, power)
+
+    def _noise(self) -> float:
+        rows = np.arange(0, len(self.observations), len(self.observations) // 1000 + 1)
+        return float(variances(self.model.residual, self.observations.sites, rows).mean())
+
+    def _posterior(self, grouping: int) -> Posterior:
+        return gaussian_posterior(self.point, grouping)
+
+    def _residuals(self, kind: str) -> Floats:
+        rows = self.observations
+        residuals = rows.combine(self.point.residual)
+        if kind == "marginal":
+            return residuals
+        residuals -= self.random_part()
+        if kind == "response":
+            return residuals
+        if kind == "pearson":
+            deviations = np.sqrt(variances(self.model.residual, rows.sites, np.arange(len(rows))))
+            return np.divide(residuals, deviations, out=np.full(len(rows), np.nan), where=deviations > 0)
+        return self._normalized(residuals)
+
+    def _normalized(self, residuals: Floats) -> Floats:
+        def whitened(part: Part) -> Floats:
+            return part.blocks.at(self.model.residual, self.model.block_parameters).whiten(residuals[part.rows, None])
+
+        try:
+            return self.point.likelihood.source.per_row(whitened)[:, 0]
+        except NotPositiveDefinite:
+            raise InputError("The fitted R is singular, so it cannot normalize. Use kind='pearson'.") from None
+
+    def marginal_covariance(self, rows: Ints) -> Floats:
+        """V over some rows, dense."""
+        require_memory(
+            48.0 * len(rows) ** 2, f"V over {len(rows):,} rows", "Use matrices().covariance, which is sparse."
+        )
+        everything = self.observations
+        blocks = rows if everything.blocks is None else everything.blocks[rows]
+        matrix = self.model.residual.covariance(Batch(everything.sites, rows[None]))[0]
+        matrix = np.where(blocks[:, None] == blocks, matrix, 0)  # across blocks a structure may give NaN
+        for grouping, effects in zip(everything.groupings, self.model.effects, strict=True):
+            z, codes = grouping.take(rows).z, grouping.codes[rows]
+            matrix += z @ effects.matrix @ z.T * (codes[:, None] == codes)
+        return matrix

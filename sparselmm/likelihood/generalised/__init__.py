@@ -1,0 +1,1 @@
+"""The likelihood of a binary or counted response, with the random effects integrated out."""

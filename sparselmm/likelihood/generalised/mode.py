@@ -1,0 +1,103 @@
+"""The random effects' conditional mode on one part, and Laplace's approximation there.
+
+At the mode the model is, to second order, a Gaussian one with R⁻¹ = diag(−∂² log p / ∂η²). So it shares C and its
+factor with the Gaussian engine.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.random import RandomCovariance
+from sparselmm.likelihood.effects import EffectsFactor
+from sparselmm.likelihood.generalised.families import Family
+from sparselmm.likelihood.part import Part
+
+_MOST_STEPS = 200
+
+
+class Mode:
+    def __init__(self, part: Part, family: Family, covariances: Sequence[RandomCovariance], beta: Floats) -> None:
+        self.part, self.family, self.covariances, self.incidence = part, family, covariances, part.incidence
+        rows = part.observations
+        assert rows.trials is not None
+        self.x, self.y, self.trials = part.data[:, :-1], rows.y, rows.trials
+        self.eta = fixed = self.x @ beta if rows.offset is None else self.x @ beta + rows.offset
+        if self.incidence is None:
+            self.slopes = family.slopes(self.y, self.trials, fixed)
+        else:
+            self._climb(fixed)
+
+    def _climb(self, fixed: Floats) -> None:
+        """Newton's method on Zb, from where the last evaluation left it."""
+        assert self.incidence is not None
+        part, before = self.part, np.inf
+        random = np.zeros(len(fixed)) if part.warm_start is None else part.warm_start
+        part.warm_start = None
+        for number in range(_MOST_STEPS):
+            self.eta = fixed + random
+            self.slopes = first, second, _ = self.family.slopes(self.y, self.trials, self.eta)
+            self.cross = self.incidence.cross(-second)
+            self.factor = EffectsFactor(self.incidence.effects, self.cross, self.covariances)
+            self.spherical = self.regress((first - second * random)[:, None])
+            step = self.spread(self.spherical)[:, 0] - random
+            size = np.abs(step).max()
+            if size < 1e-10 or before / 2 < size < 1e-7:  # the second: rounding allows no better
+                part.warm_start = random + step
+                return
+            if size > 0.1:
+                # While |log p‴| ≤ c |log p″|, this much of a step is sure to climb. No value need be computed.
+                sizes = np.maximum.reduceat(np.abs(step), part.component_starts[:-1]) * (1 + number / 10) + 1e-300
+                step *= np.repeat(np.where(sizes > 0.5, np.log1p(sizes) / sizes, 1), np.diff(part.component_starts))
+            random, before = random + step, size
+        raise FloatingPointError("The conditional modes were not found.")
+
+    def regress(self, columns: Floats) -> Floats:
+        """C⁻¹Uᵀ times columns."""
+        assert self.incidence is not None
+        return self.factor.solve(self.factor.loads(self.incidence.z_transposed @ columns))
+
+    def spread(self, spherical: Floats) -> Floats:
+        """U times columns."""
+        assert self.incidence is not None
+        return self.incidence.z @ self.factor.effects(spherical)
+
+    @cached_property
+    def x_spherical(self) -> Floats:
+        """Minus the derivative of the mode along β."""
+        return self.regress(-self.slopes[1][:, None] * self.x)
+
+    def laplace(self, size: int) -> tuple[float, Floats, Floats, Floats]:
+        """log p(y | û) − ½|û|² − ½ log|C|, and its gradient along β, `size` parameters of G, and the family's."""
+        first, second, third = self.slopes
+        value = float(self.family.log_density(self.y, self.trials, self.eta)[0].sum())
+        own = self.family.parameter_slopes(self.y, self.trials, self.eta)
+        if self.incidence is None:
+            return value, first @ self.x, np.zeros(0), np.array([slopes[0].sum() for slopes in own])
+        # log|C| moves with the weights, and so with the mode; one more solve carries that back to the parameters.
+        leverage = self.incidence.spread(self.factor.conditional()) / 2
+        adjoint = self.regress((third * leverage)[:, None])
+        moved = self.spread(adjoint)[:, 0]
+        return (
+            value - (np.vdot(self.spherical, self.spherical) + self.factor.logdet) / 2,
+            (first + third * leverage + second * moved) @ self.x,
+            self.factor.gradient(self.spherical, size, self.spherical + 2 * adjoint)[0],
+            np.array([direct.sum() + moved @ of_first + leverage @ of_second for direct, of_first, of_second in own]),
+        )
+
+    def information(self, size: int) -> tuple[Floats, Floats]:
+        """Roughly: the Gaussian working model's along β and G's parameters, and the family's own from its scores."""
+        weighted = -self.slopes[1][:, None] * self.x
+        own = np.array(
+            [slopes[0] @ slopes[0] for slopes in self.family.parameter_slopes(self.y, self.trials, self.eta)]
+        )
+        if self.incidence is None:
+            return weighted.T @ self.x, own
+        factor, effects = self.factor, self.incidence.effects
+        directions = effects.directions(self.covariances, factor.scores(self.spherical), size)
+        scores = factor.scores(self.regress(-self.slopes[1][:, None] * (self.incidence.z @ directions)))
+        with_x = factor.scores(self.x_spherical).T @ directions
+        fixed = weighted.T @ (self.x - self.spread(self.x_spherical))
+        return np.block([[directions.T @ scores / 2, with_x.T / 2], [with_x / 2, fixed]]), own

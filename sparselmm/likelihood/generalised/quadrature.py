@@ -1,0 +1,116 @@
+"""Adaptive Gauss-Hermite quadrature over one grouping factor, for all of a part's subjects at once.
+
+With b = Λu, a subject's nodes are u = û + Sx, where û is the mode and SSᵀ the inverse of the curvature H there.
+The gradient is that of the sum as it is computed, so it follows û and S as they move.
+"""
+
+from functools import cache
+from itertools import product
+
+import numpy as np
+from scipy import special
+
+from sparselmm.arrays import Floats
+from sparselmm.likelihood.generalised.mode import Mode
+
+MOST_DIMENSIONS = 3
+MOST_NODES = (351, 101, 35)  # per dimension. Beyond the first, the outer weights underflow.
+_CELLS = 2**16  # rows × nodes at a time, to stay in the cache
+_JITTER = 1e-11  # on G's diagonal, so that its Cholesky factor has a derivative on the boundary too
+
+
+@cache
+def rule(nodes: int, dimensions: int) -> tuple[Floats, Floats]:
+    """The product grid, (dimensions, points), and the logarithms of its weights for ∫ f(x) dx / (2π)^(d/2)."""
+    points, weights = special.roots_hermitenorm(nodes)
+    logs = np.log(weights) + points**2 / 2 - np.log(2 * np.pi) / 2
+    chosen = np.array(list(product(range(nodes), repeat=dimensions))).T
+    return points[chosen], logs[chosen].sum(axis=0)
+
+
+def cholesky_root(matrix: Floats) -> Floats:
+    """The Λ for quadrature. The grid turns with Λ, so unlike eigenvectors it must be a smooth function of G."""
+    return np.linalg.cholesky(matrix + np.diag(_JITTER + 1e-14 * matrix.diagonal()))
+
+
+def quadrature(mode: Mode, nodes: int) -> tuple[float, Floats, Floats, Floats]:
+    """The log-likelihood, and its gradient along β, G's parameters and the family's."""
+    assert mode.incidence is not None
+    (covariance,), (link,) = mode.covariances, mode.incidence.effects.links
+    root, width, starts = covariance.roots[0], link.row.width, mode.part.component_starts
+    z, counts = mode.incidence.z.data.reshape(-1, width), np.diff(starts)
+    loads, centres = z @ root, link.row.of(mode.spherical).T
+    scales = _inverse_roots(np.eye(width) + root.T @ link.of(mode.cross).T @ root)
+
+    def per_row(array: Floats) -> Floats:
+        return np.repeat(array, counts, axis=0)
+
+    def per_subject(array: Floats) -> Floats:
+        return np.add.reduceat(array, starts[:-1])
+
+    grid, log_weights = rule(nodes, width)
+    reach = np.einsum("nq,nqr->nr", loads, per_row(scales))  # η = η̂ + reach · x
+    values, moments, pulls, direct = _integrate(mode, reach, centres, scales, grid, log_weights)
+
+    # The means of ∇g and of ∇g xᵀ over the nodes, for the integrand exp(g), say how the sum answers û and S.
+    answers = per_subject(loads[:, :, None] * pulls[:, None, :])
+    answers -= centres[:, :, None] * moments[:, None, 0] + scales @ moments[:, 1:]
+    upper = np.triu(scales.mT @ answers[..., 1:] + np.eye(width))
+    softness = scales @ ((upper + upper.mT) / 2 * (1 - np.eye(width) / 2)) @ scales.mT  # −∂ℓ/∂H
+    softened = np.einsum("nqr,nr->nq", per_row(softness), loads)
+    leverage = np.einsum("nq,nq->n", softened, loads)
+    first, second, third = mode.slopes
+    pull = answers[..., 0] + per_subject(loads * (third * leverage)[:, None])
+    adjoint = per_row(np.einsum("lqr,lsr,ls->lq", scales, scales, pull))
+    moved = np.einsum("nq,nq->n", adjoint, loads)
+    along_eta = pulls[:, 0] + third * leverage + second * moved
+    along_loads = along_eta[:, None] * per_row(centres) + np.einsum("nqr,nr->nq", per_row(scales), pulls[:, 1:])
+    along_loads += first[:, None] * adjoint + 2 * second[:, None] * softened
+    own = mode.family.parameter_slopes(mode.y, mode.trials, mode.eta)
+    return (
+        float(values.sum() + np.log(np.einsum("lqq->lq", scales)).sum()),
+        along_eta @ mode.x,
+        np.einsum("jab,ab->j", covariance.derivatives, _through_cholesky(z.T @ along_loads, *covariance.roots)),
+        direct + np.array([moved @ of_first + leverage @ of_second for _, of_first, of_second in own]),
+    )
+
+
+def _integrate(
+    mode: Mode, reach: Floats, centres: Floats, scales: Floats, grid: Floats, log_weights: Floats
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """Each subject's log sum; and under its posterior weights on the nodes, the means of (1, x)(1, x)ᵀ, of each
+    row's ∂ log p / ∂η · (1, x), and in total of ∂ log p along the family's parameters.
+    """
+    starts, family = mode.part.component_starts, mode.family
+    basis = np.vstack([np.ones(grid.shape[1]), grid])
+    squares = (basis[:, None] * basis).reshape(-1, grid.shape[1])
+    lines, places = np.column_stack([mode.eta, reach]), np.concatenate([centres[:, :, None], scales], axis=2)
+    priors = (places.mT @ places).reshape(len(places), -1) / -2  # −½|u|² is this times `squares`
+    values, moments, pulls = np.empty(len(centres)), np.empty((len(centres), len(squares))), np.empty(lines.shape)
+    direct = np.zeros(len(family.parameters))
+    cuts = np.unique(np.searchsorted(starts, np.arange(0, starts[-1], max(_CELLS // grid.shape[1], 1))))
+    for first, last in zip(cuts, [*cuts[1:], len(centres)], strict=True):
+        if first == last:
+            continue
+        subjects, rows = slice(first, last), slice(starts[first], starts[last])
+        y, trials, eta = mode.y[rows], mode.trials[rows], basis.T @ lines[rows].T  # (points, rows)
+        densities, slopes = family.log_density(y, trials, eta)
+        logs = np.add.reduceat(densities, starts[subjects] - starts[first], axis=1)
+        logs += squares.T @ priors[subjects].T + log_weights[:, None]
+        weights = np.exp(np.maximum(logs - (top := logs.max(axis=0)), -600))
+        weights /= (total := weights.sum(axis=0))
+        values[subjects], moments[subjects] = top + np.log(total), (squares @ weights).T
+        weights = np.repeat(weights, np.diff(starts[first : last + 1]), axis=1)
+        pulls[rows] = (basis @ (weights * slopes)).T
+        direct += [np.vdot(weights, own[0]) for own in family.parameter_slopes(y, trials, eta)]
+    return values, moments.reshape(-1, len(basis), len(basis)), pulls, direct
+
+
+def _inverse_roots(curvatures: Floats) -> Floats:
+    """Upper-triangular S with SSᵀ = H⁻¹."""
+    return curvatures**-0.5 if curvatures.shape[1] == 1 else np.triu(np.linalg.inv(np.linalg.cholesky(curvatures)).mT)
+
+
+def _through_cholesky(along_root: Floats, root: Floats, inverse: Floats) -> Floats:
+    """A gradient along G, from that along its Cholesky factor."""
+    return inverse.T @ (np.tril(root.T @ np.tril(along_root)) * (1 - np.eye(len(root)) / 2)) @ inverse

@@ -1,0 +1,79 @@
+"""A fit's covariances and random effects."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from sparselmm.design.groups import Group, find_group, groups_of, subject_rows
+from sparselmm.inference.posterior import Posterior
+from sparselmm.inference.tables import bounded_table
+from sparselmm.results.core import FitCore
+from sparselmm.results.labels import square, table
+from sparselmm.results.matrix_model import MatrixModel, fitted_matrices
+from sparselmm.results.structures import fitted_structure
+
+
+class Components(FitCore):
+    def covariance_parameters(self, *, information: str | None = None, confidence: float | None = None) -> xr.Dataset:
+        """The same table for the parameters of G and R, over `parameter`. Each interval stays in its range."""
+        chosen = self._options.overridden(information=information, confidence=confidence)
+        parameters = self._solution.model.parameters
+        estimates = parameters.shown(self._solution.natural)
+        errors = np.where(np.isnan(estimates), np.nan, self._solution.parameter_errors(chosen.information))
+        found = bounded_table(estimates, errors, *parameters.limits, chosen.confidence)
+        attributes = {"information": chosen.information, "confidence": chosen.confidence}
+        return table(found._asdict(), {"parameter": parameters.labels}, **attributes)
+
+    @property
+    def residual_structure(self) -> Any:
+        """R's structure, with the estimates as its attributes.
+
+        With `by` it is a dict of structures by stratum. A sum or a product has them as its `parts`.
+        """
+        owners = self._gaussian("residual_structure").model.owners
+        assert self._residual is not None
+        return fitted_structure(self._residual, self._design.axes, owners, self._values)
+
+    def random_covariance(self, group: str | None = None) -> xr.DataArray:
+        """G, over `term` and `term_2`. The group may be left out where there is only one."""
+        index, found = self._group(group)
+        matrix = self._solution.model.effects[index].at(self._solution.natural).user_matrix
+        return square(matrix, "random_covariance", "term", found.columns)
+
+    def marginal_covariance(self, label: Any) -> xr.DataArray:
+        """V over the fitted rows of the subject with this label."""
+        rows = subject_rows(self._design, label)
+        matrix = self._gaussian("marginal_covariance").marginal_covariance(rows)
+        return square(matrix, "marginal_covariance", *self._design.rows.visit_labels(rows))
+
+    def random_effects(self, group: str | None = None) -> xr.Dataset:
+        """The BLUPs, or for other families the conditional modes, over the group and `term`.
+
+        `std_error` is that of the prediction error, which includes β's; `conditional_sd` takes β as known.
+        """
+        found, posterior = self._posterior(group)
+        errors = posterior.std_error(self._solution.covariance)
+        columns = {"estimate": posterior.mean, "std_error": errors, "conditional_sd": posterior.conditional_sd}
+        return table(columns, {found.factor.name: found.factor.levels, "term": found.columns})
+
+    def coefficients(self, group: str | None = None) -> xr.Dataset:
+        """Each level's own line β + b, as `estimate` and `std_error` over the group and `term`."""
+        found, posterior = self._posterior(group)
+        terms = list(dict.fromkeys([*self._terms, *found.columns]))
+        fixed, random = (np.eye(len(terms))[:, [terms.index(t) for t in own]] for own in (self._terms, found.columns))
+        posterior = posterior.transformed(random)
+        errors = posterior.std_error(self._solution.covariance, fixed @ self._solution.basis.matrix)
+        columns = {"estimate": posterior.mean + fixed @ self.coef.values, "std_error": errors}
+        return table(columns, {found.factor.name: found.factor.levels, "term": terms})
+
+    def matrices(self) -> MatrixModel:
+        """The model with X, Z, G and R at the estimates, over the fitted rows and in the data's units."""
+        return fitted_matrices(self._design, self._gaussian("matrices"), self.solver)
+
+    def _group(self, name: str | None) -> tuple[int, Group]:
+        return find_group(groups_of(self._design.random), name)
+
+    def _posterior(self, name: str | None) -> tuple[Group, Posterior]:
+        index, group = self._group(name)
+        return group, self._solution.posterior(index).transformed(self._solution.model.effects[index].standardiser)

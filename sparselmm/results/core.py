@@ -1,0 +1,136 @@
+"""What a fit holds, and its plain values."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from sparselmm.covariance.residual import Residual
+from sparselmm.design import Design, Factor
+from sparselmm.design.clusters import all_groups, find_clusters
+from sparselmm.errors import InputError
+from sparselmm.inference.gaussian import GaussianSolution
+from sparselmm.inference.generalised import GeneralisedSolution
+from sparselmm.inference.options import Options, Overrides
+from sparselmm.inference.sampling import Sampling
+from sparselmm.results.labels import labelled, square
+
+
+class Attempt(NamedTuple):
+    """One residual covariance that was tried, and how that ended."""
+
+    residual: str
+    outcome: str  # "converged", "not identified" or "not converged"
+    reason: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FitCore:
+    _design: Design
+    _residual: Residual | None
+    _solution: GaussianSolution | GeneralisedSolution
+    _options: Options
+    solver: str
+    """`"cholmod"` or `"superlu"`."""
+    attempts: tuple[Attempt, ...] = field(default=())
+    """The residual covariances that were tried, in order. The last is this fit's."""
+
+    @property
+    def formula(self) -> str:
+        return self._design.formula
+
+    @property
+    def method(self) -> str:
+        """`"reml"` or `"ml"`."""
+        return "reml" if self._solution.restricted else "ml"
+
+    @property
+    def family(self) -> str:
+        return "gaussian" if isinstance(self._solution, GaussianSolution) else self._solution.family.name
+
+    @property
+    def nodes(self) -> int | None:
+        """The quadrature nodes per dimension that were used, 1 being Laplace; None where there is no integral."""
+        return None if isinstance(self._solution, GaussianSolution) or not self._design.random else self._solution.nodes
+
+    @property
+    def loglik(self) -> float:
+        """The maximised log-likelihood, restricted under REML, with all its constants."""
+        return self._solution.loglik
+
+    @property
+    def aic(self) -> float:
+        """−2 loglik + 2k, where k counts the fixed effects and the covariance parameters."""
+        return 2 * self._n_parameters - 2 * self.loglik
+
+    @property
+    def bic(self) -> float:
+        """−2 loglik + k log(n_obs)."""
+        return float(np.log(self.n_obs) * self._n_parameters - 2 * self.loglik)
+
+    @property
+    def n_obs(self) -> int:
+        """The rows used."""
+        return len(self._design.response)
+
+    @property
+    def n_covariance_parameters(self) -> int:
+        """Those of G and R that were estimated: not held fixed, and informed by some pair of rows."""
+        return int(self._solution.informed.sum())
+
+    @property
+    def converged(self) -> bool:
+        """False only for the last iterate that a `ConvergenceError` holds."""
+        return self._solution.maximum.converged
+
+    @property
+    def singular(self) -> bool:
+        """Whether some G has lost rank: a variance is zero, or a correlation is ±1."""
+        return self._solution.singular
+
+    @property
+    def coef(self) -> xr.DataArray:
+        """The fixed effects, over `term`."""
+        return labelled(self._solution.coefficients, "coef", {"term": self._terms})
+
+    @property
+    def coef_covariance(self) -> xr.DataArray:
+        """Over `term` and `term_2`: (XᵀV⁻¹X)⁻¹, or the sandwich or Kenward-Roger form if that is the fit's default."""
+        basis, plain = (
+            self._solution.basis.matrix,
+            self._options.covariance == "model" and self._options.df != "kenward_roger",
+        )
+        working = self._solution.covariance if plain else self._sampling(self._options).covariance
+        return square(basis @ working @ basis.T, "coef_covariance", "term", self._terms)
+
+    @property
+    def _terms(self) -> tuple[str, ...]:
+        return self._design.fixed.columns
+
+    @property
+    def _n_parameters(self) -> int:
+        return len(self._terms) + self.n_covariance_parameters
+
+    @property
+    def _values(self) -> dict[tuple[str, str], Any]:
+        return self._solution.model.parameters.values(self._solution.natural)
+
+    def _gaussian(self, what: str) -> GaussianSolution:
+        if not isinstance(self._solution, GaussianSolution):
+            raise InputError(f"{what} belongs to Gaussian fits, and this one is {self.family}.")
+        return self._solution
+
+    def _chosen(self, overrides: Overrides) -> Options:
+        """The options for one result, with a sandwich's cluster named."""
+        options = self._options.overridden(**overrides)
+        if options.covariance == "model" or options.cluster or not all_groups(self._design):
+            return options
+        return replace(options, cluster=self._clusters(options).name)
+
+    def _clusters(self, options: Options) -> Factor:
+        return find_clusters(self._design, options.cluster, self._solution.observations.components)
+
+    def _sampling(self, options: Options) -> Sampling:
+        clusters = None if options.covariance == "model" else self._clusters(options).codes
+        return self._solution.sampling(options, [group.codes for group in all_groups(self._design)], clusters)
