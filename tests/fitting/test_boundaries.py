@@ -159,6 +159,7 @@ def test_one_visit_without_residual_variance(serial, seed, solver):
     ("terms", "residual", "seed"),
     [
         ("", "spatial_power(t | id) + independent()", 13),
+        ("", "spatial_power(t | id) + independent()", 33),
         ("", "spatial_power(t | id, nugget=True)", 4),
         ("+ compound_symmetry(0 + factor(v % 3) | id)", None, 12),
     ],
