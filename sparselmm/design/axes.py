@@ -1,6 +1,7 @@
 """The coordinates, visits and blocks that a residual structure lies on."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ from sparselmm.arrays import Floats
 from sparselmm.design.columns import is_category, is_dates, is_labels, not_numbers
 from sparselmm.design.expressions import Expression, parse_expression
 from sparselmm.design.formula import Grouping, parse_grouping
-from sparselmm.design.levels import changes_within, find_schedule, reorder
+from sparselmm.design.levels import changes_within, find_schedule, locate, recode, reorder
 from sparselmm.design.parts import Axis, AxisRequest, Factor
 from sparselmm.design.table import Table
 from sparselmm.design.wording import few, listing
@@ -17,8 +18,23 @@ from sparselmm.errors import InputError
 
 _WHOLE = 1e-9  # how far arithmetic may have moved a time from a whole number
 _VISITS_SHOWN = 24
+_NO_PARAMETER = "The residual has parameters for those alone: use them, or fit a structure with none for each visit."
 
-_Reading = tuple[Floats, Factor | None, tuple[str, ...]]  # coordinates, visits, notes
+
+@dataclass(frozen=True)
+class AxisLevels:
+    """What a fit's rows settled about an axis."""
+
+    visits: pd.Index | None
+    schedule: pd.Index | None  # where labels are read: each at its position, unattended ones too
+    by: pd.Index | None
+
+
+class _Reading(NamedTuple):
+    coordinates: Floats
+    visits: Factor | None
+    notes: tuple[str, ...] = ()
+    schedule: pd.Index | None = None
 
 
 @dataclass(frozen=True)
@@ -46,23 +62,66 @@ def parse_axis(request: AxisRequest) -> AxisSpec:
     return AxisSpec(request, coordinates, group, by)
 
 
-def build_axis(spec: AxisSpec, table: Table) -> Axis:
+def build_axis(spec: AxisSpec, table: Table) -> tuple[Axis, AxisLevels]:
+    """The axis of a fit's own rows."""
     request = spec.request
-    if request.reads == "distances":
-        times = _times(spec, table)
-        visits = table.factor(spec.coordinates) if request.needs_levels else None
-        reading: _Reading = times, visits, table.origin_notes(variable.label for variable in spec.coordinates)
-    elif request.reads == "lags":
-        reading = _read_lags(spec, table)
-    elif request.reads == "labels" or request.needs_levels:
+    if request.reads in ("lags", "distances") and not _counts_labels(spec, table):
+        reading = _read_times(spec, table)
+    elif request.reads != "nothing" or request.needs_levels:
         reading = _read_labels(spec, table)
     else:
-        reading = np.empty((len(table), 0)), None, ()
+        reading = _Reading(np.empty((len(table), 0)), None)
+    coordinates, visits, notes, schedule = reading
+    group, by = _blocks(spec, table)
+    levels = AxisLevels(visits.levels if visits else None, schedule, by.levels if by else None)
+    return Axis(coordinates, visits, group, by, notes), levels
+
+
+def encode_axis(spec: AxisSpec, table: Table, fitted: AxisLevels) -> Axis:
+    """The axis of other rows, with the fit's visits, positions and strata."""
+    request = spec.request
+    if fitted.schedule is None and request.reads != "nothing":
+        coordinates, visits, *_ = _read_times(spec, table)
+    elif fitted.schedule is None:
+        coordinates, visits = np.empty((len(table), 0)), None
+    else:
+        visits = table.factor(spec.coordinates)
+        cure = "To place a further visit, declare it before the fit as a level of an ordered category."
+        scheduled = recode(visits, fitted.schedule, _NO_PARAMETER if request.needs_levels else cure)
+        coordinates = scheduled.codes[:, None].astype(np.float64)
+    if visits and fitted.visits is not None:
+        if request.needs_levels:
+            visits = recode(visits, fitted.visits, _NO_PARAMETER)
+        else:  # nothing depends on the level, so any will do for a new visit
+            visits = Factor(visits.name, locate(visits.levels, fitted.visits).clip(0)[visits.codes], fitted.visits)
+    group, by = _blocks(spec, table)
+    return Axis(coordinates, visits, group, recode(by, fitted.by) if by and fitted.by is not None else None, ())
+
+
+def _blocks(spec: AxisSpec, table: Table) -> tuple[Factor | None, Factor | None]:
     group, by = (table.factor(grouping) if grouping else None for grouping in (spec.group, spec.by))
     if by is not None:
-        _require_constant(by, group, request)
-    coordinates, visits, notes = reading
-    return Axis(coordinates, visits, group, by, notes)
+        _require_constant(by, group, spec.request)
+    return group, by
+
+
+def _counts_labels(spec: AxisSpec, table: Table) -> bool:
+    """Whether lags are differences of labels' positions."""
+    if spec.request.reads != "lags":
+        return False
+    (variable,) = spec.coordinates
+    values = table.series(variable)
+    if is_labels(values) and not variable.makes_labels and not is_category(values):
+        _refuse_spaced_numerals(values, table.factor(spec.coordinates))
+    return variable.makes_labels or is_labels(values)
+
+
+def _read_times(spec: AxisSpec, table: Table) -> _Reading:
+    if spec.request.reads == "lags":
+        return _read_lags(spec, table)
+    times = _times(spec, table)
+    visits = table.factor(spec.coordinates) if spec.request.needs_levels else None
+    return _Reading(times, visits, table.origin_notes(variable.label for variable in spec.coordinates))
 
 
 def _times(spec: AxisSpec, table: Table) -> Floats:
@@ -83,10 +142,6 @@ def _times(spec: AxisSpec, table: Table) -> Floats:
 def _read_lags(spec: AxisSpec, table: Table) -> _Reading:
     (variable,) = spec.coordinates
     values = table.series(variable)
-    if variable.makes_labels or is_labels(values):
-        if not variable.makes_labels and not is_category(values):
-            _refuse_spaced_numerals(values, table.factor(spec.coordinates))
-        return _read_labels(spec, table)
     times = _times(spec, table)
     whole = np.round(times)
     if len(rows := np.flatnonzero(np.abs(times - whole) > _WHOLE)):
@@ -100,7 +155,8 @@ def _read_lags(spec: AxisSpec, table: Table) -> _Reading:
         codes, levels = pd.factorize(whole[:, 0], sort=True)
         visits = Factor(variable.label, codes, pd.Index(levels))
     unit = ", in days" if values.dtype.kind in "Mm" else ""
-    return whole, visits, (f"lags are differences of {variable.label}{unit}", *table.origin_notes([variable.label]))
+    note = f"lags are differences of {variable.label}{unit}"
+    return _Reading(whole, visits, (note, *table.origin_notes([variable.label])))
 
 
 def _read_labels(spec: AxisSpec, table: Table) -> _Reading:
@@ -114,13 +170,14 @@ def _read_labels(spec: AxisSpec, table: Table) -> _Reading:
             f"{few(visits.levels)}. Declare it with pandas.Categorical(..., categories=[...], ordered=True), "
             "or number the visits."
         )
-    positions = np.arange(len(visits.levels)) if schedule is None else schedule.get_indexer(visits.levels)
+    schedule = visits.levels if schedule is None else schedule
+    positions = schedule.get_indexer(visits.levels)
     coordinates = positions[visits.codes, None].astype(np.float64)
     if (np.diff(positions) < 0).any():
         visits, positions = reorder(visits, np.argsort(positions)), np.sort(positions)
     steps = (f"{label} = {position}" for label, position in zip(visits.levels, positions, strict=True))
     note = f"lags are differences of {variable.label}'s positions: {listing(steps, len(positions), _VISITS_SHOWN)}"
-    return coordinates, visits, (note,) if ordered else ()
+    return _Reading(coordinates, visits, (note,) if ordered else (), schedule)
 
 
 def _refuse_spaced_numerals(values: pd.Series, visits: Factor) -> None:

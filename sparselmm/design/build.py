@@ -4,41 +4,29 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from formulaic import ModelSpec
 
 from sparselmm.arrays import Floats
-from sparselmm.design.axes import AxisSpec, build_axis, parse_axis
-from sparselmm.design.columns import unwrap
-from sparselmm.design.encoding import encode_terms, single_level_notes
-from sparselmm.design.expressions import Expression, column
+from sparselmm.design.axes import build_axis, parse_axis
+from sparselmm.design.borrowed import borrow
+from sparselmm.design.columns import Origin, unwrap
+from sparselmm.design.encoding import encode_terms, single_level_notes, sum_offsets
+from sparselmm.design.expressions import column
 from sparselmm.design.fixed import FixedDesign, fixed_design, varying_columns
-from sparselmm.design.formula import Grouping, ModelFormula, Terms, parse_dispersion, parse_formula, parse_grouping
+from sparselmm.design.formula import Grouping, Terms, parse_dispersion, parse_formula, parse_grouping
+from sparselmm.design.kinds import kinds_of
 from sparselmm.design.parts import Axis, AxisRequest, Factor, RandomTerm
 from sparselmm.design.random_terms import random_term
-from sparselmm.design.response import Outcome, read_response
+from sparselmm.design.recipe import Recipe
+from sparselmm.design.response import Outcome, absent_rows, read_response, read_weights, require_variation
 from sparselmm.design.roles import choose_subject, choose_visit, label_rows
+from sparselmm.design.row_space import RowSpace
+from sparselmm.design.row_wise import is_row_wise
 from sparselmm.design.rows import Rows
 from sparselmm.design.sources import Original, column_names, read_columns
-from sparselmm.design.table import Table, columns_used, select_rows
+from sparselmm.design.table import Learnt, Table, columns_used, select_rows
 from sparselmm.design.wording import no_such_column
 from sparselmm.errors import InputError
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What it takes to encode other rows as these were."""
-
-    formula: ModelFormula
-    axes: tuple[AxisSpec, ...]
-    dispersion: Terms | None
-    # Formulaic's specs know each variable by its label, and look its values up in their context.
-    fixed_spec: ModelSpec
-    random_specs: tuple[ModelSpec, ...]
-    dispersion_spec: ModelSpec | None
-    transform_state: Mapping[str, Any]  # centres and knots
-    origins: Mapping[str, pd.Timestamp]  # of the variables that count days from a date
 
 
 @dataclass(frozen=True)
@@ -76,8 +64,13 @@ def build_design(
     visit: str | None = None,
     cluster: str | None = None,
     context: Mapping[str, Any] | None = None,
+    transform_states: Mapping[str, Any] | None = None,
+    origins: Mapping[str, Origin] | None = None,
 ) -> Design:
-    """Check and encode all that a model takes from the data. `context` holds the caller's functions and constants."""
+    """Check and encode all that a model takes from the data. `context` holds the caller's functions and constants.
+
+    `transform_states` and `origins`, keyed as in `Learnt`, stand in for those that these rows would give.
+    """
     _require_text(formula, dispersion=dispersion, weights=weights, trials=trials, subject=subject, visit=visit)
     context = {} if context is None else context
     available = column_names(data)
@@ -97,22 +90,47 @@ def build_design(
     names = used if visit is None or visit in used else [*used, visit]
     read, dimensions = read_columns(data, names, columns_used([model.response], available, context))
     read = {name: unwrap(values) for name, values in read.items()}
-    absent = {"zero weight": read[weights].isin([0])} if weights else {}
-    if trials:  # successes out of no trials stay, to be refused
-        absent["no trials"] = read[trials].isin([0]) & read.get(model.response.label, read[trials]).isin([0]).to_numpy()
-    table = Table(*select_rows({name: read[name] for name in used}, dimensions, absent), context)
+    absent = absent_rows(read, model.response, weights, trials)
+    checked, rows = select_rows({name: read[name] for name in used}, dimensions, absent)
+    _require_rows(rows)
+    borrowed = borrow(variables, used, context, rows.n_input)
+    table = Table(checked, rows, borrowed.values, Learnt(dict(transform_states or {}), dict(origins or {})))
 
-    response = read_response(model.response, outcome, column(trials) if trials else None, table)
-    offset = np.sum([table.numbers(term, "offset") for term in model.offsets], axis=0) if model.offsets else None
+    response = read_response(model.response, outcome, trials, table)
+    if outcome != "measurements":
+        require_variation(response, model.response.label)
+    offset = sum_offsets(model.offsets, table)
     matrix, fixed_spec = encode_terms(model.fixed, table)
     target = response.values if offset is None else response.values - offset
     target_name = model.response.label if outcome == "measurements" else None
     fixed = fixed_design(matrix, tuple(fixed_spec.column_names), target, target_name)
-    random = [random_term(spec, table) for spec in model.random]
-    dispersion_columns, dispersion_spec = _dispersion(dispersion_terms, table)
-    notes = response.notes + table.origin_notes(table.origins) + single_level_notes(fixed_spec)
-    built_axes = tuple(build_axis(spec, table) for spec in axis_specs)
+    random = tuple(random_term(spec, table) for spec in model.random)
+    dispersion_columns = _dispersion(dispersion_terms, table)
+    notes = response.notes + table.origin_notes(table.learnt.origins) + single_level_notes(fixed_spec)
+    built = [build_axis(spec, table) for spec in axis_specs]
+    built_axes = tuple(axis for axis, _ in built)
     subjects = table.factor(named_subject) if named_subject else choose_subject(model, axis_specs, visit, table)
+    rows = label_rows(table, read, subjects, visit or choose_visit(subjects, axis_specs, table))
+    groupings = [*(spec.group for spec in (*model.random, *axis_specs)), named_subject]
+    recipe = Recipe(
+        formula_text=formula,
+        dispersion_text=dispersion,
+        axis_requests=tuple(axes),
+        outcome=outcome,
+        weights=weights,
+        trials=trials,
+        subject=rows.subject,
+        visit=rows.visit,
+        kinds=kinds_of(table.columns, variables, groupings),
+        learnt=table.learnt,
+        axis_levels=tuple(levels for _, levels in built),
+        row_space=RowSpace.of(matrix, fixed),
+        random_columns=tuple(term.columns for term in random),
+        dispersion_columns=dispersion_columns[0] if dispersion_columns else (),
+        borrowed=borrowed,
+        fixed_spec=fixed_spec,
+        not_row_wise=tuple(one.label for one in dict.fromkeys(variables) if not is_row_wise(one, table)),
+    )
     return Design(
         formula=formula,
         response_name=model.response.label,
@@ -120,26 +138,27 @@ def build_design(
         trials=response.trials,
         offset=offset,
         fixed=fixed,
-        random=tuple(term for term, _ in random),
+        random=random,
         axes=built_axes,
-        weights=None if weights is None else _weights(column(weights), table),
+        weights=None if weights is None else read_weights(weights, table),
         dispersion=dispersion_columns,
         subject=subjects,
-        rows=label_rows(table, read, subjects, visit or choose_visit(subjects, axis_specs, table)),
+        rows=rows,
         notes=tuple(note for note in notes if not any(note in axis.notes for axis in built_axes)),
         table=pd.DataFrame(table.columns, copy=False),
         original=Original(data),
-        recipe=Recipe(
-            model,
-            axis_specs,
-            dispersion_terms,
-            fixed_spec,
-            tuple(spec for _, spec in random),
-            dispersion_spec,
-            table.transform_state,
-            table.origins,
-        ),
+        recipe=recipe,
     )
+
+
+def _require_rows(rows: Rows) -> None:
+    if not len(rows.used):
+        reasons = ", ".join(f"{count:,} for {cause}" for cause, count in rows.left_out.items())
+        raise InputError(
+            f"No rows remain. Left out: {reasons}. Fill in those columns or take them out of the model."
+            if rows.left_out
+            else "The data have no rows."
+        )
 
 
 def _require_text(formula: Any, **options: Any) -> None:
@@ -161,19 +180,9 @@ def grouping_of(text: str, available: Collection[str]) -> Grouping:
     return (column(text),) if text in available else parse_grouping(text)
 
 
-def _weights(variable: Expression, table: Table) -> Floats:
-    weights = table.numbers(variable, "weight").copy()
-    if len(rows := np.flatnonzero(weights < 0)):
-        raise InputError(
-            f"The weight {variable.label!r} is negative at {table.rows.describe(rows)}. "
-            "Weights are precisions: make them positive, or zero to leave a row out."
-        )
-    return weights
-
-
-def _dispersion(terms: Terms | None, table: Table) -> tuple[tuple[tuple[str, ...], Floats] | None, ModelSpec | None]:
+def _dispersion(terms: Terms | None, table: Table) -> tuple[tuple[str, ...], Floats] | None:
     if terms is None:
-        return None, None
+        return None
     matrix, spec = encode_terms(terms, table)
     kept = varying_columns(matrix)
-    return ((tuple(spec.column_names[j] for j in kept), matrix[:, kept]) if kept else None), spec
+    return (tuple(spec.column_names[j] for j in kept), matrix[:, kept]) if kept else None

@@ -1,6 +1,7 @@
 """Brings a column to one of six types: float64, int64, bool, dates or durations, text, a declared category."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -76,16 +77,23 @@ def standardise(values: pd.Series, name: str) -> pd.Series:
     return values.map(str)
 
 
-def to_days(columns: Sequence[pd.Series]) -> tuple[list[pd.Series], pd.Timestamp]:
-    """Columns of dates as days since the earliest of them all, and that origin."""
-    origin = min(dates.min() for dates in columns)
-    clocks = [dates.dt.tz_localize(None) for dates in columns]
-    start = origin.tz_localize(None)
-    by_clock = [(clock - start) / _DAY for clock in clocks]
-    # Dates at one hour of the local day are whole days apart, even where the clocks changed between them.
-    if all((days % 1 == 0).all() for days in by_clock):
-        return by_clock, origin
-    return [(dates - origin) / _DAY for dates in columns], origin
+@dataclass(frozen=True)
+class Origin:
+    """The date from which days are counted."""
+
+    date: pd.Timestamp
+    by_clock: bool = True  # an hour that the clocks skip or repeat does not count
+
+    @classmethod
+    def earliest(cls, columns: Sequence[pd.Series]) -> "Origin":
+        origin = cls(min(dates.min() for dates in columns))
+        # Dates at one hour of the local day are whole days apart, even where the clocks changed between them.
+        return cls(origin.date, all((origin.days(dates) % 1 == 0).all() for dates in columns))
+
+    def days(self, dates: pd.Series) -> pd.Series:
+        if self.by_clock:
+            return (dates.dt.tz_localize(None) - self.date.tz_localize(None)) / _DAY
+        return (dates - self.date) / _DAY
 
 
 def to_floats(values: pd.Series) -> pd.Series:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -37,6 +38,10 @@ def encode_terms(terms: Terms, table: Table) -> tuple[Floats, ModelSpec]:
     return matrix, spec
 
 
+def sum_offsets(offsets: Sequence[Expression], table: Table) -> Floats | None:
+    return np.sum([table.numbers(term, "offset") for term in offsets], axis=0) if offsets else None
+
+
 def single_level_notes(spec: ModelSpec) -> tuple[str, ...]:
     """Beside an intercept such a factor has no column, so it would vanish from the results unremarked."""
     levels = {label: state.get("categories", ()) for label, (_, state) in spec.encoder_state.items()}
@@ -51,10 +56,11 @@ def _prepare(variable: Expression, table: Table) -> Any:
     coded = isinstance(values, FactorValues)
     if coded and isinstance(values, dict):
         return values
-    if not coded and not is_labels(values):
+    known = variable.label in table.learnt.levels
+    if not (coded or known or is_labels(values)):
         return table.numbers(variable, "predictor")
-    factor = table.factor((variable,))
-    if not coded:
+    factor = table.coded(variable)
+    if not (coded or known):
         # The columns are checked, not the result: twice the text "1.5" is "1.51.5".
         for name in variable.names:
             if name in table.columns and is_labels(table.columns[name]) and not is_category(table.columns[name]):

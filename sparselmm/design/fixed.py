@@ -32,8 +32,8 @@ def fixed_design(matrix: Floats, columns: tuple[str, ...], response: Floats, res
     A response with no name is not one for least squares: it is not checked, and has only a 1 in the triangle.
     """
     n_rows, width = matrix.shape
-    reduced = _reduce(matrix, response)
-    kept, relations = _independent_columns(reduced, np.append(np.full(width, ALIASED), EXACT_FIT))
+    reduced = reduce_columns(matrix, response)
+    kept, relations = independent_columns(reduced, np.append(np.full(width, ALIASED), EXACT_FIT))
     estimable, aliased = np.flatnonzero(kept[:width]), np.flatnonzero(~kept[:width])
     if n_rows <= len(estimable):
         raise InputError(
@@ -63,12 +63,12 @@ def fixed_design(matrix: Floats, columns: tuple[str, ...], response: Floats, res
 
 def varying_columns(matrix: Floats) -> list[int]:
     """The columns that are aliased neither with a constant nor with earlier ones."""
-    reduced = _reduce(np.ones((len(matrix), 1)), matrix)
-    kept, _ = _independent_columns(reduced, np.full(reduced.shape[1], ALIASED))
+    reduced = reduce_columns(np.ones((len(matrix), 1)), matrix)
+    kept, _ = independent_columns(reduced, np.full(reduced.shape[1], ALIASED))
     return np.flatnonzero(kept[1:]).tolist()
 
 
-def _reduce(left: Floats, right: Floats) -> Floats:
+def reduce_columns(left: Floats, right: Floats) -> Floats:
     """The columns [left, right] in an orthonormal basis whose first vector is the constant.
 
     That is the R of [1, left, right] less its first column. Rows after the first hold the centred columns.
@@ -89,7 +89,7 @@ def _reduce(left: Floats, right: Floats) -> Floats:
     return triangle[:, 1:]
 
 
-def _independent_columns(reduced: Floats, tolerances: Floats) -> tuple[np.ndarray, Floats]:
+def independent_columns(reduced: Floats, tolerances: Floats) -> tuple[np.ndarray, Floats]:
     """Whether each column adds to the kept ones before it, and as columns the combinations that give the residuals."""
     size, width = reduced.shape
     norms, centred_norms = np.linalg.norm(reduced, axis=0), np.linalg.norm(reduced[1:], axis=0)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from sparselmm.arrays import Floats
-from sparselmm.design.fixed import ALIASED, _independent_columns, _reduce
+from sparselmm.design.fixed import ALIASED, independent_columns, reduce_columns
 from sparselmm.design.matrices import Matrix, Side, leading, read_matrix, read_vector, require_finite
 from sparselmm.design.rows import Rows
 from sparselmm.design.wording import few, show
@@ -72,7 +72,7 @@ def fixed_matrix(x: Matrix, rows: Side) -> Floats:
     require_finite("X", values, rows)
     sizes = np.abs(values).max(axis=0)
     exact_scales = np.ldexp(1.0, np.frexp(sizes)[1] - 1)  # so that no square overflows
-    kept, _ = _independent_columns(_reduce(values / exact_scales, values[:, :0]), np.full(width, ALIASED))
+    kept, _ = independent_columns(reduce_columns(values / exact_scales, values[:, :0]), np.full(width, ALIASED))
     if not kept.all():
         raise InputError(
             f"X is rank-deficient: the columns {few(x.columns.index[~kept])} are zero or combinations of earlier "

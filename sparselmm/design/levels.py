@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Ints
-from sparselmm.design.columns import is_category, is_labels
+from sparselmm.design.columns import is_category, is_labels, show_date
 from sparselmm.design.parts import Factor
 from sparselmm.design.wording import few
 from sparselmm.errors import InputError
@@ -34,6 +35,23 @@ def to_factor(values: pd.Series, name: str) -> Factor:
 
 def reorder(factor: Factor, order: Ints) -> Factor:
     return Factor(factor.name, np.argsort(order)[factor.codes], factor.levels[order])
+
+
+def locate(labels: pd.Index, levels: pd.Index) -> Ints:
+    """Each label's place among the levels, or -1. Equal values match in any type, as 1, 1.0 and True do."""
+    places = {level: place for place, level in enumerate(levels.tolist())}
+    return np.array([places.get(label, -1) for label in labels.tolist()], dtype=np.intp)
+
+
+def recode(factor: Factor, levels: pd.Index, cure: str = "Use those, or leave these rows out.") -> Factor:
+    """The same rows with codes into a fit's levels."""
+    places = locate(factor.levels, levels)
+    if (places < 0).any():
+        raise InputError(
+            f"{factor.name!r} has {few(factor.levels[places < 0])}, which the fit has not seen. "
+            f"Its levels are {few(levels, 12)}. {cure}"
+        )
+    return Factor(factor.name, places[factor.codes], levels)
 
 
 def find_schedule(values: pd.Series, levels: pd.Index) -> pd.Index | None:
@@ -62,11 +80,21 @@ def cross(factors: Sequence[Factor]) -> Factor:
     for factor in factors[1:]:  # renumbered at each step, so that the product stays below rows squared
         codes, combinations = pd.factorize(codes.astype(np.int64) * len(factor.levels) + factor.codes, sort=True)
     rows = representatives(codes, len(combinations))
-    parts = [factor.levels.astype(str).to_numpy(object)[factor.codes[rows]] for factor in factors]
+    parts = [np.array(list(map(_part, factor.levels.tolist())), object)[factor.codes[rows]] for factor in factors]
     levels = pd.Index([":".join(labels) for labels in zip(*parts, strict=True)])
-    if not levels.is_unique:  # some label holds a colon
-        levels = pd.Index([":".join(map(repr, labels)) for labels in zip(*parts, strict=True)])
     return Factor(":".join(factor.name for factor in factors), codes, levels)
+
+
+def as_text(label: Any) -> str:
+    """One spelling for a label, whatever type holds it and whatever other labels stand beside it."""
+    if isinstance(label, float) and label.is_integer():
+        return str(int(label))
+    return show_date(label) if isinstance(label, pd.Timestamp) else str(label)
+
+
+def _part(label: Any) -> str:
+    text = as_text(label)
+    return repr(text) if ":" in text else text
 
 
 def representatives(codes: Ints, n_levels: int) -> Ints:

@@ -11,7 +11,7 @@ import xarray as xr
 from scipy import sparse
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.design.rows import Rows, _plain
+from sparselmm.design.rows import Rows, plain_labels
 from sparselmm.design.sources import OBS
 from sparselmm.design.wording import few, show
 from sparselmm.errors import InputError
@@ -123,7 +123,7 @@ def read_vector(name: str, given: Any, like: Side, layout: Rows | None = None) -
     if layout is not None and matrix.rows.size == layout.n_input:
         labels = input_labels(layout)
         if not layout.is_grid and matrix.rows.index.nlevels == 1:
-            labels = _plain(labels)  # as a fit's own results have them
+            labels = plain_labels(labels)  # as a fit's own results have them
         values = matrix.as_dense(Side("rows of the data", layout.n_input, labels))[layout.used, 0]
     else:
         values = matrix.as_dense(like)[:, 0]
@@ -134,7 +134,9 @@ def read_vector(name: str, given: Any, like: Side, layout: Rows | None = None) -
 def input_labels(layout: Rows) -> pd.Index:
     """Of all the rows that a fit was given."""
     if layout.is_grid:
-        return pd.MultiIndex.from_product([*map(_plain, layout.dimensions.values())], names=list(layout.dimensions))
+        return pd.MultiIndex.from_product(
+            [*map(plain_labels, layout.dimensions.values())], names=list(layout.dimensions)
+        )
     return layout.dimensions[OBS]
 
 

@@ -10,7 +10,7 @@ from sparselmm.arrays import Floats, Ints
 
 @dataclass(frozen=True)
 class Factor:
-    """Rows sorted into labelled levels. Every level occurs."""
+    """Rows sorted into labelled levels. Every level occurs, unless new rows were given a fit's levels."""
 
     name: str
     codes: Ints

@@ -13,7 +13,7 @@ from sparselmm.design.wording import few
 from sparselmm.errors import InputError
 
 
-def random_term(spec: RandomSpec, table: Table) -> tuple[RandomTerm, ModelSpec]:
+def random_term(spec: RandomSpec, table: Table) -> RandomTerm:
     values, model_spec = encode_terms(spec.terms, table)
     group, columns = table.factor(spec.group), tuple(model_spec.column_names)
     if len(group.levels) == 1 and "Intercept" in columns:
@@ -22,7 +22,7 @@ def random_term(spec: RandomSpec, table: Table) -> tuple[RandomTerm, ModelSpec]:
             "so the variance between its levels cannot be estimated. Drop its random term."
         )
     positions = _positions(spec.terms, model_spec, table)
-    return RandomTerm(group, columns, values, spec.structure, spec.options, positions), model_spec
+    return RandomTerm(group, columns, values, spec.structure, spec.options, positions)
 
 
 def _positions(terms: Terms, model_spec: ModelSpec, table: Table) -> Ints | None:

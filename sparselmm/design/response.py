@@ -1,13 +1,16 @@
-"""The response as numbers, for each kind of outcome."""
+"""The response as numbers, for each kind of outcome, with its trials and weights."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 
 from sparselmm.arrays import Floats
 from sparselmm.design.columns import is_labels
-from sparselmm.design.expressions import Expression
+from sparselmm.design.expressions import Expression, column
+from sparselmm.design.sources import Columns
 from sparselmm.design.table import Table
 from sparselmm.design.wording import few, show
 from sparselmm.errors import InputError
@@ -22,22 +25,49 @@ class Response:
     notes: tuple[str, ...] = ()
 
 
-def read_response(variable: Expression, outcome: Outcome, trials: Expression | None, table: Table) -> Response:
+def absent_rows(
+    read: Columns, response: Expression, weights: str | None, trials: str | None
+) -> Mapping[str, pd.Series]:
+    """The rows that carry no information, by cause."""
+    absent = {"zero weight": read[weights].isin([0])} if weights else {}
+    if trials:  # successes out of no trials stay, to be refused
+        absent["no trials"] = read[trials].isin([0]) & read.get(response.label, read[trials]).isin([0]).to_numpy()
+    return absent
+
+
+def read_response(variable: Expression, outcome: Outcome, trials: str | None, table: Table) -> Response:
     if outcome == "measurements":
         return Response(table.numbers(variable, "response").copy())
     if outcome == "successes" and trials is None:
         response = _binary(variable, table)
     else:
-        totals = None if trials is None else _counts(trials, "number of trials", table)
+        totals = None if trials is None else read_trials(trials, table)
         response = Response(_counts(variable, "response", table), totals)
     if trials and response.trials is not None and len(rows := np.flatnonzero(response.values > response.trials)):
         raise InputError(
-            f"The successes {variable.label!r} exceed the trials {trials.label!r} at {table.rows.describe(rows)}. "
+            f"The successes {variable.label!r} exceed the trials {trials!r} at {table.rows.describe(rows)}. "
             "trials= names the total of successes and failures."
         )
-    if np.ptp(response.values if response.trials is None else response.values / response.trials) == 0:
-        raise InputError(f"The response {variable.label!r} is constant, so it has no variation to fit.")
     return response
+
+
+def require_variation(response: Response, name: str) -> None:
+    if np.ptp(response.values if response.trials is None else response.values / response.trials) == 0:
+        raise InputError(f"The response {name!r} is constant, so it has no variation to fit.")
+
+
+def read_trials(name: str, table: Table) -> Floats:
+    return _counts(column(name), "number of trials", table)
+
+
+def read_weights(name: str, table: Table) -> Floats:
+    weights = table.numbers(column(name), "weight").copy()
+    if len(rows := np.flatnonzero(weights < 0)):
+        raise InputError(
+            f"The weight {name!r} is negative at {table.rows.describe(rows)}. "
+            "Weights are precisions: make them positive, or zero to leave a row out."
+        )
+    return weights
 
 
 def _counts(variable: Expression, role: str, table: Table) -> Floats:
@@ -53,9 +83,9 @@ def _counts(variable: Expression, role: str, table: Table) -> Floats:
 
 
 def _binary(variable: Expression, table: Table) -> Response:
-    column, name = table.series(variable), variable.label
-    if variable.makes_labels or is_labels(column):
-        factor = table.factor((variable,))
+    held, name = table.series(variable), variable.label
+    if variable.makes_labels or is_labels(held) or name in table.learnt.levels:
+        factor = table.coded(variable)
         if len(factor.levels) > 2:
             raise InputError(
                 f"The binary response {name!r} has {len(factor.levels)} labels: {few(factor.levels)}. "
@@ -63,7 +93,7 @@ def _binary(variable: Expression, table: Table) -> Response:
             )
         values, labels = factor.codes.astype(float), (factor.levels[0], factor.levels[-1])
     else:
-        values, labels = table.numbers(variable, "response").copy(), (False, True) if column.dtype == bool else (0, 1)
+        values, labels = table.numbers(variable, "response").copy(), (False, True) if held.dtype == bool else (0, 1)
         if len(rows := np.flatnonzero((values != 0) & (values != 1))):
             raise InputError(
                 f"The binary response {name!r} is neither 0 nor 1 at {table.rows.describe(rows)}. For counts of "

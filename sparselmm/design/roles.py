@@ -58,13 +58,18 @@ def label_rows(table: Table, read: Columns, subject: Factor | None, visit: str |
         if rows.is_grid and name in rows.dimensions:
             return pd.Series(rows.dimensions[name].to_flat_index()[_along(rows, name, np.arange(rows.n_input))])
         assert subject is not None  # only it can be calculated from columns
-        codes = np.full(rows.n_input, -1)
-        codes[rows.used] = subject.codes
-        return pd.Series(pd.Categorical.from_codes(codes, subject.levels))
+        return spread_labels(subject, rows)
 
     name = None if subject is None else subject.name
     visit = None if visit == name else visit
     return replace(rows, subject=name, visit=visit, coordinates={key: labels(key) for key in (name, visit) if key})
+
+
+def spread_labels(factor: Factor, rows: Rows) -> pd.Series:
+    """A factor of the used rows as labels over all the input's."""
+    codes = np.full(rows.n_input, -1)
+    codes[rows.used] = factor.codes
+    return pd.Series(pd.Categorical.from_codes(codes, factor.levels))
 
 
 def _along(rows: Rows, dim: str, cells: Ints) -> Ints:

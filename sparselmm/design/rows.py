@@ -48,13 +48,13 @@ class Rows:
         rows = self.used[indices]
         if self.visit is not None:
             return self.visit, np.asarray(self.coordinates[self.visit].take(rows))
-        return OBS, rows if self.is_grid else np.asarray(_plain(self.dimensions[OBS])[rows])
+        return OBS, rows if self.is_grid else np.asarray(plain_labels(self.dimensions[OBS])[rows])
 
     def label(self, values: Floats, name: str, trailing: Mapping[str, Sequence[Any]] = {}) -> xr.DataArray:
         """Values over the used rows, put back on `obs` or on the grid with NaN at the rows left out."""
         full = np.full((self.n_input, *values.shape[1:]), np.nan)
         full[self.used] = values
-        coords: dict[str, Any] = {dim: (dim, _plain(labels)) for dim, labels in self.dimensions.items()}
+        coords: dict[str, Any] = {dim: (dim, plain_labels(labels)) for dim, labels in self.dimensions.items()}
         coords |= {dim: (dim, np.asarray(labels)) for dim, labels in trailing.items()}
         dims = list(coords)
         if not self.is_grid:
@@ -70,7 +70,7 @@ class Rows:
         return show(self.dimensions[OBS][row]) + (f" ({where})" if where else "")
 
 
-def _plain(labels: pd.Index) -> pd.Index:
+def plain_labels(labels: pd.Index) -> pd.Index:
     """Labels that netCDF can store: positions for a MultiIndex, and a category's values."""
     if isinstance(labels, pd.MultiIndex):
         return pd.RangeIndex(len(labels))

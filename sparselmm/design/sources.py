@@ -100,7 +100,7 @@ def _from_other_series(series: "nw.Series[Any]") -> pd.Series:
 def _read_dataset(data: xr.Dataset, names: Sequence[str], response: Sequence[str]) -> tuple[Columns, Dimensions]:
     sizes = {dim: size for name in response for dim, size in data[name].sizes.items()}
     if not sizes:
-        raise InputError(f"The response {response[0]!r} is a single value. It needs at least one dimension.")
+        raise InputError(f"{response[0]!r} is a single value. It needs at least one dimension.")
     columns = {}
     for name in names:
         variable = data[name]

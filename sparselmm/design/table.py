@@ -1,20 +1,22 @@
 """The checked columns of the used rows, and the values of a model's variables on them."""
 
-import builtins
+import math
 from collections.abc import Collection, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from formulaic.materializers.types import FactorValues
 from formulaic.utils.cast import as_columns
-from formulaic.utils.stateful_transforms import stateful_eval
 
 from sparselmm.arrays import Floats
 from sparselmm.design import columns
+from sparselmm.design.evaluation import find_constant, find_function, run
 from sparselmm.design.expressions import Expression, decode, encode
 from sparselmm.design.formula import Grouping
-from sparselmm.design.levels import cross, to_factor
+from sparselmm.design.levels import cross, recode, to_factor
 from sparselmm.design.parts import Factor
 from sparselmm.design.rows import Rows
 from sparselmm.design.sources import Columns, Dimensions
@@ -31,7 +33,7 @@ def columns_used(variables: Iterable[Expression], available: Collection[str], co
     for variable in variables:
         found = [name for name in variable.names if name in available]
         for name in variable.names:
-            known = name in context or name in TRANSFORMS or hasattr(builtins, name)
+            known = name in context or find_constant(name, {}) is not None
             if name not in available and not (known and found):
                 others = [other for other in variable.names if other not in TRANSFORMS]
                 raise no_such_column(others[0] if known and others else name, available)
@@ -45,33 +47,37 @@ def select_rows(read: Columns, dimensions: Dimensions, absent: Mapping[str, pd.S
     """Leave out the rows that lack a value or are `absent` for a cause. The columns that come back are copies."""
     causes = {cause: rows.to_numpy() for cause, rows in absent.items()}
     causes |= {f"missing {name}": columns.find_missing(values, name) for name, values in read.items()}
-    keep = np.ones(len(next(iter(causes.values()))), dtype=bool)
+    keep = np.ones(math.prod(map(len, dimensions.values())), dtype=bool)
     left_out = {}
     for cause, rows in causes.items():
         if count := np.count_nonzero(rows & keep):
             left_out[cause] = int(count)
             keep &= ~rows
     used = np.flatnonzero(keep)
-    if not len(used):
-        reasons = ", ".join(f"{count:,} for {cause}" for cause, count in left_out.items())
-        raise InputError(
-            f"No rows remain. Left out: {reasons}. Fill in those columns or take them out of the model."
-            if left_out
-            else "The data have no rows."
-        )
     kept = {
         name: pd.Series(values.array[used], copy=False) if left_out else values.copy() for name, values in read.items()
     }
     return {name: columns.standardise(values, name) for name, values in kept.items()}, Rows(dimensions, used, left_out)
 
 
+@dataclass(frozen=True)
+class Learnt:
+    """What the variables take from a fit's rows as a whole. A table learns whatever it does not find here."""
+
+    transform_states: dict[str, Any] = field(default_factory=dict)  # centres and knots, by call, as "center(age)"
+    origins: dict[str, columns.Origin] = field(default_factory=dict)  # of the variables that count days from a date
+    levels: dict[str, pd.Index] = field(default_factory=dict)  # of the factors among the terms, and a binary response
+
+    def copy(self) -> "Learnt":
+        return Learnt(deepcopy(self.transform_states), dict(self.origins), dict(self.levels))
+
+
 class Table:
     """Evaluates each variable once, and keeps what its transforms learnt from these rows."""
 
-    def __init__(self, checked: Columns, rows: Rows, context: Mapping[str, Any]) -> None:
+    def __init__(self, checked: Columns, rows: Rows, context: Mapping[str, Any], learnt: Learnt | None = None) -> None:
         self.columns, self.rows, self.context = checked, rows, context
-        self.transform_state: dict[str, Any] = {}  # centres and knots
-        self.origins: dict[str, pd.Timestamp] = {}  # of the variables that count days from a date
+        self.learnt = Learnt() if learnt is None else learnt.copy()
         self._values: dict[Expression, Any] = {}
         self._factors: dict[frozenset[Expression], Factor] = {}
         for name, values in checked.items():
@@ -103,7 +109,7 @@ class Table:
         if columns.is_labels(values):
             raise columns.not_numbers(values, f"The {role} {variable.label!r}")
         if columns.is_dates(values):
-            (values,), self.origins[variable.label] = columns.to_days([values])
+            (values,) = self._days(variable, [values])
         return (columns.to_floats(values) if values.dtype.kind == "m" else values).to_numpy(np.float64)
 
     def factor(self, grouping: Grouping) -> Factor:
@@ -118,14 +124,25 @@ class Table:
             )
         return self._factors[key]
 
+    def coded(self, variable: Expression) -> Factor:
+        """A factor whose levels the model has parameters for."""
+        factor = self.factor((variable,))
+        levels = self.learnt.levels.setdefault(variable.label, factor.levels)
+        return factor if levels is factor.levels else recode(factor, levels)
+
     def origin_notes(self, labels: Iterable[str]) -> tuple[str, ...]:
-        dated = [label for label in labels if label in self.origins]
-        return tuple(f"{label}: dates count in days since {columns.show_date(self.origins[label])}" for label in dated)
+        dates = {label: self.learnt.origins[label].date for label in labels if label in self.learnt.origins}
+        return tuple(f"{label}: dates count in days since {columns.show_date(date)}" for label, date in dates.items())
+
+    def _days(self, variable: Expression, dated: list[pd.Series]) -> list[pd.Series]:
+        if variable.label not in self.learnt.origins:
+            self.learnt.origins[variable.label] = columns.Origin.earliest(dated)
+        return [self.learnt.origins[variable.label].days(dates) for dates in dated]
 
     def _calculate(self, variable: Expression, code: str) -> Any:
         try:
             with np.errstate(all="ignore"):  # what is not finite is refused below, with its rows
-                result = stateful_eval(code, self._namespace(variable), None, self.transform_state, None)
+                result = run(code, self._namespace(variable), self.learnt.transform_states)
             metadata = getattr(result, "__formulaic_metadata__", None)
             parts = as_columns(result) if np.ndim(result) > 1 or isinstance(result, dict) else None
         except InputError:
@@ -150,27 +167,10 @@ class Table:
             names |= {name: columns.to_floats(values) for name, values in names.items() if values.dtype.kind in kinds}
             dated = [name for name, values in names.items() if columns.is_dates(values)]
             if dated and not variable.uses_calendar:
-                days, self.origins[variable.label] = columns.to_days([names[name] for name in dated])
-                names |= zip(dated, days, strict=True)
-        names |= {name: self._constant(name) for name in variable.names if name not in names}
-        functions = {name: self._function(name, variable) for name in variable.functions}
+                names |= zip(dated, self._days(variable, [names[name] for name in dated]), strict=True)
+        names |= {name: find_constant(name, self.context) for name in variable.names if name not in names}
+        functions = {name: find_function(name, variable, self.context) for name in variable.functions}
         return functions | {encode(name): value for name, value in names.items()}
-
-    def _constant(self, name: str) -> Any:
-        value = self.context[name] if name in self.context else TRANSFORMS.get(name, getattr(builtins, name, None))
-        if getattr(value, "shape", None) == (self.rows.n_input,):
-            raise InputError(f"{name!r} has a value for each row but is not in the data. Make it a column.")
-        return value
-
-    def _function(self, name: str, variable: Expression) -> Any:
-        # A caller's `scale = 2` or `from math import log` was not meant for the formula.
-        for function in (self.context.get(name), TRANSFORMS.get(name), getattr(builtins, name, None)):
-            if callable(function) and getattr(function, "__module__", None) != "math":
-                return function
-        raise InputError(
-            f"{variable.label} calls {name!r}, which is not a known function. Define it before the fit, "
-            f"or use NumPy's functions, as in np.{name if hasattr(np, name) else 'tanh'}(x)."
-        )
 
     def _check(self, result: Any, label: str) -> pd.Series:
         result = result.__wrapped__ if isinstance(result, FactorValues) else result
