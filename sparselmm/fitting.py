@@ -93,16 +93,16 @@ def fit(
     plan = Plan.checked(formula, residual, method, family, link, nodes, cluster=cluster, **columns)
     options = Options.of_fit(plan.family is None, plan.restricted, **tests)
     solver, context = choose_solver(solver), capture_context(1)
-    # A mistake anywhere in the chain is refused now, and not on the day that the fallback is needed.
-    designs = [plan.design(data, candidate, context) for candidate in plan.residuals]
+    designs = plan.designs(data, context)
     with tqdm(desc="Fitting", unit=" evaluations", delay=2, leave=False, disable=not progress) as bar:
         return _first_that_works(plan, designs, options, Settings(solver, start._values if start else None, bar.update))
 
 
 def _first_that_works(plan: Plan, designs: Sequence[Design], options: Options, settings: Settings) -> Fit:
     attempts: list[Attempt] = []
+    result = None
     for design, residual in zip(designs, plan.residuals, strict=True):
-        name, result = str(residual or "none"), None
+        name = str(residual or "none")
         try:
             with np.errstate(all="ignore"):  # a step too far is an ordinary event
                 solution = plan.solve(design, residual, settings)

@@ -72,6 +72,9 @@ class Decay(Length):
         signed_range = _per_unit(value).range
         return np.copysign([max(np.log(abs(signed_range) / self._scale), 0)], signed_range if self._signed else 1)
 
+    def change(self, before: PerUnit, after: PerUnit) -> Floats:
+        return np.array([before and before * np.expm1(1 / abs(before.range) - 1 / abs(after.range))])
+
     def checked(self, name: str, value: Any) -> PerUnit:
         super().checked(name, value)
         return _per_unit(value)

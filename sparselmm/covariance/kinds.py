@@ -85,6 +85,10 @@ class Kind(ABC):
         """The numbers in a value that `labels` name."""
         return np.ravel(np.asarray(value, float))[self.held :]
 
+    def change(self, before: Any, after: Any) -> Floats:
+        """The difference between the `elements` of two values that are close."""
+        return self.elements(after) - self.elements(before)
+
     def snapped(self, free: Floats) -> Floats:
         """The free form, moved onto any boundary that it nearly touches."""
         return free
@@ -281,7 +285,8 @@ class Interval(Elementwise):
     def neighbours(self, natural: Floats) -> tuple[Floats, Floats]:
         width, room = self.upper - self.lower, np.minimum(natural - self.lower, self.upper - natural)
         step = np.clip(1e-4 * room, 1e-10 * width, 3e-6 * width)
-        return np.maximum(natural - step, self.lower), np.minimum(natural + step, self.upper)
+        # Next to a limit the difference is one-sided, since a formula may jump on the limit itself, as 0 ** 0 does.
+        return natural - step * (natural - step > self.lower), natural + step * (natural + step < self.upper)
 
     def snapped(self, free: Floats) -> Floats:
         return np.where(np.abs(np.cos(free)) < NEAR, np.sign(np.sin(free)) * np.pi / 2, free)

@@ -129,7 +129,8 @@ class Parameters:
         below, above = self.neighbours(natural)
         jacobian = np.empty((self.size, self.size))
         for place, moved in enumerate(np.eye(self.size, dtype=bool)):
-            change = self.shown(np.where(moved, above, natural)) - self.shown(np.where(moved, below, natural))
+            before, after = (self.values(np.where(moved, end, natural)) for end in (below, above))
+            change = self._joined(slot.kind.change(before[slot.key], after[slot.key]) for slot in self._used)
             jacobian[:, place] = change / (above[place] - below[place])
         return jacobian
 

@@ -30,6 +30,8 @@ from sparselmm.likelihood.observations import Observations
 from sparselmm.likelihood.part import Source
 from sparselmm.likelihood.search import search
 
+_SMALL_BLOCK = 32  # rows, up to which a dense block costs little more than a band
+
 
 def axis_request(placement: Placement) -> AxisRequest:
     structure = placement.structure
@@ -121,33 +123,31 @@ def _with_savings(
     rows: Observations, model: CovarianceModel, start: CovarianceModel, design: Design, residual: Residual
 ) -> tuple[Observations, CovarianceModel]:
     """Choose the form of W from the structure and the data."""
-    blocks = rows.blocks
-    alike = [
-        index
-        for index, grouping in enumerate(rows.groupings)
-        if blocks is not None and lies_within(blocks, grouping.codes) and lies_within(grouping.codes, blocks)
-    ]
-    if not all(placement.structure.stationary for placement in residual.placements()):
-        silent = np.flatnonzero(variances(start.residual, rows.sites, np.arange(len(rows))) == 0)
-        if len(silent) and not alike:
-            raise InputError(
-                f"{residual} gives no variance to {design.rows.describe(silent)}. "
-                "Add measurement error with `+ independent()`, or leave out the rows at time zero."
-            )
-        model = replace(model, bandwidth=None) if len(silent) else model
-    if model.bandwidth == 0:
-        return rows, replace(model, proportional=_is_proportional(model, start, rows))
-    if model.bandwidth is None and blocks is not None:
+    stationary = all(placement.structure.stationary for placement in residual.placements())
+    silent = np.flatnonzero([] if stationary else variances(start.residual, rows.sites, np.arange(len(rows))) == 0)
+    per_visit = any(needs(one.structure, len(one.coordinates)).levels for one in residual.placements())
+    # Where R may be singular at the maximum and V is not, only a W that holds the random effects too can get there.
+    for index, grouping in enumerate(rows.groupings):
+        codes, blocks = grouping.codes, grouping.codes if rows.blocks is None else rows.blocks
+        if lies_within(blocks, codes) and lies_within(codes, blocks):
+            small = np.bincount(codes).max() <= max(grouping.values.shape[1], _SMALL_BLOCK * per_visit)
+            if model.bandwidth is None or len(silent) or (small and codes.max() + 1 < len(rows)):
+                model = replace(model, bandwidth=None, absorbed=(index, len(rows.sites)))
+                rows = replace(rows, sites=(*rows.sites, Site(np.ascontiguousarray(grouping.z))), blocks=blocks)
+                break
+    if len(silent) and model.absorbed is None:
+        raise InputError(
+            f"{residual} gives no variance to {design.rows.describe(silent)}. "
+            "Add measurement error with `+ independent()`, or leave out the rows at time zero."
+        )
+    if model.bandwidth is None and rows.blocks is not None:
         require_dense_blocks(
-            blocks,
+            rows.blocks,
             str(residual),
             "Name a group with smaller blocks after the bar, or use a structure with a banded inverse, which costs no "
             "more than its rows: spatial_power, ar1, antedependence, brownian or one-dimensional exponential, alone.",
         )
-        if alike:
-            model = replace(model, absorbed=(alike[0], len(rows.sites)))
-            rows = replace(rows, sites=(*rows.sites, Site(np.ascontiguousarray(rows.groupings[alike[0]].z))))
-    return rows, model
+    return rows, replace(model, proportional=model.bandwidth == 0 and _is_proportional(model, start, rows))
 
 
 def _is_proportional(model: CovarianceModel, start: CovarianceModel, rows: Observations) -> bool:

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from sparselmm.covariance.residual import Residual, as_residual
 from sparselmm.design import Design, build_design
 from sparselmm.errors import InputError
-from sparselmm.estimation.gaussian import axis_request, solve_gaussian
+from sparselmm.estimation.gaussian import assemble, axis_request, solve_gaussian
 from sparselmm.estimation.generalised import choose_family, solve_generalised
 from sparselmm.estimation.settings import Settings
+from sparselmm.inference.basis import Basis
 from sparselmm.inference.gaussian import GaussianSolution
 from sparselmm.inference.generalised import GeneralisedSolution
 from sparselmm.likelihood.generalised.families import Family
@@ -42,6 +45,15 @@ class Plan:
             raise InputError("residual=[] leaves nothing to try. List one or more covariances, or leave it out.")
         residuals = [None if chosen else as_residual("independent()" if one is None else one) for one in chain]
         return cls(formula, tuple(residuals), chosen, restricted, nodes, columns)
+
+    def designs(self, data: Any, context: Mapping[str, Any] | None) -> list[Design]:
+        """One for each of the chain. A mistake anywhere in it is refused now, and not on the day that it is needed."""
+        designs = [self.design(data, residual, context) for residual in self.residuals]
+        for design, residual in zip(designs[1:], self.residuals[1:], strict=True):
+            assert residual is not None
+            with np.errstate(all="ignore"):
+                assemble(design, residual, Basis(design.fixed.triangle))
+        return designs
 
     def design(self, data: Any, residual: Residual | None, context: Mapping[str, Any] | None) -> Design:
         axes = [] if residual is None else [axis_request(placement) for placement in residual.placements()]

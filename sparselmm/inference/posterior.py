@@ -29,11 +29,13 @@ class Posterior:
         return cls(regressions[order] @ residual, covariances[order], -regressions[order, :, :-1])
 
     def transformed(self, matrix: Floats) -> "Posterior":
-        return Posterior(self.mean @ matrix.T, matrix @ self.covariance @ matrix.T, matrix @ self.slopes)
+        """Other effects, which are NaN only where they depend on one that is."""
+        mean = np.where(np.isnan(self.mean) @ np.abs(matrix.T) > 0, np.nan, np.nan_to_num(self.mean) @ matrix.T)
+        return Posterior(mean, matrix @ self.covariance @ matrix.T, matrix @ self.slopes)
 
     @property
     def conditional_sd(self) -> Floats:
-        return np.sqrt(np.einsum("lqq->lq", self.covariance).clip(0))
+        return np.sqrt(np.einsum("lqq->lq", self.covariance).clip(0)) + 0 * self.mean
 
     def std_error(self, coefficient_covariance: Floats, fixed: Floats | float = 0.0) -> Floats:
         """Of predicting `fixed` · coefficients + effects, with the coefficients' own uncertainty."""

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
 from sparselmm.likelihood.gaussian import GaussianPasses, GaussianPoint
-from sparselmm.likelihood.maximise import probes
+from sparselmm.likelihood.maximise import attempt, probes
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,18 @@ def observed_sensitivity(point: GaussianPoint, curvature: Floats) -> Sensitivity
     steps, size = probes(curvature), len(point.coefficients)
     changes, slopes = np.empty_like(steps), np.empty((len(steps), size, size))
     for place, step in enumerate(steps.T):
-        (gradient_up, up), (gradient_down, down) = (_at(point, sign * step) for sign in (1, -1))
-        changes[:, place], slopes[place] = (gradient_down - gradient_up) / 2, (up - down) / 2
+        sides = [_at(point, sign * step) for sign in (-1, 1)]
+        # Where V is all but singular, a step may leave it without a factor. The other side then has to do.
+        (down, up), width = (side or point for side in sides), sum(side is not None for side in sides)
+        changes[:, place] = (down.gradient - up.gradient) / width if width else curvature @ step
+        slopes[place] = (up.coefficient_covariance - down.coefficient_covariance) / max(width, 1)
     mixture = inverse_root(steps.T @ changes)
     return Sensitivity(point.jacobian @ steps @ mixture, np.tensordot(mixture.T, slopes, 1))
 
 
-def _at(point: GaussianPoint, step: Floats) -> tuple[Floats, Floats]:
-    moved = point.likelihood(point.free + step)
-    return moved.gradient, moved.coefficient_covariance
+def _at(point: GaussianPoint, step: Floats) -> GaussianPoint | None:
+    moved = attempt(point.likelihood, point.free + step)
+    return moved if moved is not None and np.isfinite(moved.gradient).all() else None
 
 
 def inverse_root(information: Floats) -> Floats:

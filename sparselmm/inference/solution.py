@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -95,6 +95,16 @@ class Solution(ABC, Generic[_Point]):
 
     def posterior(self, grouping: int) -> Posterior:
         return self._once(("posterior", grouping), lambda: self._posterior(grouping))
+
+    def user_posterior(self, grouping: int) -> Posterior:
+        """For Z as the user stated it. An effect that could only be known through an unknown covariance is NaN."""
+        own, effects = self.observations.groupings[grouping], self.model.effects[grouping]
+        found = self.posterior(grouping).transformed(effects.standardiser)
+        unknown = np.isnan(effects.at(self.natural).user_matrix)
+        if not unknown.any():
+            return found
+        seen = np.array([np.bincount(own.codes, column != 0) for column in own.values.T]).T
+        return replace(found, mean=np.where(seen @ unknown + unknown.diagonal() > 0, np.nan, found.mean))
 
     def random_part(self) -> Floats:
         """Zb."""

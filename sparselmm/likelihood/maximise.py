@@ -10,6 +10,7 @@ from scipy.linalg import lapack
 from sparselmm.arrays import Floats
 
 MOST_ITERATIONS = 300
+_NEGLIGIBLE = 1e-6  # a change of log-likelihood that moves no estimate by more than a thousandth of its error
 _LARGEST_RADIUS = 3.0  # a longer step along a logarithm could land on a plateau, and stay
 
 
@@ -57,52 +58,58 @@ def maximise(
     Changes of value below `noise` may be rounding error. With `confirm`, the maximum must hold under the Hessian too.
     `missed` says that the points' curvature is rough, and is a first guess at what it lacks.
     """
-    radius, previous, exact = 1.0, 0.0, False
     correction: Floats = np.zeros((len(point.free),) * 2) if missed is None else missed
     if not len(point.free) or not _is_smooth(point):
         return Maximum(point, not len(point.free), 0, correction)
+    radius, promised, stuck_at = 1.0, 0.0, -np.inf
+    values: list[float] = []  # since the Hessian was last taken
     for iteration in range(1, MOST_ITERATIONS + 1):
         model = _Quadratic(point.gradient, point.curvature + correction)
-        _, promise = unit = model.best_step(1.0)
-        stalled = radius < 1e-7
-        near, slow = promise < 1e-6, iteration % (15 + len(point.free)) == 0
-        if not exact and (stalled or slow or (confirm and near)):
-            correction, exact, confirm = hessian(objective, point) - point.curvature, True, confirm and not near
-            radius, previous = max(radius, 0.1), 0.0
+        promise = model.promise
+        values.append(point.value)
+        stuck = radius < 1e-7 or (len(values) > 6 and values[-1] - values[-7] < _NEGLIGIBLE + noise)
+        if stuck and point.value - stuck_at < 10 * _NEGLIGIBLE + noise:
+            # Rounding hides every step from the value, as far out on a ridge. The gradient is the better judge.
+            promise = min(promise, _Quadratic(point.gradient, point.curvature).promise)
+            return Maximum(point, promise < 100 * _NEGLIGIBLE, iteration, model.curvature)
+        if stuck or len(values) > 15 + len(point.free) or (confirm and promise < _NEGLIGIBLE):
+            correction, confirm = hessian(objective, point) - point.curvature, confirm and promise >= _NEGLIGIBLE
+            radius, promised, values, stuck_at = max(radius, 0.1), 0.0, [], point.value if stuck else stuck_at
             continue
-        if stalled or promise < 1e-3 * tolerance:
-            # Where rounding hides every step from the value, the gradient is the better judge.
-            return Maximum(point, promise < 1e-4, iteration, model.curvature)
-        step, gain = model.best_step(radius) if radius != 1 else unit
-        # Near the top, a step that will leave nothing to gain needs no further gradient.
-        last = (
-            not confirm
-            and radius >= model.length(step) * 1.01
-            and promise * min(promise / (previous or promise), 1) < tolerance
-        )
-        for shrink in (1.0, 0.3, 0.1):
-            trial = attempt(objective, point.free + shrink * step)
-            expected = model.gain(shrink * step)
-            if trial is not None and trial.value - point.value > 0.05 * expected - noise:
-                if (last and shrink == 1 and promise < 1e-4) or promise < tolerance:
-                    return Maximum(trial, True, iteration, model.curvature)
-                if _is_smooth(trial):
-                    break
-        else:
-            if promise < 100 * noise:
+        if promise < 1e-3 * tolerance:
+            return Maximum(point, True, iteration, model.curvature)
+        # At the rate of the last two promises, this step may leave nothing to gain. It then needs no gradient.
+        left = promise * min(promise / (promised or promise), 1)
+        last = not confirm and promise < 100 * _NEGLIGIBLE and left < tolerance and model.reach < 0.99 * min(radius, 1)
+        trial, step, whole = _backtrack(objective, point, model, radius, noise)
+        if trial is not None and ((last and whole) or promise < tolerance):
+            return Maximum(trial, True, iteration, model.curvature)
+        if trial is None or not _is_smooth(trial):
+            if promise < 100 * noise and not confirm:
                 return Maximum(point, True, iteration, model.curvature)
-            radius = 0.03 * model.length(step)
-            correction = correction if exact else np.zeros_like(correction)
+            radius, correction = 0.3 * model.length(step), correction * (len(values) < iteration)
             continue
-        ratio = (trial.value - point.value + noise) / (expected + noise)
-        length = model.length(shrink * step)
-        if shrink < 1 or ratio < 0.25:
-            radius = length if ratio > 0.25 else length / 2
+        ratio = (trial.value - point.value + noise) / (model.gain(step) + noise)
+        if ratio < 0.25 or not whole:
+            radius = model.length(step) * (0.5 if ratio < 0.25 else 1)
         elif ratio > 0.6:
-            radius = min(max(radius, 2 * length), _LARGEST_RADIUS)
-        correction = _secant(correction, point, trial) if gain < 1 or missed is not None else np.zeros_like(correction)
-        point, previous, exact = trial, promise, exact and stalled
+            radius = min(max(radius, 2 * model.length(step)), _LARGEST_RADIUS)
+        near = model.gain(step) < 1 or missed is not None
+        correction = _secant(correction, point, trial) if near else np.zeros_like(correction)
+        point, promised = trial, promise
     return Maximum(point, False, MOST_ITERATIONS, point.curvature)
+
+
+def _backtrack(
+    objective: Callable[[Floats], _Point], point: _Point, model: "_Quadratic", radius: float, noise: float
+) -> tuple[_Point | None, Floats, bool]:
+    """A higher point along the model's best step, if any; the step last tried; and whether that was the whole."""
+    best = model.best_step(radius)
+    for share in (1.0, 0.3, 0.1):
+        trial = attempt(objective, point.free + (step := share * best))
+        if trial is not None and trial.value - point.value > 0.05 * model.gain(step) - noise:
+            return trial, step, share == 1
+    return None, step, False
 
 
 def _is_smooth(point: Point) -> bool:
@@ -122,7 +129,7 @@ def _secant(correction: Floats, point: Point, trial: Point) -> Floats:
 def _scales(curvature: Floats) -> Floats:
     """The metric of steps: plain, but for numbers far stiffer than the rest, such as a minute residual variance."""
     stiffness = np.abs(curvature.diagonal())
-    return np.sqrt(np.maximum(stiffness / (100 * max(stiffness.min(), 1e4)), 1))
+    return np.sqrt(np.maximum(stiffness / (100 * max(stiffness.min(initial=np.inf), 1e4)), 1))
 
 
 class _Quadratic:
@@ -133,6 +140,9 @@ class _Quadratic:
         floor = max(1e-14 * np.abs(values).max(), 1e-13)
         self._values = np.where(np.abs(values) < floor, floor, values)
         self._slopes = (gradient / self._scales) @ self._axes
+        self._unit = self._solve(1.0)
+        self.reach = float(np.sqrt(self._unit @ self._unit))
+        self.promise = float(self._unit @ (self._slopes - self._values * self._unit / 2))  # within a radius of one
 
     def length(self, step: Floats) -> float:
         return float(np.linalg.norm(step * self._scales))
@@ -140,8 +150,13 @@ class _Quadratic:
     def gain(self, step: Floats) -> float:
         return float(step @ (self._gradient - self.curvature @ step / 2))
 
-    def best_step(self, radius: float) -> tuple[Floats, float]:
-        """The step of at most this length that gains most, and its gain (Moré and Sorensen's iteration)."""
+    def best_step(self, radius: float) -> Floats:
+        """The step of at most this length that gains most."""
+        inside = radius == 1 or self.reach < min(radius, 0.99)
+        return self._axes @ (self._unit if inside else self._solve(radius)) / self._scales
+
+    def _solve(self, radius: float) -> Floats:
+        """Moré and Sorensen's iteration, along the curvature's axes."""
         values, slopes = self._values, self._slopes
         if values[0] < 0:  # at a saddle the slope may be exactly zero, and either way leads up
             slopes = np.r_[np.copysign(max(abs(slopes[0]), -1e-8 * radius * values[0]), slopes[0]), slopes[1:]]
@@ -152,7 +167,7 @@ class _Quadratic:
             if length <= 1.001 * radius:
                 break
             shift += (length / radius - 1) * length**2 / (step @ (step / (values + shift)))
-        return self._axes @ step / self._scales, float(step @ (slopes - values * step / 2))
+        return step
 
 
 def probes(curvature: Floats) -> Floats:

@@ -18,6 +18,7 @@ _Point = TypeVar("_Point", bound=Point)
 _Found = TypeVar("_Found", bound=Point, covariant=True)
 
 FEW_ROWS = 5000  # up to here the average information may be far from the Hessian
+_THIN = 12  # rows for each parameter
 _CONTENDS = 10.0  # a sample cannot rank maxima that are closer than this in log-likelihood
 
 
@@ -79,7 +80,7 @@ class _Climber(Generic[_Point]):
         """The highest point above the distinct contenders that are within `margin` of the first."""
         kept: list[_Point] = []
         for point in (found.point for found in contenders):
-            if point.value > contenders[0].point.value - margin and not any(self._same(point, one) for one in kept):
+            if point.value >= contenders[0].point.value - margin and not any(self._same(point, one) for one in kept):
                 kept.append(point)
         return next(iter(self.climb([point.free for point in kept], roughly=False)), None)
 
@@ -124,6 +125,12 @@ def search(
             best = climber.finish(contenders, _CONTENDS)
     if best is None or not best.converged or not _is_sharp(best, parameters):
         best = climber.finish(_ranked([*filter(None, [best]), *climber.explore(starts)]), 0.01)
+    if best is not None and likelihood.rows < _THIN * parameters.size:
+        # With few rows for each parameter, even variances have rival maxima. A climb that finds none is no rival.
+        scattered = starts[0] + 0.7 * np.random.default_rng(0).standard_normal((8, parameters.size))
+        rivals = [found for found in climber.climb(list(scattered), roughly=True) if found.converged]
+        if rivals and rivals[0].point.value > best.point.value + 1e-6:
+            best = next((found for found in [climber.finish(rivals, 0)] if found and found.converged), best)
     return best and climber.settle(best)
 
 

@@ -69,8 +69,8 @@ def test_a_search_that_begins_on_a_sample(rho, solver, monkeypatch):
 
 @pytest.mark.parametrize(("method", "serial"), [(Bordered, False), (Takahashi, True)])
 def test_many_crossed_effects(method, serial, solver, monkeypatch):
-    random, n = np.random.default_rng(2), 720
-    id, v = np.divmod(np.arange(n), 2)
+    random, n = np.random.default_rng(2), 1080
+    id, v = np.divmod(np.arange(n), 3)
     d = pd.DataFrame(
         {"id": id, "t": v + random.random(n), "x": random.normal(size=n), "rater": random.integers(30, size=n)}
     )
