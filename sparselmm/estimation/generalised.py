@@ -1,6 +1,6 @@
 """A model of a binary or counted response: its design becomes the engine's arrays, and those a solution."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -11,6 +11,7 @@ from sparselmm.arrays import Floats
 from sparselmm.covariance import Independent, Real
 from sparselmm.covariance.binding import Binder, Scale
 from sparselmm.covariance.context import Context
+from sparselmm.covariance.kinds import Kind
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters, Slot
 from sparselmm.covariance.points import Site
@@ -22,14 +23,23 @@ from sparselmm.estimation.settings import Settings
 from sparselmm.inference.basis import Basis
 from sparselmm.inference.generalised import GeneralisedSolution
 from sparselmm.likelihood.generalised.families import FAMILIES, Family
+from sparselmm.likelihood.generalised.mode import outcomes
 from sparselmm.likelihood.generalised.nodes import FIRST_NODES, add_nodes
-from sparselmm.likelihood.generalised.objective import GeneralisedLikelihood
+from sparselmm.likelihood.generalised.objective import GeneralisedLikelihood, GeneralisedPoint
+from sparselmm.likelihood.generalised.plain import plain_fit
 from sparselmm.likelihood.generalised.quadrature import MOST_DIMENSIONS, MOST_NODES
-from sparselmm.likelihood.generalised.separation import plain_fit
+from sparselmm.likelihood.generalised.separation import (
+    fewest_columns,
+    is_binary,
+    separated_at_modes,
+    separated_by_levels,
+)
 from sparselmm.likelihood.identifiability import informed_parameters
 from sparselmm.likelihood.observations import Observations
-from sparselmm.likelihood.part import Source
+from sparselmm.likelihood.part import Part, Source
 from sparselmm.likelihood.search import search
+
+_ADRIFT = 0.02  # standard errors, by which the largest rule still moves the estimates
 
 
 def choose_family(name: Any, link: Any) -> Family | None:
@@ -44,10 +54,38 @@ def choose_family(name: Any, link: Any) -> Family | None:
 
 
 def solve_generalised(design: Design, family: Family, nodes: int | None, settings: Settings) -> GeneralisedSolution:
+    first_nodes = _first_nodes(nodes, [len(group.columns) for group in groups_of(design.random)])
+    layout = _lay_out(design, settings.solver)
+    informed = np.r_[_informed(layout, family), np.ones(len(family.parameters), bool)]
+    layout, beta = _start(layout, family, design)
+    _refuse_constant_levels(layout, family, design)
+    whole, sample = _likelihoods(layout, family, beta, first_nodes)
+    maximum, stillness = search(whole, sample, settings.given(whole.parameters), settings.tick), None
+    if maximum is None:
+        raise InputError("The likelihood overflows at the starting values. Check that any offset is a logarithm.")
+    if nodes is None and first_nodes > 1:
+        maximum, stillness = add_nodes(maximum, settings.tick)
+        if stillness is None or stillness.estimates > _ADRIFT:
+            _refuse_separating_effects(maximum.point, design)
+    refuse_faulty_effects(design, maximum.point.model, "at the estimates")
+    return GeneralisedSolution(maximum, layout.rows, layout.basis, informed, stillness)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """The rows and G as the engine sees them."""
+
+    rows: Observations
+    basis: Basis
+    model: CovarianceModel
+    source: Source
+    sample: Source | None = None  # on which to search first
+
+
+def _lay_out(design: Design, solver: str) -> _Layout:
     groups, binder, count = groups_of(design.random), Binder(), len(design.response)
-    first_nodes = _first_nodes(nodes, [len(group.columns) for group in groups])
     # On the scale of the link, a variance or a coefficient of a column with unit mean square is of order one.
-    effects, groupings = bind_groups(binder, groups, [1 / len(groups)] * len(groups) if groups else [], 1.0)
+    effects, groupings = bind_groups(binder, groups, [1 / len(groups) for _ in groups], 1.0)
     basis = Basis(design.fixed.triangle / np.sqrt(count))
     site, trials = Site(np.empty((count, 0))), np.ones(count) if design.trials is None else design.trials
     rows = Observations(
@@ -56,36 +94,35 @@ def solve_generalised(design: Design, family: Family, nodes: int | None, setting
     noise = Binder().leaf(Independent(variance=1.0), 0, Context(site), "", Scale(1.0))
     model = CovarianceModel(Parameters(tuple(binder.slots)), effects, noise, (), bandwidth=0)
     refuse_faulty_effects(design, model.at(model.parameters.natural(model.parameters.starts()[0])[0]), "at its start")
-    source = Source.of(rows, model, settings.solver)
-    informed = np.r_[_informed(source, model, binder, family, rows), [True] * len(family.parameters)].astype(bool)
-    beta = _start(source, family, design, basis)
-    _refuse_constant_levels(family, rows, design)
+    return _Layout(rows, basis, model, Source.of(rows, model, solver))
 
-    own = [(family.name, name, kind, Context(site)) for name, kind in family.parameters.items()]
-    fixed = ("fixed", "coefficients", Real(beta, per="level"), Context(site, design.fixed.columns))
-    slots, size = list(model.parameters.slots), model.parameters.size
-    for owner, name, kind, context in [*own, fixed]:
-        kind = kind.adapted(context, family, 1.0)
-        slots.append(Slot(owner, name, kind, slice(size, size := size + kind.size)))
-    model = replace(model, parameters=Parameters(tuple(slots[:-1])))
 
-    def likelihood(rows: Observations, source: Source) -> GeneralisedLikelihood:
-        rounding = 1e-11 + 1e-13 * len(rows) + 1e-14 * float(rows.y.sum())
-        return GeneralisedLikelihood(source, model, family, Parameters(tuple(slots)), first_nodes, rounding)
+def _likelihoods(
+    layout: _Layout, family: Family, beta: Floats, nodes: int
+) -> tuple[GeneralisedLikelihood, GeneralisedLikelihood | None]:
+    """Of all the rows, and of their sample. Their parameters are G's, then the family's, then β."""
 
-    whole = likelihood(rows, source)
-    some = rows.sample(whole.parameters)
-    sample = None if some is None else likelihood(some, Source.of(some, model, settings.solver))
-    if sample and plain_fit(sample.source, family, np.eye(len(beta))).escape is not None:
-        sample = None
-    maximum = search(whole, sample, settings.given(whole.parameters), settings.tick)
-    if maximum is None:
-        raise InputError("The likelihood overflows at the starting values. Check that any offset is a logarithm.")
-    stillness = None
-    if nodes is None and first_nodes > 1 and maximum.converged:
-        maximum, stillness = add_nodes(maximum, settings.tick)
-    refuse_faulty_effects(design, maximum.point.model, "at the estimates")
-    return GeneralisedSolution(maximum, rows, basis, informed, stillness)
+    def sums(part: Part) -> tuple[float, float]:
+        y, trials = outcomes(part)
+        return float(y @ y), y.sum() + trials.sum()
+
+    source, parameters = layout.source, layout.model.parameters
+    squares, counts = source.sum(sums)
+    for name, kind in family.parameters.items():
+        adapted = kind.adapted(Context(layout.rows.sites[0]), family, squares / source.rows)
+        parameters = _with_slot(parameters, family.name, name, adapted)
+    model, rounding = replace(layout.model, parameters=parameters), 1e-11 + 1e-13 * source.rows + 2e-15 * counts
+    whole = GeneralisedLikelihood(source, model, family, _with_coefficients(parameters, beta), nodes, rounding)
+    return whole, None if layout.sample is None else replace(whole, source=layout.sample)
+
+
+def _with_slot(parameters: Parameters, owner: str, name: str, kind: Kind) -> Parameters:
+    return Parameters((*parameters.slots, Slot(owner, name, kind, slice(parameters.size, parameters.size + kind.size))))
+
+
+def _with_coefficients(parameters: Parameters, start: Floats) -> Parameters:
+    context = Context(Site(np.empty((0, 0))), tuple(map(str, range(len(start)))))
+    return _with_slot(parameters, "fixed", "coefficients", Real(start, per="level").adapted(context, None, 1.0))
 
 
 def _first_nodes(nodes: Any, widths: list[int]) -> int:
@@ -105,32 +142,40 @@ def _first_nodes(nodes: Any, widths: list[int]) -> int:
     return int(nodes)
 
 
-def _informed(
-    source: Source, model: CovarianceModel, binder: Binder, family: Family, rows: Observations
-) -> NDArray[np.bool_]:
+def _informed(layout: _Layout, family: Family) -> NDArray[np.bool_]:
     """G is identified where ZGZᵀ is. A row with two outcomes shows no variance, so it must be beside a free one."""
-    assert rows.trials is not None
-    size = model.parameters.size
-    if np.logical_or(*family.at_limits(rows.y, rows.trials)).all() and rows.trials.max() == 1:
-        noise = binder.leaf(Independent(), 0, Context(rows.sites[0]), "the binary response's own", Scale(1.0))
+    model = layout.model
+    if is_binary(layout.source, family):
+        binder = Binder()
+        binder.slots.extend(model.parameters.slots)
+        noise = binder.leaf(Independent(), 0, Context(layout.rows.sites[0]), "the binary response's own", Scale(1.0))
         model = replace(model, parameters=Parameters(tuple(binder.slots)), residual=noise)
-    return informed_parameters(source, model, restricted=False)[:size]
+    return informed_parameters(layout.source, model, restricted=False)[: layout.model.parameters.size]
 
 
-def _start(source: Source, family: Family, design: Design, basis: Basis) -> Floats:
-    """β without the random effects; or the refusal of separation, naming as few columns as show it."""
-    columns = design.fixed.columns
-    found = plain_fit(source, family, np.eye(len(columns)))
-    if found.escape is None:
-        return found.beta
-    triangle = basis.triangle[:-1, :-1]
-    shares = np.abs(basis.matrix @ found.escape) * np.linalg.norm(triangle, axis=0)
-    needed = [int(index) for index in np.argsort(shares) if shares[index] > 1e-6 * shares.max()]
-    for index in list(needed):
-        fewer = [other for other in needed if other != index]
-        if fewer and plain_fit(source, family, np.linalg.qr(triangle[:, fewer])[0]).escape is not None:
-            needed = fewer
-    names = [columns[index] for index in sorted(needed)]
+def _start(layout: _Layout, family: Family, design: Design) -> tuple[_Layout, Floats]:
+    """β without the random effects, and the layout in which to go on from it."""
+    rows, model, solver, identity = layout.rows, layout.model, layout.source.solver, np.eye(len(design.fixed.columns))
+    if (some := rows.sample(_with_coefficients(model.parameters, np.zeros(len(identity))))) is not None:
+        sample = Source.of(some, model, solver)
+        # More rows cannot bring separation to those that pin β down.
+        if (found := plain_fit(sample, family, identity)).sharp:
+            return replace(layout, sample=sample), found.beta
+    found, triangle = plain_fit(layout.source, family, identity), layout.basis.triangle.copy()
+    if found.escape is not None:
+        _refuse_separation(design, fewest_columns(layout.source, family, triangle[:-1, :-1], found.escape))
+    if found.sharp or not np.isfinite(found.root).all():
+        return layout, found.beta
+    # Outlying rows that are fitted perfectly have set X's scale. It should be that of the rows that inform β.
+    axes, errors, _ = np.linalg.svd(found.root)
+    squeeze = np.linalg.qr((axes / np.maximum(errors, 1)).T)[1]
+    triangle[:-1] = squeeze @ triangle[:-1]
+    rows = replace(rows, transform=(basis := Basis(triangle)).transform)
+    return _Layout(rows, basis, model, Source.of(rows, model, solver)), squeeze @ found.beta
+
+
+def _refuse_separation(design: Design, columns: list[int]) -> None:
+    names = [design.fixed.columns[index] for index in columns]
     named = " and ".join(repr(name) for name in names if name != "Intercept" or len(names) == 1)
     raise InputError(
         f"The response {design.response_name!r} shows complete or quasi-complete separation by {named}: some rows are "
@@ -139,13 +184,21 @@ def _start(source: Source, family: Family, design: Design, basis: Basis) -> Floa
     )
 
 
-def _refuse_constant_levels(family: Family, rows: Observations, design: Design) -> None:
-    assert rows.trials is not None
-    limits = family.at_limits(rows.y, rows.trials)
-    for group in groups_of(design.random):
-        sizes, low, high = (np.bincount(group.factor.codes, weights) for weights in (None, *limits))
-        if np.all((low == sizes) | (high == sizes)):
+def _refuse_constant_levels(layout: _Layout, family: Family, design: Design) -> None:
+    for index, (group, effects) in enumerate(zip(groups_of(design.random), layout.model.effects, strict=True)):
+        if effects.span.stop > effects.span.start and separated_by_levels(layout.source, family, index):
             raise InputError(
                 f"The response {design.response_name!r} shows complete separation by {group.factor.name}: it never "
                 "changes within a level, so that variance would be infinite. Fit one row for each level instead."
             )
+
+
+def _refuse_separating_effects(point: GeneralisedPoint, design: Design) -> None:
+    """No rule is fine enough for an integrand that is becoming a step, and each has a false maximum on the way."""
+    if separated_at_modes(point):
+        raise InputError(
+            f"The response {design.response_name!r} shows separation within {groups_of(design.random)[0].factor.name}: "
+            "with each level's own effects every row is predicted perfectly, and the estimates do not settle as nodes "
+            "are added. Use fewer random effects. If the response can only switch once, as after an event, keep the "
+            "rows up to the switch and fit its hazard."
+        )

@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
 from sparselmm.arrays import Floats
-from sparselmm.covariance.kinds import Kind, Positive
-from sparselmm.likelihood.generalised.links import BinaryLink, Cloglog, Link, Log, Logit, Probit, Slopes
+from sparselmm.covariance.context import Context
+from sparselmm.covariance.kinds import Kind, Variance
+from sparselmm.likelihood.generalised.links import LARGEST, BinaryLink, Cloglog, Link, Log, Logit, Probit, Slopes
+from sparselmm.likelihood.generalised.special import log_remainder, stirling_remainder
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,11 @@ class Family(ABC):
     name: ClassVar[str]
     outcome: ClassVar[Literal["successes", "counts"]]
     links: ClassVar[tuple[Link, ...]]  # the default first
-    parameters: ClassVar[Mapping[str, Kind]] = {}  # of its own, as attributes
+    parameters: ClassVar[Mapping[str, Kind]] = {}  # its own, as attributes; derivatives are along their natural form
 
-    def at(self, values: Floats) -> Self:
-        return replace(self, **dict(zip(self.parameters, values, strict=True)))
+    def at(self, natural: Floats) -> Self:
+        pairs = zip(self.parameters.items(), natural, strict=True)
+        return replace(self, **{name: kind.shown(value) for (name, kind), value in pairs})
 
     @abstractmethod
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
@@ -82,18 +85,23 @@ class Binomial(Family):
 
 @dataclass(frozen=True)
 class Poisson(Family):
+    """The density is taken relative to that at μ = y, so that large counts cause no cancellation."""
+
     name, outcome, links = "poisson", "counts", (Log(),)
 
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        mean = self.link.mean(eta)
-        return y * eta - mean, y - mean
+        near = np.maximum(y, 1)
+        distance = eta - np.log(near)
+        excess = near * np.expm1(np.minimum(distance, LARGEST)) + (near - y)  # μ − y
+        return y * distance - excess, -excess
 
     def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
         mean = self.link.mean(eta)
         return y - mean, -mean, -mean
 
     def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
-        return -float(special.gammaln(y + 1).sum()), np.zeros(0)
+        y = y[y > 0]
+        return -float((np.log(2 * np.pi * y) / 2 + stirling_remainder(1 / y)[0]).sum()), np.zeros(0)
 
     def variance(self, n: Floats, mean: Floats) -> Floats:
         return mean
@@ -102,52 +110,70 @@ class Poisson(Family):
         return random.poisson(mean).astype(float)
 
 
-class _Shape(Positive):
-    def scan(self) -> list[Floats]:
-        return []  # it has one maximum, perhaps at infinity
+class _Shape(Variance):
+    """Its natural form is 1 / shape, the variance of a gamma frailty. So Poisson's limit is a boundary like any."""
+
+    def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
+        assert variance is not None
+        # `variance` is the counts' mean square. A frailty begins to show where its variance is one over the count.
+        super()._adapt(context, structure, 1 / (2 + np.sqrt(variance)))
+
+    def starts(self) -> list[Floats]:
+        # A frailty competes with the random effects of short series, and either may win a maximum of its own.
+        return [self.free(2.0), *self._all_at(0.3)]
+
+    def shown(self, value: Any) -> Any:
+        return 1 / value if value else np.inf
+
+    def free(self, value: Any) -> Floats:
+        return super().free(1 / value)
 
 
 @dataclass(frozen=True)
 class NegativeBinomial(Family):
-    """The variance is μ + μ² / shape. The density is written so that it tends to Poisson's without cancellation."""
+    """The variance is μ + μ² / shape. As for Poisson's, the density is taken relative to that at μ = y."""
 
     shape: float = 2.0
     name, outcome, links = "negative_binomial", "counts", (Log(),)
-    parameters: ClassVar[Mapping[str, Kind]] = {"shape": _Shape(2.0)}
+    parameters: ClassVar[Mapping[str, Kind]] = {"shape": _Shape()}
 
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        mean = self.link.mean(eta)
-        excess = mean / self.shape
-        return y * eta - (y + self.shape) * np.log1p(excess), (y - mean) / (1 + excess)
+        # It is symmetric in y and the shape, with η reversed. Led by the smaller of them, its terms stay small.
+        shape = min(self.shape, 1e100)
+        sign, smaller, zero = np.where(y <= shape, 1, -1), np.minimum(y, shape), y == 0
+        distance = sign * (eta - np.log(y + zero))
+        excess = (smaller + zero) * np.expm1(np.minimum(distance, LARGEST)) + zero
+        share = excess / (y + shape)
+        slope = (excess - smaller * share) / (1 + share)
+        return smaller * distance - (y + shape) * np.log1p(share), -sign * slope
 
     def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
         mean = self.link.mean(eta)
-        kept = self.shape / (self.shape + mean)
+        kept = 1 / (1 + mean / self.shape)
         second = -(1 + y / self.shape) * mean * kept**2
         return (y - mean) * kept, second, second * (2 * kept - 1)
 
     def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
-        # log Γ(y + shape) − log Γ(shape) − y log shape is Σ log(1 + j / shape) over j < y: exact while that is short.
-        shape, most = self.shape, int(min(y.max(), 10_000))
-        steps, above = np.arange(most), len(y) - np.cumsum(np.bincount(np.minimum(y, most).astype(int)))[:most]
-        value, slope = above @ np.log1p(steps / shape), -above @ (steps / (shape + steps)) / shape
-        rest = y[y > most] - most
-        value += (special.gammaln(rest) - special.betaln(rest, most + shape) - rest * np.log(shape)).sum()
-        slope += (special.digamma(rest + most + shape) - special.digamma(most + shape) - rest / shape).sum()
-        return float(value - special.gammaln(y + 1).sum()), np.array([slope])
+        y, repeats = np.unique(y[y > 0], return_counts=True)
+        kept = 1 / (1 + y / self.shape)
+        (of_sum, sum_slope), (of_shape, shape_slope), (of_y, _) = (
+            stirling_remainder(z) for z in (kept / self.shape, np.array([1 / self.shape]), 1 / y)
+        )
+        value = np.log(kept / (2 * np.pi * y)) / 2 + of_sum - of_shape - of_y
+        return float(repeats @ value), np.array([repeats @ (sum_slope * kept**2 - shape_slope - y * kept / 2)])
 
     def parameter_slopes(self, y: Floats, n: Floats, eta: Floats) -> list[Slopes]:
-        mean, shape = self.link.mean(eta), self.shape
-        lost = mean / (shape + mean)
-        value = lost * (1 + y / shape) - np.log1p(mean / shape)
-        second = lost * (y * shape - y * mean - 2 * shape * mean) / (shape + mean) ** 2
-        return [(value, lost * (y - mean) / (shape + mean), second)]
+        mean = self.link.mean(eta)
+        kept = 1 / (1 + mean / self.shape)
+        first, ratio, damped = (y - mean) * kept, (1 + y / self.shape) * kept, mean * kept
+        return [(first**2 * log_remainder(ratio), -first * damped, damped * (2 * damped * ratio - y * kept))]
 
     def variance(self, n: Floats, mean: Floats) -> Floats:
         return mean + mean**2 / self.shape
 
     def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
-        return random.poisson(random.gamma(self.shape, mean / self.shape)).astype(float)
+        rate = random.gamma(self.shape, mean / self.shape) if np.isfinite(self.shape) else mean
+        return random.poisson(rate).astype(float)
 
 
 FAMILIES: Mapping[str, type[Family]] = {family.name: family for family in (Binomial, Poisson, NegativeBinomial)}

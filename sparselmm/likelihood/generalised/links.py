@@ -8,7 +8,7 @@ from scipy import special
 from sparselmm.arrays import Floats
 
 Slopes = tuple[Floats, Floats, Floats]  # the first three derivatives along η
-_LARGEST = 300.0  # of an exponent, so that even a square stays finite
+LARGEST = 300.0  # of an exponent, so that even a square stays finite
 
 
 class Link(ABC):
@@ -26,7 +26,7 @@ class Log(Link):
     name, ratio = "log", "rate ratio"
 
     def mean(self, eta: Floats) -> Floats:
-        return np.exp(np.minimum(eta, _LARGEST))
+        return np.exp(np.minimum(eta, LARGEST))
 
     mean_slope = mean
 
@@ -52,15 +52,23 @@ class Logit(BinaryLink):
         return special.expit(eta) * special.expit(-eta)
 
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        bounded = np.maximum(eta, -_LARGEST)
-        inverse = np.exp(-bounded) + 1  # 1 / F
-        return (y - n) * eta + n * (eta - bounded - np.log(inverse)), y - n / inverse
+        # This is the inner loop of most fits, so it works in place, and guards against overflow only where it must.
+        tame = eta.max() < LARGEST
+        inverse = np.exp(eta if tame else np.minimum(eta, LARGEST))
+        inverse += 1  # 1 / (1 − F)
+        first = n / inverse
+        first += y - n
+        value = np.log(inverse, out=inverse) if tame else np.logaddexp(0, eta)
+        value *= -n
+        value += y * eta
+        return value, first
 
     def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
-        odds = np.exp(np.clip(eta, -_LARGEST, _LARGEST))
-        failure = 1 / (1 + odds)
-        success = odds * failure
-        second = -n * success * failure
+        success = np.exp(np.minimum(eta, LARGEST))
+        failure = 1 / (1 + success)
+        success *= failure
+        second = -n * success
+        second *= failure
         return y * failure - (n - y) * success, second, second * (failure - success)
 
 
@@ -101,11 +109,11 @@ class Cloglog(BinaryLink):
 
     @staticmethod
     def _rate(eta: Floats) -> Floats:
-        return np.exp(np.clip(eta, -_LARGEST, _LARGEST))
+        return np.exp(np.clip(eta, -LARGEST, LARGEST))
 
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
         rate = self._rate(eta)
-        success = np.log(-np.expm1(-rate)) + np.minimum(eta + _LARGEST, 0)
+        success = np.log(-np.expm1(-rate)) + np.minimum(eta + LARGEST, 0)
         return y * success - (n - y) * rate, y / special.exprel(rate) - (n - y) * rate
 
     def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:

@@ -18,13 +18,24 @@ from sparselmm.likelihood.part import Part
 _MOST_STEPS = 200
 
 
+def outcomes(part: Part) -> tuple[Floats, Floats]:
+    """The counts, and their trials."""
+    rows = part.observations
+    assert rows.trials is not None
+    return rows.y, rows.trials
+
+
+def fixed_part(part: Part, beta: Floats) -> Floats:
+    """Xβ, with any offset."""
+    eta, offset = part.data[:, :-1] @ beta, part.observations.offset
+    return eta if offset is None else eta + offset
+
+
 class Mode:
     def __init__(self, part: Part, family: Family, covariances: Sequence[RandomCovariance], beta: Floats) -> None:
         self.part, self.family, self.covariances, self.incidence = part, family, covariances, part.incidence
-        rows = part.observations
-        assert rows.trials is not None
-        self.x, self.y, self.trials = part.data[:, :-1], rows.y, rows.trials
-        self.eta = fixed = self.x @ beta if rows.offset is None else self.x @ beta + rows.offset
+        self.x, (self.y, self.trials) = part.data[:, :-1], outcomes(part)
+        self.eta = fixed = fixed_part(part, beta)
         if self.incidence is None:
             self.slopes = family.slopes(self.y, self.trials, fixed)
         else:
@@ -38,14 +49,16 @@ class Mode:
         part.warm_start = None
         for number in range(_MOST_STEPS):
             self.eta = fixed + random
-            self.slopes = first, second, _ = self.family.slopes(self.y, self.trials, self.eta)
+            first, second, third = self.family.slopes(self.y, self.trials, self.eta)
             self.cross = self.incidence.cross(-second)
             self.factor = EffectsFactor(self.incidence.effects, self.cross, self.covariances)
             self.spherical = self.regress((first - second * random)[:, None])
             step = self.spread(self.spherical)[:, 0] - random
             size = np.abs(step).max()
             if size < 1e-10 or before / 2 < size < 1e-7:  # the second: rounding allows no better
-                part.warm_start = random + step
+                # Under weights as large as counts can be, even this last step shows in the first slope.
+                part.warm_start, self.slopes = random + step, (first + second * step, second, third)
+                self.eta += step
                 return
             if size > 0.1:
                 # While |log p‴| ≤ c |log p″|, this much of a step is sure to climb. No value need be computed.
@@ -78,11 +91,13 @@ class Mode:
             return value, first @ self.x, np.zeros(0), np.array([slopes[0].sum() for slopes in own])
         # log|C| moves with the weights, and so with the mode; one more solve carries that back to the parameters.
         leverage = self.incidence.spread(self.factor.conditional()) / 2
-        adjoint = self.regress((third * leverage)[:, None])
+        # At the mode Uᵀ·first is û. Whatever rounding has left between them is taken out by the same solve.
+        pull = first + third * leverage
+        adjoint = self.factor.solve(self.factor.loads(self.incidence.z_transposed @ pull[:, None]) - self.spherical)
         moved = self.spread(adjoint)[:, 0]
         return (
             value - (np.vdot(self.spherical, self.spherical) + self.factor.logdet) / 2,
-            (first + third * leverage + second * moved) @ self.x,
+            (pull + second * moved) @ self.x,
             self.factor.gradient(self.spherical, size, self.spherical + 2 * adjoint)[0],
             np.array([direct.sum() + moved @ of_first + leverage @ of_second for direct, of_first, of_second in own]),
         )

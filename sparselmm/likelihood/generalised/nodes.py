@@ -11,11 +11,16 @@ from sparselmm.likelihood.maximise import Maximum
 from sparselmm.likelihood.search import refine
 
 FIRST_NODES = 7
+# For one, two and three effects. Each rule has at least twice the points of the one before, but for the last.
+_SIZES = [
+    (FIRST_NODES, *between, most)
+    for between, most in zip([(15, 31, 63, 127, 255), (11, 17, 27, 43, 69), (9, 13, 19, 27)], MOST_NODES, strict=True)
+]
 
 
 @dataclass(frozen=True)
 class Stillness:
-    """How far the next larger rule would move things."""
+    """How far the next larger rule would move things; or where there is none, how far the last one did."""
 
     estimates: float  # in standard errors
     loglik: float
@@ -24,27 +29,25 @@ class Stillness:
 
 def add_nodes(
     found: Maximum[GeneralisedPoint], tick: Callable[[], object]
-) -> tuple[Maximum[GeneralisedPoint], Stillness]:
+) -> tuple[Maximum[GeneralisedPoint], Stillness | None]:
     """Take larger rules until one more changes nothing that matters, or there is none."""
     likelihood = found.point.likelihood
-    dimensions = len(likelihood.model.effects[0].standardiser)
-    most, growth = MOST_NODES[dimensions - 1], (2.0, 1.6, 1.4)[dimensions - 1]
-    while True:
-        point = found.point
+    sizes = _SIZES[len(likelihood.model.effects[0].standardiser) - 1]
+
+    def with_rule(place: int) -> GeneralisedPoint:
+        tick()
+        return likelihood.with_nodes(sizes[place])(found.point.free)
+
+    place = 0
+    while place < len(sizes) - 1 and found.converged:
+        point, change = found.point, None
         # Values alone find a rule that looks large enough, so that few rules need a search of their own.
-        while True:
-            tick()
-            larger = likelihood.with_nodes(min(int(growth * point.likelihood.nodes) | 1, most))(point.free)
-            change = _change(point, larger, found)
-            if change.enough or larger.likelihood.nodes == most:
-                break
-            point = larger
-        chosen = point if change.enough else larger
-        if chosen is found.point:
+        while place < len(sizes) - 1 and not (change := _change(point, larger := with_rule(place + 1), found)).enough:
+            point, place = larger, place + 1
+        if point is found.point:
             return found, change
-        found = refine(chosen.likelihood, replace(found, point=chosen), tick)
-        if not (found.converged and change.enough):
-            return found, change
+        found = refine(point.likelihood, replace(found, point=point), tick)
+    return found, _change(with_rule(place - 1), found.point, found) if found.converged else None
 
 
 def _change(point: GeneralisedPoint, larger: GeneralisedPoint, found: Maximum[GeneralisedPoint]) -> Stillness:

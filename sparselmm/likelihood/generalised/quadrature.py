@@ -4,18 +4,19 @@ With b = Λu, a subject's nodes are u = û + Sx, where û is the mode and SSᵀ 
 The gradient is that of the sum as it is computed, so it follows û and S as they move.
 """
 
+from collections.abc import Iterator
 from functools import cache
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 from scipy import special
 
-from sparselmm.arrays import Floats
+from sparselmm.arrays import Floats, Ints
 from sparselmm.likelihood.generalised.mode import Mode
 
 MOST_DIMENSIONS = 3
 MOST_NODES = (351, 101, 35)  # per dimension. Beyond the first, the outer weights underflow.
-_CELLS = 2**16  # rows × nodes at a time, to stay in the cache
+_CELLS = 2**15  # rows × nodes at a time, to stay in the cache
 _JITTER = 1e-11  # on G's diagonal, so that its Cholesky factor has a derivative on the boundary too
 
 
@@ -84,26 +85,37 @@ def _integrate(
     starts, family = mode.part.component_starts, mode.family
     basis = np.vstack([np.ones(grid.shape[1]), grid])
     squares = (basis[:, None] * basis).reshape(-1, grid.shape[1])
-    lines, places = np.column_stack([mode.eta, reach]), np.concatenate([centres[:, :, None], scales], axis=2)
+    lines, places = np.vstack([mode.eta, reach.T]), np.concatenate([centres[:, :, None], scales], axis=2)
     priors = (places.mT @ places).reshape(len(places), -1) / -2  # −½|u|² is this times `squares`
-    values, moments, pulls = np.empty(len(centres)), np.empty((len(centres), len(squares))), np.empty(lines.shape)
-    direct = np.zeros(len(family.parameters))
-    cuts = np.unique(np.searchsorted(starts, np.arange(0, starts[-1], max(_CELLS // grid.shape[1], 1))))
-    for first, last in zip(cuts, [*cuts[1:], len(centres)], strict=True):
-        if first == last:
-            continue
-        subjects, rows = slice(first, last), slice(starts[first], starts[last])
-        y, trials, eta = mode.y[rows], mode.trials[rows], basis.T @ lines[rows].T  # (points, rows)
+    # The integrand is largest at the mode, so relative to that nothing overflows.
+    peaks = np.add.reduceat(family.log_density(mode.y, mode.trials, mode.eta)[0], starts[:-1])
+    tops, priors[:, 0] = peaks + priors[:, 0], -peaks
+    counts, moments, pulls = np.diff(starts), np.zeros((len(squares), len(centres))), np.zeros(lines.shape)
+    scores = np.zeros((len(family.parameters), len(centres)))
+    for subjects, rows, points in _tiles(starts, grid.shape[1]):
+        y, trials, eta = mode.y[rows], mode.trials[rows], basis[:, points].T @ lines[:, rows]  # (points, rows)
         densities, slopes = family.log_density(y, trials, eta)
-        logs = np.add.reduceat(densities, starts[subjects] - starts[first], axis=1)
-        logs += squares.T @ priors[subjects].T + log_weights[:, None]
-        weights = np.exp(np.maximum(logs - (top := logs.max(axis=0)), -600))
-        weights /= (total := weights.sum(axis=0))
-        values[subjects], moments[subjects] = top + np.log(total), (squares @ weights).T
-        weights = np.repeat(weights, np.diff(starts[first : last + 1]), axis=1)
-        pulls[rows] = (basis @ (weights * slopes)).T
-        direct += [np.vdot(weights, own[0]) for own in family.parameter_slopes(y, trials, eta)]
-    return values, moments.reshape(-1, len(basis), len(basis)), pulls, direct
+        firsts = starts[subjects] - rows.start
+        logs = np.add.reduceat(densities, firsts, axis=1)
+        logs += squares[:, points].T @ priors[subjects].T + log_weights[points, None]
+        weights = np.exp(np.maximum(logs, -600))
+        moments[:, subjects] += squares[:, points] @ weights
+        slopes *= np.repeat(weights, counts[subjects], axis=1)
+        pulls[:, rows] += basis[:, points] @ slopes
+        for total, own in zip(scores, family.parameter_slopes(y, trials, eta), strict=True):
+            total[subjects] += (weights * np.add.reduceat(own[0], firsts, axis=1)).sum(axis=0)
+    totals = moments[0]
+    means = (moments / totals).T.reshape(-1, len(basis), len(basis))
+    return tops + np.log(totals), means, (pulls / np.repeat(totals, counts)).T, scores @ (1 / totals)
+
+
+def _tiles(starts: Ints, points: int) -> Iterator[tuple[slice, slice, slice]]:
+    """Whole subjects, their rows, and as many of the grid's points as keep the product small."""
+    marks = np.arange(0, starts[-1], max(_CELLS // points, 64))
+    for first, last in pairwise(np.unique([*np.searchsorted(starts, marks), len(starts) - 1])):
+        most = max(2 * _CELLS // (starts[last] - starts[first]), 1)
+        for point in range(0, points, most):
+            yield slice(first, last), slice(starts[first], starts[last]), slice(point, point + most)
 
 
 def _inverse_roots(curvatures: Floats) -> Floats:

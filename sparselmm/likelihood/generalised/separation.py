@@ -1,65 +1,55 @@
-"""The model without its random effects: a start for β, and the test of whether β has an estimate at all."""
-
-from dataclasses import dataclass
+"""Where a response is predicted perfectly, by fixed terms or by random ones, so that some estimate is infinite."""
 
 import numpy as np
 
 from sparselmm.arrays import Floats
 from sparselmm.likelihood.generalised.families import Family
+from sparselmm.likelihood.generalised.mode import outcomes
+from sparselmm.likelihood.generalised.objective import GeneralisedPoint
+from sparselmm.likelihood.generalised.plain import plain_fit
 from sparselmm.likelihood.part import Part, Source
 
 
-@dataclass(frozen=True)
-class PlainFit:
-    beta: Floats
-    escape: Floats | None  # a direction along which no row's likelihood falls, and some rise for ever
+def fewest_columns(source: Source, family: Family, triangle: Floats, escape: Floats) -> list[int]:
+    """Columns of the user's X, which is the engine's times `triangle`, that show the separation with none to spare."""
+    shares = np.abs(np.linalg.solve(triangle, escape)) * np.linalg.norm(triangle, axis=0)
+    needed = [int(index) for index in np.argsort(shares) if shares[index] > 1e-6 * shares.max()]
+    for index in list(needed):
+        fewer = [other for other in needed if other != index]
+        if fewer and plain_fit(source, family, np.linalg.qr(triangle[:, fewer])[0]).escape is not None:
+            needed = fewer
+    return sorted(needed)
 
 
-def plain_fit(source: Source, family: Family, basis: Floats) -> PlainFit:
-    """Newton's method for β = basis · coefficients."""
+def is_binary(source: Source, family: Family) -> bool:
+    """Whether each row is one trial with two outcomes."""
 
-    def at(beta: Floats) -> tuple[float, Floats, Floats]:
-        def sums(part: Part) -> tuple[float, Floats, Floats]:
-            rows, x = part.observations, part.data[:, :-1]
-            assert rows.trials is not None
-            eta = x @ beta if rows.offset is None else x @ beta + rows.offset
-            first, second, _ = family.slopes(rows.y, rows.trials, eta)
-            return family.log_density(rows.y, rows.trials, eta)[0].sum(), first @ x, (x.T * -second) @ x
+    def binary(part: Part) -> bool:
+        y, trials = outcomes(part)
+        return bool(np.logical_or(*family.at_limits(y, trials)).all() and trials.max() == 1)
 
-        value, gradient, information = source.sum(sums)
-        return value, gradient @ basis, basis.T @ information @ basis
-
-    def offsets(part: Part) -> tuple[Floats]:
-        rows = part.observations
-        return (np.zeros(len(basis)) if rows.offset is None else rows.offset @ part.data[:, :-1],)
-
-    # X's columns are orthonormal, so this start takes out as much of the offset as they can.
-    beta = -basis @ (source.sum(offsets)[0] @ basis) / source.rows
-    value, gradient, information = at(beta)
-    for _ in range(200):
-        values, axes = np.linalg.eigh(information)
-        step = axes @ (gradient @ axes / np.maximum(values, 1e-15 * values.max(initial=0) + 1e-300))
-        gain, step = gradient @ step, basis @ step
-        if gain < 1e-9 or np.abs(step).max() < 1e-7:
-            break
-        for shrink in min(
-            1, 5 / np.linalg.norm(step) + 0.1 * np.linalg.norm(beta) / np.linalg.norm(step)
-        ) * 0.5 ** np.arange(30):
-            if (trial := at(beta + shrink * step))[0] > value - 1e-13 * abs(value):
-                beta, (value, gradient, information) = beta + shrink * step, trial
-                break
-        else:
-            break
-    return PlainFit(beta, next((way for way in (step, beta) if _escapes(source, family, way)), None))
+    return all(source.map(binary))
 
 
-def _escapes(source: Source, family: Family, direction: Floats) -> bool:
-    def extremes(part: Part) -> tuple[float, float]:
-        rows, change = part.observations, part.data[:, :-1] @ direction
-        assert rows.trials is not None
-        low, high = family.at_limits(rows.y, rows.trials)
-        help_ = np.where(low, -change, np.where(high, change, -np.abs(change)))
-        return help_.min(), help_.max()
+def separated_by_levels(source: Source, family: Family, grouping: int) -> bool:
+    """Whether each level's rows are all at one limit, to which one of its effects can take them together."""
 
-    worst, best = np.array(list(source.map(extremes))).T
-    return bool(best.max() > 1e-3 and worst.min() > -1e-6 * best.max())
+    def exceptions(part: Part) -> tuple[int, Floats, Floats]:
+        own = part.observations.groupings[grouping]
+        sizes, low, high = (np.bincount(own.codes, weights) for weights in (None, *family.at_limits(*outcomes(part))))
+        return int(np.sum((low < sizes) & (high < sizes))), (own.values < 0).sum(axis=0), (own.values > 0).sum(axis=0)
+
+    mixed, negative, positive = source.sum(exceptions)
+    return not mixed and bool(np.any((negative == 0) != (positive == 0)))
+
+
+def separated_at_modes(point: GeneralisedPoint) -> bool:
+    """Whether the fixed and the random effects together put every row on the side of its own limit."""
+    conditions = point.conditions
+
+    def separated(part: Part) -> bool:
+        mode = conditions.mode(part)
+        low, high = conditions.family.at_limits(mode.y, mode.trials)
+        return bool(np.all(low | high) and mode.eta[low].max(initial=-np.inf) < mode.eta[high].min(initial=np.inf))
+
+    return all(point.likelihood.source.map(separated))
