@@ -18,14 +18,22 @@ def align(factors: Sequence[Factor]) -> list[Ints]:
         return []
     union, codes = factors[0].levels, [factors[0].codes]
     for factor in factors[1:]:
-        alike = union.dtype == factor.levels.dtype and union.dtype.kind in "fiuMm"
-        places = union.get_indexer(factor.levels) if alike else locate(factor.levels, union)
+        alike = union.dtype == factor.levels.dtype != np.object_
+        places = union.get_indexer(factor.levels) if alike else _match(factor.levels, union)
         if len(new := factor.levels[places < 0]):
             _refuse_lookalikes(new, union, factor.name)
             places[places < 0] = len(union) + np.arange(len(new))
             union = union.append(new) if alike else union.astype(object).append(new.astype(object))
         codes.append(places[factor.codes])
     return codes
+
+
+def _match(labels: pd.Index, known: pd.Index) -> Ints:
+    """By value, or else by spelling: a column that holds 308 beside "new" is read as text."""
+    places = locate(labels, known)
+    if (places < 0).any():
+        places[places < 0] = locate(labels[places < 0].map(as_text), known.map(as_text))
+    return places
 
 
 def _refuse_lookalikes(new: pd.Index, known: pd.Index, name: str) -> None:

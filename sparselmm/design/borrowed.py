@@ -29,9 +29,7 @@ class Borrowed:
 
     def require(self, variable: Expression, columns: Collection[str]) -> None:
         """Refuse a name that is gone, lest a transform of the same name be taken for it."""
-        constants = [name for name in variable.names if name not in columns and name not in self.values]
-        functions = [name for name in variable.functions if not is_function(self.values.get(name))]
-        for name in (*constants, *functions):
+        for name in (*(name for name in variable.names if name not in columns), *variable.functions):
             if name in self.names and name not in self.values:
                 raise InputError(
                     f"{variable.label} uses {name!r}, which could not be stored with the fit. "
@@ -49,14 +47,18 @@ class Borrowed:
 def borrow(
     variables: Iterable[Expression], columns: Collection[str], context: Mapping[str, Any], n_rows: int
 ) -> Borrowed:
-    values = {}
+    values: dict[str, Any] = {}
     for variable in variables:
         values |= {name: context[name] for name in variable.functions if is_function(context.get(name))}
         values |= {name: context[name] for name in variable.names if name not in columns and name in context}
     for name, value in values.items():
         if getattr(value, "shape", None) == (n_rows,):
             raise InputError(f"{name!r} has a value for each row but is not in the data. Make it a column.")
-    own = {name: _snapshot(value) for name, value in values.items() if value is not TRANSFORMS.get(name, values)}
+    own = {
+        name: _snapshot(value)
+        for name, value in values.items()
+        if name not in TRANSFORMS or value is not TRANSFORMS[name]
+    }
     return Borrowed(tuple(own), own)
 
 

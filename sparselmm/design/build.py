@@ -81,11 +81,12 @@ def build_design(
     trials = None if trials is None else _column_name(trials, available)
     visit = None if visit is None else _column_name(visit, available)
     named_subject = () if subject is None else grouping_of(subject, available)
+    named_cluster = () if cluster is None else grouping_of(cluster, available)
 
     variables = [*model.variables, *(variable for spec in axis_specs for variable in spec.variables), *named_subject]
     variables += dispersion_terms.variables if dispersion_terms else ()
     variables += [column(name) for name in (weights, trials) if name]
-    variables += () if cluster is None else grouping_of(cluster, available)
+    variables += named_cluster
     used = columns_used(variables, available, context)
     names = used if visit is None or visit in used else [*used, visit]
     read, dimensions = read_columns(data, names, columns_used([model.response], available, context))
@@ -111,7 +112,12 @@ def build_design(
     built_axes = tuple(axis for axis, _ in built)
     subjects = table.factor(named_subject) if named_subject else choose_subject(model, axis_specs, visit, table)
     rows = label_rows(table, read, subjects, visit or choose_visit(subjects, axis_specs, table))
-    groupings = [*(spec.group for spec in (*model.random, *axis_specs)), named_subject]
+    groupings = [
+        *(spec.group for spec in model.random),
+        *(spec.group for spec in axis_specs),
+        named_subject,
+        named_cluster,
+    ]
     recipe = Recipe(
         formula_text=formula,
         dispersion_text=dispersion,

@@ -54,6 +54,8 @@ def standardise(values: pd.Series, name: str) -> pd.Series:
     if is_category(values) or values.dtype in (np.float64, np.int64, np.bool_) or values.dtype.kind in "Mm":
         return values
     match pd.api.types.infer_dtype(values):
+        case _ if values.empty:
+            return values
         case "integer":
             fits = values.min() >= -(2**63) and values.max() < 2**63
             return values.astype(np.int64 if fits else np.uint64 if values.dtype.kind == "u" else str)

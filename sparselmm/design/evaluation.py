@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from sparselmm.design.expressions import Expression, decode
+from sparselmm.design.expressions import Expression, as_written
 from sparselmm.design.transforms import TRANSFORMS
 from sparselmm.errors import InputError
 
@@ -36,7 +36,7 @@ def is_stateful(function: Any) -> bool:
 
 def calls_in(tree: ast.AST) -> list[tuple[str, ast.Call]]:
     """Each call, with the text under which its state is kept."""
-    return [(decode(ast.unparse(node)), node) for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    return [(as_written(ast.unparse(node)), node) for node in ast.walk(tree) if isinstance(node, ast.Call)]
 
 
 def find_constant(name: str, context: Mapping[str, Any]) -> Any:

@@ -41,6 +41,15 @@ def decode(text: str, quote: str = "`") -> str:
     return _ENCODED.sub(lambda match: quote + bytes.fromhex(match[1]).decode() + quote, text)
 
 
+def as_written(code: str) -> str:
+    """Code spelled as in a label: with backticks only where a name needs them."""
+    return _ENCODED.sub(lambda match: decode(match[0], "" if _is_plain(decode(match[0], "")) else "`"), code)
+
+
+def _is_plain(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+
+
 def to_python(text: str) -> str:
     """Replace backticked names by identifiers, and R's `^` by `**`. Strings stay as they are."""
 
@@ -48,7 +57,7 @@ def to_python(text: str) -> str:
         name = match[1]
         if name is None:
             return {"^": "**", "\n": " "}.get(match[0], match[0])
-        return name if name.isascii() and name.isidentifier() and not keyword.iskeyword(name) else encode(name)
+        return name if _is_plain(name) else encode(name)
 
     translated = re.sub(rf"`([^`]+)`|{STRING}|\^|\n", translate, text)
     if "`" in re.sub(STRING, "", translated):

@@ -11,7 +11,7 @@ from sparselmm.arrays import Ints
 from sparselmm.design.columns import find_missing, is_category, standardise, unwrap
 from sparselmm.design.levels import changes_within, find_schedule, representatives, to_factor
 from sparselmm.design.parts import Factor
-from sparselmm.design.sources import OBS, column_names, flatten, read_columns
+from sparselmm.design.sources import OBS, column_names, declaration, flatten, read_columns
 from sparselmm.design.wording import few, no_such_column
 from sparselmm.errors import InputError
 
@@ -25,7 +25,8 @@ def to_grid(data: Any, subject: str, visit: str) -> Any:
 
     A DataArray gives a DataArray, and anything else a Dataset. There a variable that is constant within each subject,
     or within each visit, lies on that one dimension, so that it is known at missed visits too. Rows that lack a
-    subject or a visit have no cell, and are left out.
+    subject or a visit have no cell, and are left out. A category that lies on both dimensions keeps its declared
+    levels in the attributes `category_levels` and `category_ordered`, which a fit reads.
     """
     long = data.coords.to_dataset() if isinstance(data, xr.DataArray) else data
     available = column_names(long)
@@ -90,7 +91,7 @@ class _Grid:
             if not changes_within(distinct, factor).any():
                 rows = representatives(factor.codes, len(factor.levels))
                 return xr.Variable(factor.name, take(held, rows, allow_fill=True), attrs)
-        return xr.Variable(self.dims, self._fill(np.asarray(present)), attrs)
+        return xr.Variable(self.dims, self._fill(np.asarray(present)), declaration(values) | dict(attrs or {}))
 
     def spread(self, variable: xr.DataArray, dim: Any) -> xr.Variable:
         """An array on the whole grid, before its other dimensions."""

@@ -1,31 +1,26 @@
 """Encodes other rows exactly as a fit's own were."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
-from sparselmm.design.axes import AxisLevels, AxisSpec, encode_axis
-from sparselmm.design.columns import unwrap
+from sparselmm.design.axes import encode_axis
 from sparselmm.design.encoding import encode_terms, sum_offsets
 from sparselmm.design.expressions import Expression, column
-from sparselmm.design.formula import Grouping, Terms
-from sparselmm.design.kinds import conform
+from sparselmm.design.formula import Terms
 from sparselmm.design.parts import Axis, Factor
+from sparselmm.design.reader import Reader
 from sparselmm.design.recipe import Recipe
 from sparselmm.design.response import absent_rows, read_response, read_trials, read_weights
-from sparselmm.design.roles import spread_labels
 from sparselmm.design.rows import Rows
-from sparselmm.design.sources import Columns, Dimensions, column_names, read_columns
-from sparselmm.design.table import Table, select_rows
-from sparselmm.design.vetting import require_known
-from sparselmm.design.wording import few, no_such_column
+from sparselmm.design.sources import column_names
+from sparselmm.design.table import Table
+from sparselmm.design.wording import few
 from sparselmm.errors import InputError
 
 
@@ -59,7 +54,7 @@ def encode_rows(
     `random` lists groups by their place in `groups_of(design.random)`. `axes` asks for the residual's columns, the
     dispersion and the weights. `context` supplies the caller's names that a pickled or saved recipe has lost.
     """
-    model, reader = recipe.formula, _Reader(recipe, context)
+    model = recipe.formula
     partitions = list(dict.fromkeys(frozenset(spec.group) for spec in model.random))
     terms = {at: [j for j, spec in enumerate(model.random) if set(spec.group) == partitions[at]] for at in random}
     specs = [model.random[j] for members in terms.values() for j in members]
@@ -71,38 +66,50 @@ def encode_rows(
     variables += [variable for spec in specs for variable in (*spec.terms.variables, *spec.group)]
     variables += [variable for spec in axis_specs for variable in spec.variables]
     variables += [*(dispersion.variables if dispersion else ()), *(column(name) for name in (weights, trials) if name)]
-    reader.read(data, variables, extras=True)
+    reader = Reader(recipe, data, variables, context)
     table = reader.table(variables, absent_rows(reader.columns, model.response, weights, trials))
     table.rows = reader.labelled(table.rows)
-    x_all = _matrix(model.fixed, recipe.row_space.columns, table)
-    groups = {at: _group(recipe, members, table) for at, members in terms.items()}
-    kept = list(recipe.row_space.kept)
+
+    def group(members: list[int]) -> tuple[Factor, Floats]:
+        z = np.hstack([_matrix(model.random[j].terms, recipe.random_columns[j], table) for j in members])
+        return table.factor(model.random[members[0]].group), z
+
+    x_all, kept = _matrix(model.fixed, recipe.row_space.columns, table), list(recipe.row_space.kept)
     return NewRows(
         rows=table.rows,
         x=x_all if len(kept) == x_all.shape[1] else x_all[:, kept],
         estimable=estimable_rows(recipe, x_all),
-        offset=_vector(lambda: sum_offsets(model.offsets, table), table) if model.offsets else None,
-        response=(
-            _vector(lambda: read_response(model.response, recipe.outcome, trials, table).values, table)
-            if response
-            else None
-        ),
-        trials=reader.trials(table.rows),
-        weights=_vector(lambda: read_weights(weights, table), table) if weights else None,
+        offset=sum_offsets(model.offsets, table),
+        response=read_response(model.response, recipe.outcome, trials, table).values if response else None,
+        trials=_trials(recipe.trials, reader, table.rows)
+        if recipe.trials and recipe.trials in reader.columns
+        else None,
+        weights=read_weights(weights, table) if weights else None,
         dispersion=_matrix(dispersion, recipe.dispersion_columns, table) if dispersion else None,
-        groups=groups,
-        axes=tuple(_axis(recipe, *pair, table) for pair in zip(axis_specs, recipe.axis_levels, strict=False)),
+        groups={at: group(members) for at, members in terms.items()},
+        axes=tuple(encode_axis(spec, table, recipe.axis_levels[j]) for j, spec in enumerate(axis_specs)),
     )
 
 
 def fixed_matrix(recipe: Recipe, data: Any, context: Mapping[str, Any] | None = None) -> Floats:
     """X with its aliased columns too, from the columns of the fixed terms alone. A row that lacks a value is NaN."""
-    terms, reader = recipe.formula.fixed, _Reader(recipe, context)
-    reader.read(data, terms.variables, extras=False)
-    table = reader.table(terms.variables)
-    matrix = np.full((table.rows.n_input, len(recipe.row_space.columns)), np.nan)
-    matrix[table.rows.used] = _matrix(terms, recipe.row_space.columns, table)
-    return matrix
+    terms = recipe.formula.fixed
+    return _over_input(terms, recipe.row_space.columns, Reader(recipe, data, terms.variables, context))
+
+
+def random_matrices(recipe: Recipe, data: Any, rows: Rows, context: Mapping[str, Any] | None = None) -> list[Floats]:
+    """Each group's Z at the used `rows` of the data, without its labels; NaN where a column is absent."""
+    model, available = recipe.formula, column_names(data)
+    groups: dict[frozenset[Expression], Floats] = {}
+    for spec, columns in zip(model.random, recipe.random_columns, strict=True):
+        z = np.full((rows.n_input, len(columns)), np.nan if spec.terms.variables else 1.0)
+        names = {name for variable in spec.terms.variables for name in variable.names if name in recipe.kinds}
+        if names and names <= set(available):
+            reader = Reader(recipe, data, [*model.fixed.variables, *model.offsets, *spec.terms.variables], context)
+            if list(reader.dimensions) == list(rows.dimensions):
+                z = _over_input(spec.terms, columns, reader)
+        groups[frozenset(spec.group)] = np.hstack([groups.get(frozenset(spec.group), z[:, :0]), z])
+    return [z[rows.used] for z in groups.values()]
 
 
 def estimable_rows(recipe: Recipe, x_all: Floats) -> NDArray[np.bool_]:
@@ -110,90 +117,11 @@ def estimable_rows(recipe: Recipe, x_all: Floats) -> NDArray[np.bool_]:
     return recipe.row_space.contains(np.asarray(x_all, dtype=np.float64))
 
 
-class _Reader:
-    """Reads a recipe's columns from other data, and makes tables of them."""
-
-    columns: Columns
-    dimensions: Dimensions
-
-    def __init__(self, recipe: Recipe, context: Mapping[str, Any] | None) -> None:
-        self.recipe, self.borrowed = recipe, recipe.borrowed.completed(context)
-
-    def read(self, data: Any, variables: Sequence[Expression], extras: bool) -> None:
-        """The variables' columns; with `extras` also those of the subject, visit and trials that the data have."""
-        recipe, available = self.recipe, column_names(data)
-        names = self._names(variables)
-        for name in names:
-            if name not in available:
-                raise no_such_column(name, available)
-        frame = []
-        if extras:
-            optional = [recipe.subject, recipe.visit, recipe.trials, *self._names(self._subject())]
-            names += [name for name in dict.fromkeys(optional) if name and name in available and name not in names]
-            frame = [name for name in self._names([recipe.formula.response]) if name in available]
-        if isinstance(data, xr.Dataset):
-            frame = [name for name in (*frame, *names) if data[name].ndim] or available
-        elif not isinstance(data, pd.DataFrame):
-            names = names or available[:1]  # to count the rows by
-        read, self.dimensions = read_columns(data, names, frame)
-        self.columns = {name: unwrap(values) for name, values in read.items()}
-
-    def table(self, variables: Sequence[Expression], absent: Mapping[str, pd.Series] = {}) -> Table:
-        """The rows at which the variables have values."""
-        for variable in variables:
-            self._require_usable(variable)
-        checked, rows = select_rows(
-            {name: self.columns[name] for name in self._names(variables)}, self.dimensions, absent
-        )
-        if len(rows.used):
-            checked = {name: conform(values, name, self.recipe.kinds[name]) for name, values in checked.items()}
-        return Table(checked, rows, self.borrowed.values, self.recipe.learnt)
-
-    def labelled(self, rows: Rows) -> Rows:
-        """The rows with the subjects and visits that the data have."""
-        subject, visit = self.recipe.subject, self.recipe.visit
-        labels = {name: self.columns[name].copy() for name in (subject, visit) if name and name in self.columns}
-        grouping = self._subject()
-        if subject and subject not in labels and grouping and set(self._names(grouping)) <= set(self.columns):
-            with suppress(InputError):  # labels that cannot be calculated are no reason to refuse the rest
-                table = self.table(grouping)
-                labels = {subject: spread_labels(_factor(self.recipe, grouping, table), table.rows)} | labels
-        subject, visit = (name if name in labels else None for name in (subject, visit))
-        return replace(rows, subject=subject, visit=visit, coordinates=labels)
-
-    def trials(self, rows: Rows) -> Floats | None:
-        name = self.recipe.trials
-        if name is None or name not in self.columns:
-            return None
-        unused = np.ones(rows.n_input, dtype=bool)
-        unused[rows.used] = False
-        table, trials = self.table([column(name)], {"unused": pd.Series(unused)}), np.full(rows.n_input, np.nan)
-        trials[table.rows.used] = _vector(lambda: read_trials(name, table), table)
-        return trials[rows.used]
-
-    def _subject(self) -> Grouping:
-        named = (one for one in self.recipe.groupings if ":".join(part.label for part in one) == self.recipe.subject)
-        return next(named, ())
-
-    def _names(self, variables: Iterable[Expression]) -> list[str]:
-        return list(dict.fromkeys(name for one in variables for name in one.names if name in self.recipe.kinds))
-
-    def _require_usable(self, variable: Expression) -> None:
-        if variable.label in self.recipe.not_row_wise:
-            raise InputError(
-                f"The value of {variable.label} at one row depends on the other rows, so new rows cannot be given the "
-                "fit's own. Refit with center() or scale(), which remember the fit's values, or a precomputed column."
-            )
-        self.borrowed.require(variable, self.recipe.kinds)
-        if not self.recipe.trusted:
-            require_known(variable, self.recipe.kinds, self.borrowed.values)
-
-
-# Transforms need not work on no rows, so each of these answers for an empty table without evaluating anything.
-
-
-def _vector(read: Callable[[], Any], table: Table) -> Floats:
-    return read() if len(table) else np.empty(0)
+def _over_input(terms: Terms, columns: tuple[str, ...], reader: Reader) -> Floats:
+    table = reader.table(terms.variables)
+    matrix = np.full((table.rows.n_input, len(columns)), np.nan)
+    matrix[table.rows.used] = _matrix(terms, columns, table)
+    return matrix
 
 
 def _matrix(terms: Terms, columns: tuple[str, ...], table: Table) -> Floats:
@@ -207,26 +135,10 @@ def _matrix(terms: Terms, columns: tuple[str, ...], table: Table) -> Floats:
     return matrix[:, [spec.column_names.index(name) for name in columns]]
 
 
-def _factor(recipe: Recipe, grouping: Grouping, table: Table) -> Factor:
-    """Named and labelled as in the fit, which may have met `a:b` as `b:a` first."""
-    grouping = next(one for one in recipe.groupings if set(one) == set(grouping))
-    return table.factor(grouping) if len(table) else _no_rows(grouping, pd.Index([]))
-
-
-def _group(recipe: Recipe, members: list[int], table: Table) -> tuple[Factor, Floats]:
-    specs = recipe.formula.random
-    z = np.hstack([_matrix(specs[j].terms, recipe.random_columns[j], table) for j in members])
-    return _factor(recipe, specs[members[0]].group, table), z
-
-
-def _axis(recipe: Recipe, spec: AxisSpec, fitted: AxisLevels, table: Table) -> Axis:
-    group, _ = (_factor(recipe, grouping, table) if grouping else None for grouping in (spec.group, spec.by))
-    if len(table):
-        return encode_axis(spec, table, fitted)
-    width = len(spec.coordinates) if spec.request.reads != "nothing" or spec.request.needs_levels else 0
-    visits = None if fitted.visits is None else _no_rows(spec.coordinates, fitted.visits)
-    return Axis(np.empty((0, width)), visits, group, None if fitted.by is None else _no_rows(spec.by, fitted.by), ())
-
-
-def _no_rows(grouping: Grouping, levels: pd.Index) -> Factor:
-    return Factor(":".join(variable.label for variable in grouping), np.empty(0, dtype=np.intp), levels)
+def _trials(name: str, reader: Reader, rows: Rows) -> Floats:
+    """At the used rows, which need not all have them."""
+    unused = np.ones(rows.n_input, dtype=bool)
+    unused[rows.used] = False
+    table, trials = reader.table([column(name)], {"unused": pd.Series(unused)}), np.full(rows.n_input, np.nan)
+    trials[table.rows.used] = read_trials(name, table)
+    return trials[rows.used]

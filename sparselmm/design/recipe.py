@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pandas as pd
 from formulaic import ModelSpec
 
 from sparselmm.design.axes import AxisLevels, AxisSpec, parse_axis
@@ -75,7 +76,9 @@ class Recipe:
         usable = [variable for variable in variables if variable.label not in self.not_row_wise]
         saved = replace(
             self,
+            axis_levels=tuple(map(_without_times, self.axis_levels, self.axis_requests)),
             fixed_spec=None,
+            trusted=False,
             borrowed=replace(self.borrowed, values=self._constants(usable)),
             learnt=replace(self.learnt, transform_states=self._states(usable)),
         )
@@ -116,3 +119,10 @@ class Recipe:
     def _states(self, variables: list[Expression]) -> dict[str, Any]:
         calls = {text for variable in variables if variable.code for text, _ in calls_in(ast.parse(variable.code))}
         return {text: state for text, state in self.learnt.transform_states.items() if text in calls}
+
+
+def _without_times(levels: AxisLevels, request: AxisRequest) -> AxisLevels:
+    """Attended times can be a subject's own dates. Where no parameter is named for them, one level does for all."""
+    if levels.visits is None or levels.schedule is not None or request.needs_levels:
+        return levels
+    return replace(levels, visits=pd.Index([0]))

@@ -8,12 +8,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from sparselmm.design.columns import find_missing, is_category
 from sparselmm.errors import InputError
 
 Columns = dict[str, pd.Series]  # all on one RangeIndex
 Dimensions = dict[str, pd.Index]  # `obs` for a long table; a grid's cells are its rows, in C order
 
 OBS = "obs"
+# xarray holds a category on one dimension only, so on more its declaration travels in these attributes.
+LEVELS, ORDERED = "category_levels", "category_ordered"
 
 
 class Original:
@@ -57,11 +60,28 @@ def read_columns(data: Any, names: Sequence[str], response: Sequence[str] = ()) 
 def flatten(variable: xr.DataArray) -> pd.Series:
     """A variable's values in C order, in a pandas type where it has one."""
     if variable.ndim != 1:
-        return pd.Series(variable.to_numpy().ravel())
+        return _as_declared(pd.Series(variable.to_numpy().ravel()), variable.attrs)
     values = variable.variable.to_index_variable().to_index()
     if variable.dims == (variable.name,) and values.inferred_type == "string" and values.is_unique:
         return pd.Series(pd.Categorical(values, categories=values.dropna()))
-    return pd.Series(values.to_flat_index())
+    return _as_declared(pd.Series(values.to_flat_index()), variable.attrs)
+
+
+def declaration(values: pd.Series) -> dict[str, Any]:
+    """The attributes from which `flatten` makes a category again, in types that netCDF can store."""
+    if not is_category(values):
+        return {}
+    return {LEVELS: values.array.categories.tolist(), ORDERED: int(values.array.ordered)}
+
+
+def _as_declared(values: pd.Series, attrs: Mapping[Any, Any]) -> pd.Series:
+    if LEVELS not in attrs or is_category(values):
+        return values
+    levels = pd.Index(np.atleast_1d(attrs[LEVELS]))
+    codes = levels.get_indexer(values)
+    if not find_missing(values[codes < 0], LEVELS).all():  # the values were changed, and the attributes stayed
+        return values
+    return pd.Series(pd.Categorical.from_codes(codes, levels, bool(attrs.get(ORDERED))))
 
 
 def _read_frame(frame: pd.DataFrame, name: str) -> pd.Series:

@@ -88,6 +88,8 @@ class Table:
 
     def evaluate(self, variable: Expression) -> Any:
         """A Series; or formulaic's `FactorValues`, for `factor()` and for a transform with several columns."""
+        if not len(self):  # transforms need not work on no rows
+            return pd.Series(dtype=np.float64)
         if variable.code is None:
             return self.columns[variable.label]
         if variable not in self._values:

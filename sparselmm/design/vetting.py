@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparselmm.design.evaluation import find_constant, is_function, is_stateful
-from sparselmm.design.expressions import Expression, decode
+from sparselmm.design.expressions import Expression, as_written, decode
 from sparselmm.design.transforms import TRANSFORMS
 from sparselmm.errors import InputError
 
@@ -60,7 +60,7 @@ def unknown_part(variable: Expression, columns: Collection[str], context: Mappin
     pending: list[ast.AST] = [] if variable.code is None else [ast.parse(variable.code, mode="eval").body]
     for node in pending:
         if not is_known(node):
-            return decode(ast.unparse(node), quote="")
+            return as_written(ast.unparse(node))
         if isinstance(node, ast.Call):
             pending += [*node.args, *node.keywords]
         elif not isinstance(node, ast.Attribute):

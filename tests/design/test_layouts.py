@@ -114,3 +114,13 @@ def test_to_grid_refuses_two_rows_in_a_cell(cohort):
         to_grid(pd.concat([cohort, cohort[1:2]]), "id", "visit")
     with pytest.raises(InputError, match="Did you mean 'visit'"):
         to_grid(cohort, "id", "vist")
+
+
+@pytest.mark.parametrize("levels", [["none", "mild", "grave"], [3, 1, 2]])
+def test_a_category_on_both_dimensions_keeps_its_order(cohort, levels):
+    cohort["pain"] = pd.Categorical.from_codes(np.arange(24) % 3, levels, ordered=True)
+    grid = to_grid(cohort[1:], "id", "week")
+    for data in (grid, grid.transpose(), grid.isel(week=1)):
+        assert build_design("y ~ pain", data).fixed.columns[1:] == tuple(f"pain[T.{level}]" for level in levels[1:])
+    changed = grid.assign(pain=grid.pain.copy(data=grid.x))
+    assert build_design("y ~ pain", changed).fixed.columns == ("Intercept", "pain")
