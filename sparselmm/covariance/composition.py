@@ -1,9 +1,10 @@
 """R: a stated residual covariance laid over the rows, as one kernel and the blocks that it forms."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from sparselmm.covariance.options import Dispersion, KnownScale
 from sparselmm.covariance.parameters import Centring
 from sparselmm.covariance.points import Site
 from sparselmm.covariance.residual import Combination, Placement, Product, Residual
-from sparselmm.covariance.structure import option
+from sparselmm.covariance.structure import CovarianceStructure, option
 
 
 @dataclass(frozen=True)
@@ -38,62 +39,66 @@ class ResidualCovariance:
     centring: Centring | None
 
 
-@dataclass(frozen=True)
-class ResidualRows:
-    sites: tuple[Site, ...]  # the placements' come first
-    blocks: Ints | None  # None where R is diagonal
+def residual_rows(
+    residual: Residual, grounds: Sequence[Ground], weights: Floats | None, dispersion: Floats | None
+) -> tuple[tuple[Site, ...], Ints | None]:
+    """R's sites, and its blocks unless it is diagonal.
+
+    The sites are those of each placement, of each stratum of each, of the weights, and of the centred dispersion.
+    """
+    blocks = _blocks(residual, iter(grounds))
+    sites = [replace(ground.site, group=_finer(ground.site.group, blocks)) for ground in grounds]
+    scales = [1.0 * (ground.stratum == code) for ground in grounds for code in range(len(ground.strata))]
+    sites += [Site(column[:, None]) for column in scales] + (
+        [] if weights is None else [Site(weights[:, None] ** -0.5)]
+    )
+    return (*sites, *([] if dispersion is None else [Site(dispersion)])), blocks
 
 
 def bind_residual(
     binder: Binder,
     residual: Residual,
     grounds: Sequence[Ground],
+    contexts: Sequence[Context],
     weights: Floats | None,
     dispersion: tuple[tuple[str, ...], Floats] | None,
-    residuals: Floats,
     variance: float,
-) -> tuple[ResidualCovariance, ResidualRows]:
-    """R, to start with about this `variance`. The `residuals` are those of least squares."""
-    placements = list(residual.placements())
-    blocks, bandwidth = _shape(residual, iter(grounds), len(residuals))
-    sites = [replace(ground.site, group=_finer(ground.site.group, blocks)) for ground in grounds]
-    some_rows = np.arange(0, len(residuals), len(residuals) // 500 + 1)
-    owners = _owners(placements, grounds)
+) -> ResidualCovariance:
+    """R over the sites of `residual_rows`, to start with about this `variance`."""
+    placements, sites = list(residual.placements()), [replace(ground.site, group=None) for ground in grounds]
+    some_rows = np.arange(0, len(sites[0].coordinates), len(sites[0].coordinates) // 500 + 1)
+    owners, first_sites, later_sites = _owners(placements, grounds), count(), count(len(grounds))
 
-    def scaled_by(column: Floats) -> Leaf:
-        sites.append(Site(column[:, None]))
-        return Leaf(KnownScale(), len(sites) - 1, ())
-
-    def place(index: int, scale: Scale) -> Kernel:
-        ground, structure = grounds[index], placements[index].structure
-        context = Context(ground.site, ground.levels, residuals)
-
-        def stratum(owner: str) -> Kernel:
-            return binder.calibrated(
-                lambda into, scale: into.with_options(structure, index, context, owner, scale),
+    def place(scale: Scale) -> Kernel:
+        index = next(first_sites)
+        kernels = [
+            binder.calibrated(
+                partial(_bind, placements[index].structure, index, contexts[index], owner),
                 scale,
                 lambda kernel: float(variances(kernel, sites, some_rows).mean()),
             )
-
-        kernels = [stratum(owner) for owner in owners[index].values()]
-        if ground.stratum is None:
+            for owner in owners[index].values()
+        ]
+        if grounds[index].stratum is None:
             return kernels[0]
-        return Added([Multiplied([one, scaled_by(1.0 * (ground.stratum == code))]) for code, one in enumerate(kernels)])
+        return Added([Multiplied([kernel, Leaf(KnownScale(), next(later_sites), ())]) for kernel in kernels])
 
     binder.carriers, binder.scalable = [], True
-    counter = iter(range(len(placements)))
-    variance = variance if weights is None else variance * float(np.average(weights, weights=residuals**2))
-    factors, centring = [_combine(residual, lambda scale: place(next(counter), scale), Scale(variance))], None
+    factors, centring = [_combine(residual, place, Scale(variance))], None
     if weights is not None:
-        factors.append(scaled_by(weights**-0.5))
+        factors.append(Leaf(KnownScale(), next(later_sites), ()))
     if dispersion is not None:
         names, columns = dispersion
+        factors.append(binder.leaf(Dispersion(), next(later_sites), Context(Site(columns), names), "residual", UNIT))
         # Uncentred, a calendar year's coefficient and the variance would lie along a ridge.
-        means = columns.mean(axis=0) * binder.scalable
-        sites.append(Site(columns - means))
-        factors.append(binder.leaf(Dispersion(), len(sites) - 1, Context(sites[-1], names), "residual", UNIT))
-        centring = Centring(binder.slots[-1], means, tuple(binder.carriers))
-    return ResidualCovariance(product(factors), bandwidth, owners, centring), ResidualRows(tuple(sites), blocks)
+        centring = Centring(binder.slots[-1], columns.mean(axis=0) * binder.scalable, tuple(binder.carriers))
+    return ResidualCovariance(product(factors), _bandwidth(residual), owners, centring)
+
+
+def _bind(
+    structure: CovarianceStructure, site: int, context: Context, owner: str, into: Binder, scale: Scale
+) -> Kernel:
+    return into.with_options(structure, site, context, owner, scale)
 
 
 def _combine(residual: Residual, place: Callable[[Scale], Kernel], scale: Scale) -> Kernel:
@@ -108,20 +113,25 @@ def _combine(residual: Residual, place: Callable[[Scale], Kernel], scale: Scale)
     return Added([_combine(part, place, own) for part, own in zip(residual.parts, scales, strict=True)])
 
 
-def _shape(residual: Residual, grounds: Any, rows: int) -> tuple[Ints | None, int | None]:
-    """The blocks of R, and the bandwidth of its inverse."""
+def _bandwidth(residual: Residual) -> int | None:
+    """Of R⁻¹, where it is known."""
     if isinstance(residual, Combination):
-        shapes = [_shape(part, grounds, rows)[0] for part in residual.parts]
-        blocks = [shape for shape in shapes if shape is not None]
-        if not blocks or (isinstance(residual, Product) and len(blocks) < len(shapes)):
-            return None, 0
-        return reduce(meet if isinstance(residual, Product) else join, blocks), None
+        diagonal = [_bandwidth(part) == 0 for part in residual.parts]
+        return 0 if (any if isinstance(residual, Product) else all)(diagonal) else None
     assert isinstance(residual, Placement)
-    site, structure = next(grounds).site, residual.structure
-    if structure.bandwidth == 0:
-        return None, 0
-    banded = site.coordinates.shape[1] == 1 and option(structure, "nugget") is False
-    return np.zeros(rows, np.intp) if site.group is None else site.group, structure.bandwidth if banded else None
+    structure = residual.structure
+    banded = len(residual.coordinates) == 1 and option(structure, "nugget") is False
+    return structure.bandwidth if banded or structure.bandwidth == 0 else None
+
+
+def _blocks(residual: Residual, grounds: Iterator[Ground]) -> Ints | None:
+    if isinstance(residual, Combination):
+        found = [blocks for part in residual.parts if (blocks := _blocks(part, grounds)) is not None]
+        return None if _bandwidth(residual) == 0 else reduce(meet if isinstance(residual, Product) else join, found)
+    site = next(grounds).site
+    if _bandwidth(residual) == 0:
+        return None
+    return np.zeros(len(site.coordinates), np.intp) if site.group is None else site.group
 
 
 def _finer(group: Ints | None, blocks: Ints | None) -> Ints | None:

@@ -1,6 +1,6 @@
 """Partitions of the rows, held as one whole-number code per row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,16 @@ def sorted_order(keys: Sequence[NDArray[Any]]) -> Ints:
             return np.lexsort(keys[::-1])
         tied &= key[1:] == key[:-1]
     return np.arange(len(keys[0]))
+
+
+def equal_blocks(blocks: Ints) -> Iterator[Ints]:
+    """The rows of blocks of one size, as (blocks, size), a bounded batch at a time."""
+    sizes = np.bincount(blocks)[blocks]
+    order = np.lexsort((blocks, sizes))
+    distinct, starts = np.unique(sizes[order], return_index=True)
+    for size, rows in zip(distinct, np.split(order, starts[1:]), strict=True):
+        rows, step = rows.reshape(-1, size), max(2**20 // size**2, 1)
+        yield from np.split(rows, range(step, len(rows), step))
 
 
 def lies_within(inner: Ints, outer: Ints) -> bool:

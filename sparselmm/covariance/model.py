@@ -33,12 +33,14 @@ class CovarianceModel:
         return replace(there, residual=Displaced(there.residual, self.residual))
 
     @property
+    def absorbed_kernel(self) -> Kernel | None:
+        return None if self.absorbed is None else Absorbed(self.effects[self.absorbed[0]], self.absorbed[1])
+
+    @property
     def block_kernel(self) -> Kernel:
         """W."""
-        if self.absorbed is None:
-            return self.residual
-        grouping, site = self.absorbed
-        return Added([self.residual, Absorbed(self.effects[grouping], site)])
+        absorbed = self.absorbed_kernel
+        return self.residual if absorbed is None else Added([self.residual, absorbed])
 
     @property
     def block_parameters(self) -> slice:

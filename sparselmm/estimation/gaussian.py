@@ -1,26 +1,27 @@
 """A Gaussian model: its design and stated covariance become the engine's arrays, and those a solution."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from sparselmm.arrays import Floats
+from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import Binder, variances
-from sparselmm.covariance.composition import Ground, bind_residual
+from sparselmm.covariance.composition import bind_residual, residual_rows
+from sparselmm.covariance.context import Context
 from sparselmm.covariance.faults import refuse, refuse_duplicates, require_dense_blocks, spot_check
 from sparselmm.covariance.grouping import lies_within
 from sparselmm.covariance.kinds import Variance
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.needs import needs
 from sparselmm.covariance.parameters import Parameters
-from sparselmm.covariance.points import Site
 from sparselmm.covariance.residual import Placement, Residual
 from sparselmm.covariance.structure import option
-from sparselmm.design import Axis, AxisRequest, Design
+from sparselmm.design import AxisRequest, Design
 from sparselmm.design.groups import Group, groups_of
 from sparselmm.errors import InputError
 from sparselmm.estimation.groups import bind_groups, refuse_faulty_effects
+from sparselmm.estimation.layout import ground, with_absorbed
 from sparselmm.estimation.settings import Settings
 from sparselmm.inference.basis import Basis
 from sparselmm.inference.gaussian import GaussianSolution
@@ -73,31 +74,33 @@ def assemble(design: Design, residual: Residual, basis: Basis) -> tuple[Observat
     residuals, binder, groups = y + x @ basis.transform[:-1, -1], Binder(), groups_of(design.random)
     *shares, left = _variance_shares(groups, residuals)
     effects, groupings = bind_groups(binder, groups, shares, left + sum(shares))
-    grounds = [_ground(axis) for axis in design.axes]
-    covariance, layout = bind_residual(binder, residual, grounds, design.weights, design.dispersion, residuals, left)
+    grounds = [ground([axis]) for axis in design.axes]
+    contexts = [Context(one.site, one.levels, residuals) for one in grounds]
+    left *= 1 if design.weights is None else float(np.average(design.weights, weights=residuals**2))
+    covariance = bind_residual(binder, residual, grounds, contexts, design.weights, design.dispersion, left)
     parameters = Parameters(tuple(binder.slots), covariance.centring)
     model = CovarianceModel(parameters, effects, covariance.kernel, covariance.owners, covariance.bandwidth)
-    rows = Observations(x, y, basis.transform, groupings, layout.sites, layout.blocks)
+    dispersion = design.dispersion[1] - covariance.centring.means if design.dispersion and covariance.centring else None
+    rows = Observations(x, y, basis.transform, groupings, *residual_rows(residual, grounds, design.weights, dispersion))
     start = model.at(parameters.natural(parameters.starts()[0])[0])
-    placed = layout.sites[: len(grounds)]
-    if rows.blocks is not None and (coordinates := [column for site in placed for column in site.coordinates.T]):
-        keys = [rows.blocks, *(site.group for site in placed if site.group is not None), *coordinates]
-        refuse_duplicates(start.residual, rows.sites, keys, rows.order, str(residual), design.rows.describe)
+    refuse_twins(start, rows, residual, design.rows.describe)
     _refuse_faults(start, rows, design, residual, "at its starting values")
     return _with_savings(rows, model, start, design, residual)
+
+
+def refuse_twins(
+    model: CovarianceModel, rows: Observations, residual: Residual, describe: Callable[[Ints], str]
+) -> None:
+    """Refuse two rows at one point of a block, unless R can tell them apart."""
+    placed = rows.sites[: len(list(residual.placements()))]
+    if rows.blocks is not None and (coordinates := [column for site in placed for column in site.coordinates.T]):
+        keys = [rows.blocks, *(site.group for site in placed if site.group is not None), *coordinates]
+        refuse_duplicates(model.residual, rows.sites, keys, rows.order, str(residual), describe)
 
 
 def _refuse_faults(model: CovarianceModel, rows: Observations, design: Design, residual: Residual, when: str) -> None:
     refuse(str(residual), spot_check(model.residual, rows.sites, rows.blocks, rows.order, model.bandwidth), when)
     refuse_faulty_effects(design, model, when)
-
-
-def _ground(axis: Axis) -> Ground:
-    level, group, stratum = (None if factor is None else factor.codes for factor in (axis.visits, axis.group, axis.by))
-    levels = () if axis.visits is None else tuple(map(str, axis.visits.levels))
-    return Ground(
-        Site(axis.coordinates, level, group), levels, stratum, () if axis.by is None else tuple(axis.by.levels)
-    )
 
 
 def _variance_shares(groups: Sequence[Group], residuals: Floats) -> list[float]:
@@ -133,7 +136,7 @@ def _with_savings(
             small = np.bincount(codes).max() <= max(grouping.values.shape[1], _SMALL_BLOCK * per_visit)
             if model.bandwidth is None or len(silent) or (small and codes.max() + 1 < len(rows)):
                 model = replace(model, bandwidth=None, absorbed=(index, len(rows.sites)))
-                rows = replace(rows, sites=(*rows.sites, Site(np.ascontiguousarray(grouping.z))), blocks=blocks)
+                rows = with_absorbed(rows, index)
                 break
     if len(silent) and model.absorbed is None:
         raise InputError(

@@ -1,18 +1,17 @@
 """A fit's Z, G and R as sparse matrices. Effects lie by grouping, then by level, then by term."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.grouping import equal_blocks
 from sparselmm.covariance.points import Batch
 from sparselmm.inference.gaussian import GaussianSolution
 from sparselmm.inference.known import KnownModel
 from sparselmm.linalg import require_memory
 from sparselmm.linalg.assembled import BYTES_PER_ENTRY
-
-_BATCH_ENTRIES = 2**20
 
 
 def fitted_model(
@@ -47,27 +46,18 @@ def _repeated(counts: Sequence[int], blocks: Sequence[Floats]) -> sparse.csr_arr
 
 def _residual_covariance(solution: GaussianSolution) -> sparse.csr_array:
     observations, size = solution.observations, len(solution.observations)
-    pieces = []
-    for rows in _batches(np.arange(size) if observations.blocks is None else observations.blocks):
+    blocks, pieces = np.arange(size) if observations.blocks is None else observations.blocks, []
+    sizes = np.bincount(blocks)
+    require_memory(
+        BYTES_PER_ENTRY * float(sizes @ sizes),
+        f"R, with {sizes @ sizes:,} entries in blocks of up to {sizes.max():,} rows,",
+        "Read the estimates from residual_structure and random_covariance() instead.",
+    )
+    for rows in equal_blocks(blocks):
         values = solution.model.residual.covariance(Batch(observations.sites, rows))
         pieces.append([array.ravel() for array in np.broadcast_arrays(values, rows[:, :, None], rows[:, None])])
     values, first, second = map(np.concatenate, zip(*pieces, strict=True))
     return _without_zeros(sparse.coo_array((values, (first, second)), (size, size)))
-
-
-def _batches(blocks: Ints) -> Iterator[Ints]:
-    """The rows of blocks of one size, as (blocks, size)."""
-    sizes = np.bincount(blocks)[blocks]
-    require_memory(
-        BYTES_PER_ENTRY * float(sizes.sum()),
-        f"R, with {sizes.sum():,} entries in blocks of up to {sizes.max():,} rows,",
-        "Read the estimates from residual_structure and random_covariance() instead.",
-    )
-    order = np.lexsort((blocks, sizes))
-    distinct, starts = np.unique(sizes[order], return_index=True)
-    for size, rows in zip(distinct, np.split(order, starts[1:]), strict=True):
-        rows, step = rows.reshape(-1, size), max(_BATCH_ENTRIES // size**2, 1)
-        yield from np.split(rows, range(step, len(rows), step))
 
 
 def _without_zeros(matrix: sparse.sparray) -> sparse.csr_array:

@@ -19,6 +19,8 @@ from sparselmm.likelihood.observations import Observations
 
 _Result = TypeVar("_Result")
 
+PART_ROWS = 2**15
+
 
 class Part:
     def __init__(self, everything: Observations, rows: Ints, model: CovarianceModel, solver: str) -> None:
@@ -101,7 +103,7 @@ class Source:
     @classmethod
     def of(cls, observations: Observations, model: CovarianceModel, solver: str) -> "Source":
         # Parts that fit in cache are faster, and they bound the arrays that have a column for each parameter.
-        rows = min(2**15, 2**22 // max(model.parameters.size, 1))
+        rows = min(PART_ROWS, 2**22 // max(model.parameters.size, 1))
         return cls(tuple(Part(observations, some, model, solver) for some in observations.divide(rows)))
 
     @property

@@ -1,0 +1,154 @@
+"""Predictions and forecasts for a user's new rows."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from sparselmm.arrays import Floats
+from sparselmm.design import NewRows, align, encode_rows
+from sparselmm.design.groups import find_group, groups_of
+from sparselmm.design.levels import to_factor
+from sparselmm.design.new_rows import random_matrices
+from sparselmm.errors import InputError
+from sparselmm.estimation.gaussian import refuse_twins
+from sparselmm.estimation.layout import lay_out, own_rows
+from sparselmm.inference.generalised import GeneralisedSolution
+from sparselmm.inference.prediction import Prediction, Predictor, linearised, population_mean
+from sparselmm.inference.tables import Estimates, t_table
+from sparselmm.likelihood.observations import Observations
+from sparselmm.results.core import FitCore
+
+Context = Mapping[str, Any] | None
+
+
+def predict(fit: FitCore, new: Any, random: Any, scale: str, confidence: float | None, context: Context) -> xr.Dataset:
+    solution, options = fit._solution, fit._options.overridden(confidence=confidence)
+    if scale not in ("response", "link"):
+        raise InputError(f"scale must be 'response' or 'link', not {scale!r}.")
+    groups = _chosen_groups(fit, random)
+    rows = encode_rows(fit._design.recipe, new, random=groups, context=context)
+    if groups:
+        fitted = own_rows(fit._design)
+        joint, predictor = (
+            lay_out([fitted, rows], fit._residual, solution.model, solution.basis.transform),
+            _predictor(fit),
+        )
+        observed = np.arange(len(joint)) < len(fitted.x)
+        if isinstance(solution, GeneralisedSolution):
+            eta = fitted.x @ solution.coefficients + solution.random_part()
+            joint, model = linearised(joint, solution.model, solution.family, eta)
+            predictor = replace(predictor, model=model)
+        found = _normal_table(predictor(joint, observed, errors=False), options.confidence)
+    else:
+        found = fit._sampling(fit._chosen({})).table(rows.x, options.confidence)
+    columns = _columns(found, rows)
+    if isinstance(solution, GeneralisedSolution) and scale == "response":
+        link = solution.family.link
+        slope = link.mean_slope(columns["estimate"])
+        columns = {
+            name: slope * values if name == "std_error" else link.mean(values) for name, values in columns.items()
+        }
+        columns["population_mean"] = _population_mean(fit, solution, new, rows, context)
+    return _labelled(columns, rows, options.confidence)
+
+
+def forecast(
+    fit: FitCore, new: Any, history: Any, noise: bool, joint: bool, confidence: float | None, context: Context
+) -> xr.Dataset:
+    solution, options = fit._gaussian("forecast"), fit._options.overridden(confidence=confidence)
+    recipe, groups = fit._design.recipe, range(len(solution.model.effects))
+    rows, pieces = encode_rows(recipe, new, random=groups, axes=True, context=context), [own_rows(fit._design)]
+    kept = np.ones(len(pieces[0].x), bool)
+    if history is not None:
+        pieces.append(encode_rows(recipe, history, random=groups, axes=True, response=True, context=context))
+        kept = np.r_[~_named_in(fit, pieces[1]), np.ones(len(pieces[1].x), bool)]
+    together = lay_out([*pieces, rows], fit._residual, solution.model, solution.basis.transform)
+    if history is not None:
+        if len(pieces[1].x):
+            _check_history(fit, pieces[1], together.take(len(pieces[0].x) + np.arange(len(pieces[1].x))))
+        together = together.take(np.flatnonzero(np.r_[kept, np.ones(len(rows.x), bool)]))
+    found = _predictor(fit)(together, np.arange(len(together)) < kept.sum(), errors=True, noise=noise, joint=joint)
+    result = _labelled(_columns(_normal_table(found, options.confidence), rows), rows, options.confidence)
+    if found.covariance is None:
+        return result
+    return result.assign(
+        covariance=_square(np.where(rows.estimable & rows.estimable[:, None], found.covariance, np.nan), rows)
+    )
+
+
+def _predictor(fit: FitCore) -> Predictor:
+    solution = fit._solution
+    return Predictor(solution.model, solution.informed, solution.point.coefficients, solution.covariance, fit.solver)
+
+
+def _chosen_groups(fit: FitCore, random: Any) -> list[int]:
+    groups = groups_of(fit._design.random)
+    if isinstance(random, bool | np.bool_):
+        return list(range(len(groups) * bool(random)))
+    if not isinstance(random, Collection):
+        raise InputError(f"random must be True, False or a list of groups, not {random!r}.")
+    return sorted({find_group(groups, str(name))[0] for name in ([random] if isinstance(random, str) else random)})
+
+
+def _named_in(fit: FitCore, history: NewRows) -> NDArray[np.bool_]:
+    """The fitted rows of the subjects that a history names, even with no response. With no subjects, all of them."""
+    subject = fit._design.subject
+    if subject is None:
+        return np.ones(fit.n_obs, bool)
+    if subject.name not in history.rows.coordinates:
+        raise InputError(f"The history needs the column {subject.name!r}, to say whose rows it holds.")
+    own, named = align([subject, to_factor(history.rows.coordinates[subject.name].dropna(), subject.name)])
+    return np.isin(own, named)
+
+
+def _check_history(fit: FitCore, history: NewRows, rows: Observations) -> None:
+    if len(unknown := np.flatnonzero(~history.estimable)):
+        raise InputError(
+            f"The fit has no estimate of the mean at the history's {history.rows.describe(unknown)}. Leave those out."
+        )
+    if fit._residual is not None:
+        refuse_twins(fit._solution.model, rows, fit._residual, history.rows.describe)
+
+
+def _population_mean(fit: FitCore, solution: GeneralisedSolution, new: Any, rows: NewRows, context: Context) -> Floats:
+    """The mean over all random effects, which needs their columns and none of their labels."""
+    variance = np.zeros(len(rows.x))
+    for effects, z in zip(
+        solution.model.effects, random_matrices(fit._design.recipe, new, rows.rows, context), strict=True
+    ):
+        z = z @ effects.standardiser
+        variance += np.einsum("nq,nq->n", z @ effects.matrix, z)
+    eta = rows.x @ solution.coefficients + (0 if rows.offset is None else rows.offset)
+    return np.where(rows.estimable, population_mean(solution.family.link, eta, variance.clip(0)), np.nan)
+
+
+def _normal_table(found: Prediction, confidence: float) -> Estimates:
+    return t_table(found.mean, np.sqrt(found.variance), np.array(np.inf), confidence)
+
+
+def _columns(found: Estimates, rows: NewRows) -> dict[str, Floats]:
+    shift = np.where(rows.estimable, 0 if rows.offset is None else rows.offset, np.nan)
+    return {
+        "estimate": found.estimate + shift,
+        "std_error": found.std_error + 0 * shift,
+        "lower": found.lower + shift,
+        "upper": found.upper + shift,
+    }
+
+
+def _labelled(columns: Mapping[str, Floats], rows: NewRows, confidence: float) -> xr.Dataset:
+    stacked = rows.rows.label(np.column_stack(list(columns.values())), "", {"column": list(columns)})
+    return stacked.to_dataset("column").assign_attrs(confidence=confidence)
+
+
+def _square(covariance: Floats, rows: NewRows) -> xr.DataArray:
+    """Over the rows' dimensions, and again over those with the suffix `_2`."""
+    places = rows.rows.label(np.arange(len(covariance), dtype=float), "")
+    index = places.fillna(-1).values.astype(int).ravel()
+    values = np.pad(covariance, (0, 1), constant_values=np.nan)[np.ix_(index, index)].reshape(places.shape * 2)
+    second = {f"{dim}_2": places[dim].values for dim in places.dims}
+    return xr.DataArray(values, {**places.coords, **second}, (*places.dims, *second))
