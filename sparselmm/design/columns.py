@@ -1,5 +1,6 @@
 """Brings a column to one of six types: float64, int64, bool, dates or durations, text, a declared category."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -101,6 +102,15 @@ class Origin:
 def to_floats(values: pd.Series) -> pd.Series:
     """Numbers and booleans as float64, and durations as days."""
     return values / _DAY if values.dtype.kind == "m" else values.astype(np.float64)
+
+
+def zone_name(zone: Any) -> str | None:
+    """A name from which pandas can make the time zone again."""
+    if zone is None:
+        return None
+    if named := re.fullmatch(r"tzfile\('(?:.*zoneinfo/)?(.*)'\)|([\w/+:-]+)", str(zone)):
+        return named[1] or named[2]
+    return pd.Timestamp(0, tz=zone).isoformat()[-len("+00:00") :]
 
 
 def show_date(date: Any) -> str:

@@ -1,6 +1,5 @@
 """What each column held in a fit, so that other rows are read in the same way."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sparselmm.design.columns import is_category, is_dates, not_numbers, standardise
+from sparselmm.design.columns import is_category, is_dates, not_numbers, standardise, zone_name
 from sparselmm.design.expressions import Expression
 from sparselmm.design.formula import Grouping
 from sparselmm.design.levels import recode, to_factor
@@ -73,15 +72,6 @@ def conform(values: pd.Series, name: str, kind: Kind) -> pd.Series:
         return values
     codes = recode(to_factor(values, name), kind.declared).codes
     return pd.Series(pd.Categorical.from_codes(codes, kind.declared, kind.ordered))
-
-
-def zone_name(zone: Any) -> str | None:
-    """A name from which pandas can make the time zone again."""
-    if zone is None:
-        return None
-    if named := re.fullmatch(r"tzfile\('(?:.*zoneinfo/)?(.*)'\)|([\w/+:-]+)", str(zone)):
-        return named[1] or named[2]
-    return pd.Timestamp(0, tz=zone).isoformat()[-len("+00:00") :]
 
 
 def _plain_type(values: pd.Series) -> Any:

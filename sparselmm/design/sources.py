@@ -1,5 +1,6 @@
 """Reads chosen columns from each kind of data that a user may bring."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from sparselmm.design.columns import find_missing, is_category
+from sparselmm.design.tagged import pack, unpack
 from sparselmm.errors import InputError
 
 Columns = dict[str, pd.Series]  # all on one RangeIndex
@@ -68,16 +70,19 @@ def flatten(variable: xr.DataArray) -> pd.Series:
 
 
 def declaration(values: pd.Series) -> dict[str, Any]:
-    """The attributes from which `flatten` makes a category again, in types that netCDF can store."""
+    """Attributes from which `flatten` makes a category again, with its levels as JSON, since netCDF 3 takes no list."""
     if not is_category(values):
         return {}
-    return {LEVELS: values.array.categories.tolist(), ORDERED: int(values.array.ordered)}
+    try:
+        return {LEVELS: json.dumps(pack(values.array.categories.tolist())), ORDERED: int(values.array.ordered)}
+    except TypeError:  # labels of a user's own class
+        return {}
 
 
 def _as_declared(values: pd.Series, attrs: Mapping[Any, Any]) -> pd.Series:
     if LEVELS not in attrs or is_category(values):
         return values
-    levels = pd.Index(np.atleast_1d(attrs[LEVELS]))
+    levels = pd.Index(unpack(json.loads(attrs[LEVELS]), {}), tupleize_cols=False)
     codes = levels.get_indexer(values)
     if not find_missing(values[codes < 0], LEVELS).all():  # the values were changed, and the attributes stayed
         return values

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sparselmm.design.kinds import zone_name
+from sparselmm.design.columns import zone_name
 
 
 def pack(value: Any) -> Any:

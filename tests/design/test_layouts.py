@@ -117,10 +117,11 @@ def test_to_grid_refuses_two_rows_in_a_cell(cohort):
 
 
 @pytest.mark.parametrize("levels", [["none", "mild", "grave"], [3, 1, 2]])
-def test_a_category_on_both_dimensions_keeps_its_order(cohort, levels):
+def test_a_category_on_both_dimensions_keeps_its_order(cohort, levels, tmp_path):
     cohort["pain"] = pd.Categorical.from_codes(np.arange(24) % 3, levels, ordered=True)
     grid = to_grid(cohort[1:], "id", "week")
-    for data in (grid, grid.transpose(), grid.isel(week=1)):
+    grid.to_netcdf(tmp_path / "grid.nc")
+    for data in (grid, grid.transpose(), grid.isel(week=1), xr.load_dataset(tmp_path / "grid.nc")):
         assert build_design("y ~ pain", data).fixed.columns[1:] == tuple(f"pain[T.{level}]" for level in levels[1:])
     changed = grid.assign(pain=grid.pain.copy(data=grid.x))
     assert build_design("y ~ pain", changed).fixed.columns == ("Intercept", "pain")
