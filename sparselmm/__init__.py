@@ -6,6 +6,7 @@ from sparselmm.covariance import CovarianceStructure, check_structure, register
 from sparselmm.design import to_grid
 from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, SparseLMMError
 from sparselmm.fitting import fit
+from sparselmm.results.comparison import compare
 from sparselmm.results.fit import Fit
 from sparselmm.results.matrix_model import MatrixModel, error_contrasts
 
@@ -20,6 +21,7 @@ __all__ = [
     "MatrixModel",
     "SparseLMMError",
     "check_structure",
+    "compare",
     "error_contrasts",
     "fit",
     "register",

@@ -1,29 +1,59 @@
 """A fit's covariances and random effects."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from sparselmm.design.groups import Group, find_group, groups_of, subject_rows
+from sparselmm.errors import InputError
 from sparselmm.inference.posterior import Posterior
+from sparselmm.inference.profile import profile_limits
+from sparselmm.inference.shares import Shares, variance_shares
 from sparselmm.inference.tables import bounded_table
 from sparselmm.results.core import FitCore
-from sparselmm.results.labels import square, table
+from sparselmm.results.labels import labelled, square, table
 from sparselmm.results.matrix_model import MatrixModel, fitted_matrices
 from sparselmm.results.structures import fitted_structure
 
 
 class Components(FitCore):
-    def covariance_parameters(self, *, information: str | None = None, confidence: float | None = None) -> xr.Dataset:
-        """The same table for the parameters of G and R, over `parameter`. Each interval stays in its range."""
+    def covariance_parameters(
+        self, *, interval: str = "wald", information: str | None = None, confidence: float | None = None
+    ) -> xr.Dataset:
+        """The same table for the parameters of G and R, over `parameter`. Each interval stays in its range.
+
+        `interval` is `"wald"`, on a scale that stretches the range, or `"profile"`, which refits several times for
+        each parameter. The other columns are Wald's either way.
+        """
+        if interval not in ("wald", "profile"):
+            raise InputError(f"interval must be 'wald' or 'profile', not {interval!r}.")
         chosen = self._options.overridden(information=information, confidence=confidence)
         parameters = self._solution.model.parameters
         estimates = parameters.shown(self._solution.natural)
         errors = np.where(np.isnan(estimates), np.nan, self._solution.parameter_errors(chosen.information))
         found = bounded_table(estimates, errors, *parameters.limits, chosen.confidence)
-        attributes = {"information": chosen.information, "confidence": chosen.confidence}
+        if interval == "profile":
+            lower, upper = profile_limits(self._solution, errors, chosen.confidence)
+            found = found._replace(lower=lower, upper=upper)
+        attributes = {"interval": interval, "information": chosen.information, "confidence": chosen.confidence}
         return table(found._asdict(), {"parameter": parameters.labels}, **attributes)
+
+    def icc(self) -> xr.DataArray:
+        """Intraclass correlations over `group`: each one's share of the variance that the fixed effects leave.
+
+        With slopes, a group's variance is the mean of zᵀGz. For other families, the shares are on the link's scale.
+        """
+        if not self._design.random:
+            raise InputError("icc() needs a random term such as (1 | id). R's correlations are in residual_structure.")
+        names = [group.factor.name for group in groups_of(self._design.random)]
+        return labelled(self._shares.intraclass, "icc", {"group": names})
+
+    def r_squared(self) -> xr.Dataset:
+        """Nakagawa and Schielzeth's R²: `marginal` for the fixed effects, and `conditional` with the random ones."""
+        marginal, conditional = self._shares.r_squared
+        return xr.Dataset({"marginal": marginal, "conditional": conditional})
 
     @property
     def residual_structure(self) -> Any:
@@ -71,9 +101,13 @@ class Components(FitCore):
         """The model with X, Z, G and R at the estimates, over the fitted rows and in the data's units."""
         return fitted_matrices(self._design, self._gaussian("matrices"), self.solver)
 
+    @cached_property
+    def _shares(self) -> Shares:
+        return variance_shares(self._solution)
+
     def _group(self, name: str | None) -> tuple[int, Group]:
         return find_group(groups_of(self._design.random), name)
 
     def _posterior(self, name: str | None) -> tuple[Group, Posterior]:
         index, group = self._group(name)
-        return group, self._solution.posterior(index).transformed(self._solution.model.effects[index].standardiser)
+        return group, self._solution.user_posterior(index)

@@ -1,0 +1,110 @@
+"""Fits side by side: information criteria and likelihood-ratio tests."""
+
+from itertools import pairwise
+
+import numpy as np
+import xarray as xr
+
+from sparselmm.errors import InputError
+from sparselmm.inference.generalised import GeneralisedSolution
+from sparselmm.inference.likelihood_ratio import NOT_NESTED, RatioTest, ratio_test
+from sparselmm.inference.nesting import boundaries, spans
+from sparselmm.results.fit import Fit
+
+
+def compare(*fits: Fit) -> xr.Dataset:
+    """Information criteria over `model`, and a likelihood-ratio test of each fit against the one before it.
+
+    Either of the two may be the larger. `reference` names the distribution that gave `p_value`, or says why there is
+    none. REML fits may code the same fixed effects differently; their figures are then those of the first's coding.
+
+    Raises:
+        InputError: The likelihoods are not comparable.
+    """
+    _refuse_incomparable(fits)
+    first = fits[0]._solution
+    shifts = np.array([first.restricted * (fit._solution.basis.logdet - first.basis.logdet) for fit in fits])
+    logliks = shifts + [fit.loglik for fit in fits]
+    tests = [RatioTest(), *(_test(*pair, gain) for pair, gain in zip(pairwise(fits), np.diff(logliks), strict=True))]
+    columns = {
+        "n_parameters": [fit._n_parameters for fit in fits],
+        "n_covariance_parameters": [fit.n_covariance_parameters for fit in fits],
+        "loglik": logliks,
+        "aic": [fit.aic for fit in fits] - 2 * shifts,
+        "bic": [fit.bic for fit in fits] - 2 * shifts,
+        **dict(zip(RatioTest._fields, zip(*tests, strict=True), strict=True)),
+    }
+    labels = {
+        "model": np.arange(len(fits)),
+        "formula": ("model", [fit.formula for fit in fits]),
+        "residual": ("model", [str(fit._residual or fit.family) for fit in fits]),
+    }
+    variables = {name: ("model", np.array(values)) for name, values in columns.items()}
+    return xr.Dataset(variables, labels, {"method": fits[0].method, "n_obs": fits[0].n_obs})
+
+
+def _test(smaller: Fit, larger: Fit, gain: float) -> RatioTest:
+    if smaller._n_parameters > larger._n_parameters:
+        smaller, larger, gain = larger, smaller, -gain
+    df, families = larger._n_parameters - smaller._n_parameters, (smaller.family, larger.family)
+    if not df or _link(smaller) != _link(larger) or families == ("negative_binomial", "poisson"):
+        return NOT_NESTED
+    with np.errstate(all="ignore"):
+        limits = boundaries(smaller._solution, larger._solution) if _mean_within(smaller, larger) else None
+    # Poisson is the negative binomial at the limit of its shape.
+    return NOT_NESTED if limits is None else ratio_test(gain, df, limits + (smaller.family != larger.family))
+
+
+def _link(fit: Fit) -> str:
+    return fit._solution.family.link.name if isinstance(fit._solution, GeneralisedSolution) else "identity"
+
+
+def _mean_within(smaller: Fit, larger: Fit) -> bool:
+    ours, theirs = (np.zeros(f.n_obs) if f._design.offset is None else f._design.offset for f in (smaller, larger))
+    columns = smaller._design.fixed.matrix @ smaller._solution.basis.matrix
+    return spans(larger._solution, np.column_stack([columns, ours - theirs]))
+
+
+def _refuse_incomparable(fits: tuple[Fit, ...]) -> None:
+    if len(fits) < 2 or not all(isinstance(fit, Fit) for fit in fits):
+        raise InputError("compare takes two or more fits, as in compare(smaller, larger) or compare(*fits).")
+    for number, fit in enumerate(fits):
+        if not fit.converged:
+            raise InputError(f"Fit {number} did not converge, so its likelihood is no maximum. Leave it out.")
+        if number and (fault := _difference(fits[0], fit)):
+            raise InputError(f"Fits 0 and {number} {fault}")
+    integrals = [fit._solution for fit in fits if fit.nodes and isinstance(fit._solution, GeneralisedSolution)]
+    nodes = sorted({solution.nodes for solution in integrals})
+    # Rules that were each chosen to be accurate agree. Others differ by their errors.
+    if len(nodes) > 1 and not all(solution.stillness for solution in integrals):
+        raise InputError(
+            f"These likelihoods are different approximations, with nodes={' and '.join(map(str, nodes))} (1 is "
+            f"Laplace's), so their difference includes their errors. Refit them all with nodes={nodes[0]}."
+        )
+
+
+def _difference(first: Fit, other: Fit) -> str | None:
+    """What keeps two likelihoods from being of the same data, with its cure."""
+    ours, theirs = first._design, other._design
+    if first.family != other.family and {first.family, other.family} != {"poisson", "negative_binomial"}:
+        return f"are of different families, {first.family} and {other.family}. Compare fits within one family."
+    if first.method != other.method:
+        return "mix REML and ML, which are likelihoods of different things. Refit with method='ml'."
+    same_table = ours.rows.shape == theirs.rows.shape
+    if first.n_obs != other.n_obs or (same_table and not np.array_equal(ours.rows.used, theirs.rows.used)):
+        return (
+            f"use different rows, {first.n_obs:,} and {other.n_obs:,} of them. Drop the rows that have a missing "
+            "value in any of the models' columns, and refit."
+        )
+    trials = [np.ones(first.n_obs) if design.trials is None else design.trials for design in (ours, theirs)]
+    if not np.array_equal(ours.response, theirs.response) or np.any(trials[0] != trials[1]):
+        return (
+            f"have different responses or rows: the values of {ours.response_name!r} and {theirs.response_name!r}, "
+            "or their trials, differ. Fit one response, from one table in one order."
+        )
+    if first.method == "reml" and not (_mean_within(first, other) and _mean_within(other, first)):
+        return (
+            "have different fixed designs, so their REML likelihoods are of different contrasts. "
+            "Refit with method='ml', or test the terms with anova() or contrast()."
+        )
+    return None
