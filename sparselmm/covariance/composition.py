@@ -48,8 +48,8 @@ def residual_rows(
     """
     blocks = _blocks(residual, iter(grounds))
     sites = [replace(ground.site, group=_finer(ground.site.group, blocks)) for ground in grounds]
-    scales = [1.0 * (ground.stratum == code) for ground in grounds for code in range(len(ground.strata))]
-    sites += [Site(column[:, None]) for column in scales] + (
+    members = [ground.stratum == code for ground in grounds for code in range(len(ground.strata))]
+    sites += [Site(np.array(rows, float)[:, None]) for rows in members] + (
         [] if weights is None else [Site(weights[:, None] ** -0.5)]
     )
     return (*sites, *([] if dispersion is None else [Site(dispersion)])), blocks

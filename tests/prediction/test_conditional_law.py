@@ -14,7 +14,9 @@ def held_out(name):
     data = MODELS[name].data
     last = data.v == data.groupby("id").v.transform("max")
     some = last & (data.id % 3 == 0) if "second" in name else data.index % 14 == 0
-    new = np.asarray(some | data.id.isin([5, 6]))
+    if "unstructured" in name:  # its 21 parameters need all the complete subjects
+        some &= data.groupby("id").v.transform("size") < 6
+    new = np.asarray(some | data.id.isin([0, 6] if "unstructured" in name else [5, 6]))
     return new & ~((data.id == 6) & (data.v > 0) & ("second" in name)).values, new
 
 
@@ -66,7 +68,7 @@ def test_forecasts_and_predictions_are_the_conditional_law(name):
 def test_a_history_brings_new_subjects_and_replaces_old_ones(name):
     model, fit, _, seen, theta = split_fit(name)
     data, V = model.data, model.covariance(theta)
-    named = data.id.isin([5, 7, 8]).values
+    named = data.id.isin([0, 5, 7, 8]).values
     history = named & (data.v < 3).values & (data.id != 8).values
     new = (named & ~history) | (data.id == 6).values
     # Subject 8 is named with no response at all.
