@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from sparselmm import missing
 from sparselmm.covariance import CovarianceStructure, check_structure, register
 from sparselmm.design import to_grid
 from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, SparseLMMError
@@ -24,6 +25,7 @@ __all__ = [
     "compare",
     "error_contrasts",
     "fit",
+    "missing",
     "register",
     "to_grid",
 ]
