@@ -106,7 +106,9 @@ class ReferenceGrid:
         size = math.prod(shape)
         places = dict(zip(names, np.indices(shape).reshape(len(names), size), strict=True))
         columns = {name: values[places.get(name, np.zeros(size, np.intp))] for name, values in self.values.items()}
-        return pd.DataFrame(columns, pd.RangeIndex(size))
+        # Labels of mixed types would be read as text, were they not a category.
+        mixed = {name: pd.Categorical(values) for name, values in columns.items() if values.dtype == object}
+        return pd.DataFrame(columns | mixed, pd.RangeIndex(size))
 
     def _weights(self, names: list[str], proportional: bool) -> Floats:
         """Over the combinations of these columns. Those of a covariate always weigh the same."""
