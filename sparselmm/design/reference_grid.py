@@ -107,7 +107,7 @@ class ReferenceGrid:
         places = dict(zip(names, np.indices(shape).reshape(len(names), size), strict=True))
         columns = {name: values[places.get(name, np.zeros(size, np.intp))] for name, values in self.values.items()}
         # Labels of mixed types would be read as text, were they not a category.
-        mixed = {name: pd.Categorical(values) for name, values in columns.items() if values.dtype == object}
+        mixed = {name: pd.Categorical(columns[name], own) for name, own in self.values.items() if own.dtype == object}
         return pd.DataFrame(columns | mixed, pd.RangeIndex(size))
 
     def _weights(self, names: list[str], proportional: bool) -> Floats:

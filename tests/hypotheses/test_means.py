@@ -139,6 +139,12 @@ def test_a_numeric_arm_has_levels_and_is_otherwise_at_its_mean(chicks, kind):
     agrees(fit.marginal_means(), estimate=data["weight"].mean(), n=len(data))
 
 
+def test_labels_of_mixed_types_stay_as_they_are(chicks):
+    data = chicks.assign(Diet=chicks["Diet"].cat.rename_categories([1, "b", "c", 2]))
+    found = sparselmm.fit("weight ~ Diet", data).marginal_means("Diet")
+    agrees(found, estimate=data.groupby("Diet", observed=True)["weight"].mean())
+
+
 def test_many_nuisance_factors_make_no_large_grid():
     random = np.random.default_rng(0)
     data = pd.DataFrame(random.choice(list("abcd"), (400, 25))).add_prefix("f").assign(y=random.normal(size=400))
