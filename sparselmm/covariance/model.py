@@ -18,12 +18,15 @@ class CovarianceModel:
     owners: tuple[Mapping[Any, str], ...]  # of the parameters of each structure in R, by stratum
     bandwidth: int | None  # of W⁻¹; None where its blocks are dense
     proportional: bool = False  # W is a known diagonal matrix times the last parameter
+    linear: bool = False  # besides, there is one grouping, and V is Σ θⱼV′ⱼ with constant V′ⱼ
     absorbed: tuple[int, int] | None = None  # the grouping that W takes in, and the site that holds its Z
     natural: Floats | None = None
 
     def at(self, natural: Floats) -> "CovarianceModel":
         effects = tuple(one.at(natural) for one in self.effects)
-        return replace(self, effects=effects, residual=self.residual.at(natural), natural=natural)
+        return CovarianceModel(
+            **vars(self) | {"effects": effects, "residual": self.residual.at(natural), "natural": natural}
+        )
 
     def moved(self, natural: Floats) -> "CovarianceModel":
         """V at other parameters, with the derivatives that it has at these."""

@@ -31,6 +31,7 @@ from sparselmm.likelihood.observations import Observations
 from sparselmm.likelihood.part import Source
 from sparselmm.likelihood.search import search
 
+_WIDEST_LINEAR = 16  # effects for each level, since the closed form takes their fourth power
 _SMALL_BLOCK = 32  # rows, up to which a dense block costs little more than a band
 
 
@@ -150,7 +151,16 @@ def _with_savings(
             "Name a group with smaller blocks after the bar, or use a structure with a banded inverse, which costs no "
             "more than its rows: spatial_power, ar1, antedependence, brownian or one-dimensional exponential, alone.",
         )
-    return rows, replace(model, proportional=model.bandwidth == 0 and _is_proportional(model, start, rows))
+    proportional = model.bandwidth == 0 and _is_proportional(model, start, rows)
+    return rows, replace(model, proportional=proportional, linear=proportional and _is_linear(start))
+
+
+def _is_linear(start: CovarianceModel) -> bool:
+    if len(start.effects) != 1 or len(start.effects[0].matrix) > _WIDEST_LINEAR or start.natural is None:
+        return False
+    natural = start.natural * np.linspace(0.7, 0.9, len(start.natural))
+    there, derivatives = start.effects[0].at(natural).matrix, start.effects[0].derivatives
+    return bool(np.abs(np.tensordot(natural[:-1], derivatives, 1) - there).max() <= 1e-12 * np.abs(there).max())
 
 
 def _is_proportional(model: CovarianceModel, start: CovarianceModel, rows: Observations) -> bool:

@@ -17,12 +17,15 @@ class Sensitivity:
 
 
 def observed_sensitivity(point: GaussianPoint, curvature: Floats) -> Sensitivity:
-    """From central differences of the exact gradient.
+    """In closed form where there is one, else from central differences of the exact gradient.
 
-    The differences are taken in the free form. There a parameter on its boundary has no effect to first order,
+    Either is taken in the free form. There a parameter on its boundary has no effect to first order,
     so it counts as known, and the information of the rest is that of a maximum.
     """
     steps, size = probes(curvature), len(point.coefficients)
+    if point.exact_curvature is not None and point.closed_form is not None:
+        directions = point.jacobian @ steps @ inverse_root(steps.T @ point.exact_curvature @ steps)
+        return Sensitivity(directions, np.tensordot(directions.T, point.closed_form[1], 1))
     changes, slopes = np.empty_like(steps), np.empty((len(steps), size, size))
     for place, step in enumerate(steps.T):
         sides = [_at(point, sign * step) for sign in (-1, 1)]
@@ -46,7 +49,17 @@ def inverse_root(information: Floats) -> Floats:
 
 
 def expected_sensitivity(point: GaussianPoint, informed: NDArray[np.bool_], singular: bool) -> Sensitivity:
-    """From ½ tr(PV′ⱼPV′ₖ) = −½ ∂ₖ tr(PV′ⱼ), with V′ⱼ held fixed. Parameters on a boundary count like the rest."""
+    """From ½ tr(PV′ⱼPV′ₖ). Parameters on a boundary count like the rest."""
+    information, slopes = point.closed_form or _differenced_traces(point, singular)
+    information = information[np.ix_(informed, informed)]
+    scales = np.sqrt(np.abs(information.diagonal()).clip(np.finfo(float).tiny))
+    directions = np.zeros((len(informed), len(scales)))
+    directions[informed] = inverse_root(information / scales / scales[:, None]) / scales[:, None]
+    return Sensitivity(directions, np.tensordot(directions.T, slopes, 1))
+
+
+def _differenced_traces(point: GaussianPoint, singular: bool) -> tuple[Floats, Floats]:
+    """−½ ∂ₖ tr(PV′ⱼ) with V′ⱼ held fixed, and ∂ₖΦ."""
     likelihood, parameters, natural = point.likelihood, point.model.parameters, point.natural
     ends = np.array(parameters.neighbours(natural)) - natural
     with np.errstate(divide="ignore"):
@@ -55,15 +68,9 @@ def expected_sensitivity(point: GaussianPoint, informed: NDArray[np.bool_], sing
         own = slice(point.model.effects[-1].span.stop)
         natural = natural.copy()
         natural[own] += 1e-5 * shrink[own].max() * (parameters.natural(parameters.starts()[0])[0] - natural)[own]
-    places, size = np.flatnonzero(informed), len(point.coefficients)
-    steps = (np.eye(len(natural)) * (shrink * ends)[:, :, None])[:, places]
-    changes, slopes = np.empty((len(places), len(natural))), np.empty((len(places), size, size))
-    for place, pair in enumerate(steps.swapaxes(0, 1)):
-        models = (point.model.moved(natural + step) for step in pair)
+    information, slopes = np.empty((len(natural),) * 2), np.empty((len(natural), *point.coefficient_covariance.shape))
+    for place, (unit, steps) in enumerate(zip(np.eye(len(natural)), (shrink * ends).T, strict=True)):
+        models = (point.model.moved(natural + step * unit) for step in steps)
         (trace_down, down), (trace_up, up) = (GaussianPasses(likelihood, model).trace_gradient() for model in models)
-        changes[place], slopes[place] = trace_up - trace_down, up - down
-    widths = (steps[1] - steps[0]).T
-    information = changes @ widths
-    scales = np.sqrt(np.abs(information.diagonal()).clip(np.finfo(float).tiny))
-    mixture = inverse_root(information / scales / scales[:, None]) / scales[:, None]
-    return Sensitivity(widths @ mixture, np.tensordot(mixture.T, slopes, 1))
+        information[place], slopes[place] = (trace_up - trace_down) / np.ptp(steps), (up - down) / np.ptp(steps)
+    return information, slopes

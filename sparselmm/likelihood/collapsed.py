@@ -60,3 +60,17 @@ class Collapsed:
         with_data[:, -1] += self._gram @ share
         with_itself[:, -1] += share @ with_data
         return with_data, with_itself
+
+    def traces(self, coefficient_root: Floats, restricted: bool) -> tuple[Floats, Floats]:
+        """For one grouping, the sums over its levels that make up tr(PV′ⱼPV′ₖ) along G's parameters.
+
+        They are tr(V⁻¹V′ⱼV⁻¹V′ₖ) less twice the cross term with X, and each Φ^½XᵀV⁻¹V′ⱼV⁻¹XΦ^½.
+        """
+        (effects,), products = self._model.effects, self.factor.level_products()
+        width, _, levels = products.shape
+        fixed = (self.factor.scores(self.spherical) @ coefficient_root).reshape(width, levels, -1)
+        less = products - 2 * np.einsum("alp,blp->abl", fixed, fixed) if restricted else products
+        pairs = (products.reshape(-1, levels) @ less.reshape(-1, levels).T).reshape((width,) * 4)
+        derivatives = effects.derivatives.reshape(-1, width**2)
+        with_x = (fixed.mT[:, None] @ fixed).reshape(width**2, -1)
+        return derivatives @ pairs.swapaxes(1, 2).reshape(width**2, -1) @ derivatives.T, derivatives @ with_x

@@ -141,6 +141,12 @@ class EffectsFactor:
         """The entries of ΛC⁻¹Λᵀ: the covariance of the effects given y and β."""
         return self._each_link(self.inverse, transposed=True)
 
+    def level_products(self) -> Floats:
+        """The (q, q, levels) blocks of ZᵀV⁻¹Z, which are all of it where a single grouping's levels do not meet."""
+        (link,) = self._effects.links
+        root, inverse = self._covariances[link.row.grouping].roots
+        return inverse.T @ np.einsum("acl,cbl->abl", root.T @ link.of(self._cross), link.of(self.inverse))
+
     def posterior(self, grouping: int, spherical: Floats) -> tuple[Ints, Floats, Floats]:
         """A grouping's levels; for each, Λu as (q, columns), and its (q, q) block of ΛC⁻¹Λᵀ."""
         link = next(link for link in self._effects.links if link.row.grouping == link.column.grouping == grouping)

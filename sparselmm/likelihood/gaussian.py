@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy.linalg import lapack
@@ -13,6 +13,7 @@ from scipy.linalg import lapack
 from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters
+from sparselmm.likelihood.collapsed import Collapsed
 from sparselmm.likelihood.part import Part, Source
 from sparselmm.linalg import NotPositiveDefinite
 
@@ -88,6 +89,30 @@ class GaussianPasses:
         fixed = self.coefficient_root.T @ with_data
         return (with_itself + with_itself.T) / 4 - fixed.T @ fixed / 2
 
+    @cached_property
+    def closed_form(self) -> tuple[Floats, Floats] | None:
+        """The expected information and each ∂Φ/∂θⱼ, where a linear V's cross-products give them without differences."""
+        model, root, restricted = self.model, self.coefficient_root, self.likelihood.restricted
+        if not model.linear or model.natural is None:
+            return None
+
+        def traces(part: Part) -> tuple[Any, ...]:
+            state = part.at(model)
+            return state.traces(root, restricted) if isinstance(state, Collapsed) else (np.nan, np.nan)
+
+        own, with_x = self.likelihood.source.sum(traces)
+        if np.isnan(own).any():
+            return None
+        # Σ θⱼV′ⱼ = V, so what concerns σ² follows from the rest.
+        theta, variance, size = model.natural[:-1], model.natural[-1], len(root) - 1
+        half_traces = self.average_information @ model.natural - self.natural_gradient
+        expected = np.empty((len(half_traces),) * 2)
+        expected[:-1, :-1] = (own + own.T) / 4 + restricted * with_x @ with_x.T / 2
+        expected[-1, :-1] = expected[:-1, -1] = (half_traces[:-1] - theta @ expected[:-1, :-1]) / variance
+        expected[-1, -1] = (half_traces[-1] - theta @ expected[:-1, -1]) / variance
+        with_x = np.concatenate([with_x, [(np.eye(size).ravel() - theta @ with_x) / variance]])
+        return expected, root[:-1] @ with_x.reshape(len(with_x), size, size) @ root[:-1].T
+
     def trace_gradient(self) -> tuple[Floats, Floats]:
         """−½ tr(PV′), the gradient's part that does not depend on y; and Φ."""
         model, mixture = self.model, self._mixture
@@ -113,3 +138,10 @@ class GaussianPoint(GaussianPasses):
         """Nearly minus the Hessian. The information alone vanishes at a boundary; the chain rule's term does not."""
         information = self.jacobian.T @ self.average_information @ self.jacobian
         return information - self.model.parameters.curvature(self.free, self.natural_gradient)
+
+    @cached_property
+    def exact_curvature(self) -> Floats | None:
+        """Minus the Hessian, where it has a closed form. The observed information is twice the average less the expected."""
+        if self.closed_form is None:
+            return None
+        return self.curvature + self.jacobian.T @ (self.average_information - self.closed_form[0]) @ self.jacobian

@@ -64,6 +64,8 @@ def maximise(
     radius, promised, stuck_at = 1.0, 0.0, -np.inf
     values: list[float] = []  # since the Hessian was last taken
     for iteration in range(1, MOST_ITERATIONS + 1):
+        if 0 < promised < 10 and (exact := getattr(point, "exact_curvature", None)) is not None:
+            correction, confirm = exact - point.curvature, False
         model = _Quadratic(point.gradient, point.curvature + correction)
         promise = model.promise
         values.append(point.value)
@@ -80,7 +82,7 @@ def maximise(
             return Maximum(point, True, iteration, model.curvature)
         # At the rate of the last two promises, this step may leave nothing to gain. It then needs no gradient.
         left = promise * min(promise / (promised or promise), 1)
-        last = not confirm and promise < 100 * _NEGLIGIBLE and left < tolerance and model.reach < 0.99 * min(radius, 1)
+        last = not confirm and promise < 0.01 and left < tolerance and model.reach < 0.99 * min(radius, 1)
         trial, step, whole = _backtrack(objective, point, model, radius, noise)
         if trial is not None and ((last and whole) or promise < tolerance):
             return Maximum(trial, True, iteration, model.curvature)
@@ -178,7 +180,9 @@ def probes(curvature: Floats) -> Floats:
 
 
 def hessian(objective: Callable[[Floats], Point], point: Point) -> Floats:
-    """Minus the Hessian, by forward differences of the gradient."""
+    """Minus the Hessian: the point's `exact_curvature` if it has one, else by forward differences of the gradient."""
+    if (exact := getattr(point, "exact_curvature", None)) is not None:
+        return exact
     steps = probes(point.curvature) / 10
     changes = point.curvature @ steps
     for place, step in enumerate(steps.T):

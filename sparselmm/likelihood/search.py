@@ -55,7 +55,7 @@ class _Climber(Generic[_Point]):
     def ascend(self, point: _Point, roughly: bool) -> Maximum[_Point]:
         small = self.likelihood.rows <= FEW_ROWS
         missed = np.zeros((len(point.free),) * 2) if self.likelihood.rough and self.missed is None else self.missed
-        tolerance = 1e-6 if roughly else 1e-13 if small else 1e-11
+        tolerance = 1e-6 if roughly else 1e-13 if small else 1e-14 * self.likelihood.rows
         return maximise(self, point, tolerance, self.likelihood.noise, small and not roughly, missed)
 
     def climb(self, starts: Sequence[Floats], roughly: bool) -> list[Maximum[_Point]]:
