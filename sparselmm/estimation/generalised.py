@@ -29,12 +29,13 @@ from sparselmm.likelihood.generalised.objective import GeneralisedLikelihood, Ge
 from sparselmm.likelihood.generalised.plain import plain_fit
 from sparselmm.likelihood.generalised.quadrature import MOST_DIMENSIONS, MOST_NODES
 from sparselmm.likelihood.generalised.separation import (
-    fewest_columns,
     is_binary,
     separated_at_modes,
     separated_by_levels,
+    separating_columns,
 )
 from sparselmm.likelihood.identifiability import informed_parameters
+from sparselmm.likelihood.maximise import Maximum
 from sparselmm.likelihood.observations import Observations
 from sparselmm.likelihood.part import Part, Source
 from sparselmm.likelihood.search import search
@@ -59,8 +60,7 @@ def solve_generalised(design: Design, family: Family, nodes: int | None, setting
     informed = np.r_[_informed(layout, family), np.ones(len(family.parameters), bool)]
     layout, beta = _start(layout, family, design)
     _refuse_constant_levels(layout, family, design)
-    whole, sample = _likelihoods(layout, family, beta, first_nodes)
-    maximum, stillness = search(whole, sample, settings.given(whole.parameters), settings.tick), None
+    maximum, stillness = _highest(layout, family, beta, first_nodes, settings), None
     if maximum is None:
         raise InputError("The likelihood overflows at the starting values. Check that any offset is a logarithm.")
     if nodes is None and first_nodes > 1:
@@ -95,6 +95,21 @@ def _lay_out(design: Design, solver: str) -> _Layout:
     model = CovarianceModel(Parameters(tuple(binder.slots)), effects, noise, (), bandwidth=0)
     refuse_faulty_effects(design, model.at(model.parameters.natural(model.parameters.starts()[0])[0]), "at its start")
     return _Layout(rows, basis, model, Source.of(rows, model, solver))
+
+
+def _highest(
+    layout: _Layout, family: Family, beta: Floats, nodes: int, settings: Settings
+) -> Maximum[GeneralisedPoint] | None:
+    whole, sample = _likelihoods(layout, family, beta, nodes)
+    found = search(whole, sample, settings.given(whole.parameters), settings.tick)
+    if found is None or (simpler := family.simpler()) is None:
+        return found
+    # A family's own dispersion competes with the random effects, so there may be a higher maximum without it.
+    rival = _highest(layout, simpler, beta, nodes, settings)
+    if rival is None or rival.point.value < found.point.value + 1e-6:
+        return found
+    start = np.insert(rival.point.free, layout.model.parameters.size, np.zeros(len(family.parameters)))
+    return search(whole, None, start, settings.tick)
 
 
 def _likelihoods(
@@ -155,17 +170,17 @@ def _informed(layout: _Layout, family: Family) -> NDArray[np.bool_]:
 
 def _start(layout: _Layout, family: Family, design: Design) -> tuple[_Layout, Floats]:
     """β without the random effects, and the layout in which to go on from it."""
-    rows, model, solver, identity = layout.rows, layout.model, layout.source.solver, np.eye(len(design.fixed.columns))
-    if (some := rows.sample(_with_coefficients(model.parameters, np.zeros(len(identity))))) is not None:
+    rows, model, solver, size = layout.rows, layout.model, layout.source.solver, len(design.fixed.columns)
+    if (some := rows.sample(_with_coefficients(model.parameters, np.zeros(size)))) is not None:
         sample = Source.of(some, model, solver)
         # More rows cannot bring separation to those that pin β down.
-        if (found := plain_fit(sample, family, identity)).sharp:
+        if (found := plain_fit(sample, family, size)).sharp:
             return replace(layout, sample=sample), found.beta
-    found, triangle = plain_fit(layout.source, family, identity), layout.basis.triangle.copy()
-    if found.escape is not None:
-        _refuse_separation(design, fewest_columns(layout.source, family, triangle[:-1, :-1], found.escape))
-    if found.sharp or not np.isfinite(found.root).all():
+    if (found := plain_fit(layout.source, family, size)).sharp:
         return layout, found.beta
+    triangle = layout.basis.triangle.copy()
+    if columns := separating_columns(layout.source, family, triangle[:-1, :-1]):
+        _refuse_separation(design, columns)
     # Outlying rows that are fitted perfectly have set X's scale. It should be that of the rows that inform β.
     axes, errors, _ = np.linalg.svd(found.root)
     squeeze = np.linalg.qr((axes / np.maximum(errors, 1)).T)[1]

@@ -53,6 +53,10 @@ class Family(ABC):
     @abstractmethod
     def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats: ...
 
+    def simpler(self) -> "Family | None":
+        """The family that this becomes where the free forms of its parameters are zero."""
+        return None
+
     def at_limits(self, y: Floats, n: Floats) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """The rows that are best explained by η = −∞, and those by η = +∞."""
         return y == 0, np.zeros(len(y), bool)
@@ -119,8 +123,7 @@ class _Shape(Variance):
         super()._adapt(context, structure, 1 / (2 + np.sqrt(variance)))
 
     def starts(self) -> list[Floats]:
-        # A frailty competes with the random effects of short series, and either may win a maximum of its own.
-        return [self.free(2.0), *self._all_at(0.3)]
+        return [self.free(2.0)]
 
     def shown(self, value: Any) -> Any:
         return 1 / value if value else np.inf
@@ -136,6 +139,9 @@ class NegativeBinomial(Family):
     shape: float = 2.0
     name, outcome, links = "negative_binomial", "counts", (Log(),)
     parameters: ClassVar[Mapping[str, Kind]] = {"shape": _Shape()}
+
+    def simpler(self) -> Family:
+        return Poisson(self.link)
 
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
         # It is symmetric in y and the shape, with η reversed. Led by the smaller of them, its terms stay small.

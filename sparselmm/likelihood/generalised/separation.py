@@ -4,21 +4,49 @@ import numpy as np
 
 from sparselmm.arrays import Floats
 from sparselmm.likelihood.generalised.families import Family
+from sparselmm.likelihood.generalised.links import Logit
 from sparselmm.likelihood.generalised.mode import outcomes
 from sparselmm.likelihood.generalised.objective import GeneralisedPoint
-from sparselmm.likelihood.generalised.plain import plain_fit
+from sparselmm.likelihood.generalised.plain import newton
 from sparselmm.likelihood.part import Part, Source
 
 
-def fewest_columns(source: Source, family: Family, triangle: Floats, escape: Floats) -> list[int]:
-    """Columns of the user's X, which is the engine's times `triangle`, that show the separation with none to spare."""
-    shares = np.abs(np.linalg.solve(triangle, escape)) * np.linalg.norm(triangle, axis=0)
+def separating_columns(source: Source, family: Family, triangle: Floats) -> list[int]:
+    """Columns of the user's X, which is the engine's times `triangle`, that show separation with none to spare."""
+    if (direction := _escape(source, family, np.eye(len(triangle)))) is None:
+        return []
+    shares = np.abs(np.linalg.solve(triangle, direction)) * np.linalg.norm(triangle, axis=0)
     needed = [int(index) for index in np.argsort(shares) if shares[index] > 1e-6 * shares.max()]
     for index in list(needed):
         fewer = [other for other in needed if other != index]
-        if fewer and plain_fit(source, family, np.linalg.qr(triangle[:, fewer])[0]).escape is not None:
+        if fewer and _escape(source, family, np.linalg.qr(triangle[:, fewer])[0]) is not None:
             needed = fewer
     return sorted(needed)
+
+
+def _escape(source: Source, family: Family, basis: Floats) -> Floats | None:
+    """A direction in the span of `basis` along which no row's likelihood falls, and some rise for ever.
+
+    That depends only on which rows are at which limit. So it is sought by a logistic regression of 0, ½ and 1, in
+    which no large count or offset can hide it.
+    """
+
+    def sides(part: Part, beta: Floats) -> tuple[Floats, Floats, Floats]:
+        low, high = family.at_limits(*outcomes(part))
+        return (1.0 + high - low) / 2, np.ones(len(low)), part.data[:, :-1] @ beta
+
+    found = newton(source, Logit(), sides, np.zeros(len(basis)), basis)
+
+    def extremes(part: Part) -> tuple[float, float, float]:
+        side, _, eta = sides(part, found.beta)
+        changes = np.array([eta, part.data[:, :-1] @ found.step])
+        along_beta, along_step = np.where(side == 0.5, -np.abs(changes), (2 * side - 1) * changes)
+        # A row far out moves a long way under any step. It is no evidence, since it has nothing left to gain.
+        return along_beta.min(), along_step.min(), -along_step[np.abs(eta) < 90].max(initial=0)
+
+    # Under complete separation β itself leads away. Under quasi-complete, Newton's last step does.
+    margin, worst, best = np.min(list(source.map(extremes)), axis=0) * [1, 1, -1]
+    return found.step if best > 1e-3 and worst > -1e-7 * best else found.beta if margin > 1e-6 else None
 
 
 def is_binary(source: Source, family: Family) -> bool:
