@@ -83,6 +83,22 @@ WORKLOADS = {
         Model("logistic", MEAN, INTERCEPT, method="ml", family="binomial", nodes=11),
         peers="glmm",
         other_peers="lme4 glmmTMB mixedlm lme-python interlace-lme gpboost",
-        default=False,
+    ),
+    "logistic-laplace": Workload(
+        Model("logistic", MEAN, INTERCEPT, method="ml", family="binomial", nodes=1),
+        peers="gpboost",
+        other_peers="glmm lme4 glmmTMB",
+    ),
+    "verbagg": Workload(
+        Model(
+            "verbagg",
+            "r2 ~ Anger + Gender + btype + situ",
+            ("(1 | id)", "(1 | item)"),
+            method="ml",
+            family="binomial",
+            nodes=1,
+        ),
+        peers="lme4 glmmTMB",
+        scalable=False,
     ),
 }
