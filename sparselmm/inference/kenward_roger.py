@@ -52,8 +52,11 @@ class KenwardRoger(Sampling):
         working, rank = independent @ self.basis, len(independent)
         relative = np.linalg.solve(working @ self.unadjusted @ working.T, working @ self.slopes @ working.T)
         a1, a2 = np.square(np.einsum("dll->d", relative)).sum(), np.einsum("dlm,dml->", relative, relative)
-        if rank * a2 - a1 <= 1e-10 * a1:  # one variance scales all the contrasts: the general form tends to this
+        # The general form is built to give two exact tests, but is 0/0 where they have 2 degrees of freedom.
+        if rank * a2 - a1 <= 1e-10 * a1:  # analysis of variance: one variance scales all the contrasts
             return 1, float(2 * rank / a2)
+        if abs((rank + 1) * a1 - 2 * a2) <= 1e-6 * a2 and (df := 2 * rank / a1 - rank + 1) > 0:  # Hotelling's T²
+            return float(df / (df + rank - 1)), float(df)
         b = (a1 + 6 * a2) / (2 * rank)
         g = ((rank + 1) * a1 - (rank + 4) * a2) / ((rank + 2) * a2)
         c1, c2, c3 = np.array([g, rank - g, rank + 2 - g]) / (3 * rank + 2 * (1 - g))
