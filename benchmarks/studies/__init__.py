@@ -1,0 +1,1 @@
+"""Seeded simulation studies. Each runs as `python -m benchmarks.studies.<name>`."""
