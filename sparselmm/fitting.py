@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from sparselmm.covariance.residual import Residual
 from sparselmm.design import Design
+from sparselmm.design.outline import Outline
 from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError
 from sparselmm.estimation.plan import Plan
 from sparselmm.estimation.settings import Settings
@@ -111,7 +112,7 @@ def _first_that_works(plan: Plan, designs: Sequence[Design], options: Options, s
             continue
         converged = solution.maximum.converged
         attempts.append(Attempt(name, "converged") if converged else Attempt(name, "not converged", _NO_MAXIMUM))
-        result = Fit(design, residual, solution, options, settings.solver, tuple(attempts))
+        result = Fit(Outline.of(design), design, residual, solution, options, settings.solver, tuple(attempts))
         if converged:
             return result
     reasons = "\n".join(f"{one.residual}: {one.reason}" if len(attempts) > 1 else one.reason for one in attempts)

@@ -24,9 +24,7 @@ class CovarianceModel:
 
     def at(self, natural: Floats) -> "CovarianceModel":
         effects = tuple(one.at(natural) for one in self.effects)
-        return CovarianceModel(
-            **vars(self) | {"effects": effects, "residual": self.residual.at(natural), "natural": natural}
-        )
+        return replace(self, effects=effects, residual=self.residual.at(natural), natural=natural)
 
     def moved(self, natural: Floats) -> "CovarianceModel":
         """V at other parameters, with the derivatives that it has at these."""

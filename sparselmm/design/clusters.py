@@ -19,14 +19,11 @@ def all_groups(design: Design) -> list[Factor]:
 
 
 def find_clusters(design: Design, name: str | None, components: Ints) -> Factor:
-    """The named clusters, or the outermost group, or with no group each row. `components` are the rows that V joins."""
-    groups = all_groups(design)
-    if name is not None:
-        clusters = _named(design, name)
-    elif groups:
-        clusters = min(groups, key=lambda group: len(group.levels))
-    else:
+    """The named clusters, or with no name each row. `components` are the rows that V joins."""
+    if name is None:
         clusters = Factor("obs", np.arange(len(components)), design.table.index)
+    else:
+        clusters = next((group for group in all_groups(design) if group.name == name), None) or _named(design, name)
     if not lies_within(components, clusters.codes):
         raise InputError(
             f"A sandwich needs independent clusters, but a random term or the residual crosses those of "

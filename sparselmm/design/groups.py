@@ -21,6 +21,10 @@ class Group:
     terms: tuple[RandomTerm, ...]
 
     @property
+    def name(self) -> str:
+        return self.factor.name
+
+    @property
     def columns(self) -> tuple[str, ...]:
         return tuple(column for term in self.terms for column in term.columns)
 
@@ -34,14 +38,14 @@ def groups_of(terms: Sequence[RandomTerm]) -> tuple[Group, ...]:
     return tuple(Group(factor, tuple(t for t in terms if t.group.name == name)) for name, factor in factors.items())
 
 
-def find_group(groups: Sequence[Group], name: str | None) -> tuple[int, Group]:
-    """A group and its place, by its name with the factors in any order. With one group, None will do."""
+def find_group(groups: Sequence[str], name: str | None) -> int:
+    """A group's place, by its name with the factors in any order. With one group, None will do."""
     if not groups:
         raise InputError("This model has no random effects. Add a term such as (1 | id) to its formula.")
     for index, group in enumerate(groups):
-        if _factors(group.factor.name) == _factors(name) or (name is None and len(groups) == 1):
-            return index, group
-    known = ", ".join(repr(group.factor.name) for group in groups)
+        if _factors(group) == _factors(name) or (name is None and len(groups) == 1):
+            return index
+    known = ", ".join(map(repr, groups))
     raise InputError(f"Name one of this model's groups, {known}" + ("." if name is None else f", not {name!r}."))
 
 

@@ -38,6 +38,7 @@ class NewRows:
     dispersion: Floats | None  # over the fit's kept columns
     groups: Mapping[int, tuple[Factor, Floats]]  # the rows' own labels, and Z
     axes: tuple[Axis, ...]
+    columns: Mapping[str, pd.Series]  # those that were read, checked
 
 
 def encode_rows(
@@ -47,12 +48,14 @@ def encode_rows(
     random: Collection[int] = (),
     axes: bool = False,
     response: bool = False,
+    whole: bool = False,
     context: Mapping[str, Any] | None = None,
 ) -> NewRows:
     """The fixed terms and offsets, and what else is asked for. Rows that lack a value needed for that are left out.
 
     `random` lists groups by their place in `groups_of(design.random)`. `axes` asks for the residual's columns, the
-    dispersion and the weights. `context` supplies the caller's names that a pickled or saved recipe has lost.
+    dispersion and the weights. `whole` reads every column that the fit did, so that the same rows are left out.
+    `context` supplies the caller's names that a pickled or saved recipe has lost.
     """
     model = recipe.formula
     partitions = list(dict.fromkeys(frozenset(spec.group) for spec in model.random))
@@ -66,6 +69,7 @@ def encode_rows(
     variables += [variable for spec in specs for variable in (*spec.terms.variables, *spec.group)]
     variables += [variable for spec in axis_specs for variable in spec.variables]
     variables += [*(dispersion.variables if dispersion else ()), *(column(name) for name in (weights, trials) if name)]
+    variables += map(column, recipe.kinds if whole else ())
     reader = Reader(recipe, data, variables, context)
     table = reader.table(variables, absent_rows(reader.columns, model.response, weights, trials))
     table.rows = reader.labelled(table.rows)
@@ -88,6 +92,7 @@ def encode_rows(
         dispersion=_matrix(dispersion, recipe.dispersion_columns, table) if dispersion else None,
         groups={at: group(members) for at, members in terms.items()},
         axes=tuple(encode_axis(spec, table, recipe.axis_levels[j]) for j, spec in enumerate(axis_specs)),
+        columns=table.columns,
     )
 
 

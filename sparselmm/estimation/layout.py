@@ -28,6 +28,7 @@ def own_rows(design: Design) -> NewRows:
         dispersion=None if design.dispersion is None else design.dispersion[1],
         groups={index: (group.factor, group.z) for index, group in enumerate(groups_of(design.random))},
         axes=design.axes,
+        columns={},
     )
 
 

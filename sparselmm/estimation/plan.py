@@ -25,7 +25,7 @@ class Plan:
     family: Family | None  # None for the Gaussian
     restricted: bool
     nodes: int | None
-    columns: Mapping[str, str | None]  # the options that name columns
+    columns: Mapping[str, Any]  # the options that name columns
 
     @classmethod
     def checked(

@@ -1,6 +1,5 @@
 """A maximum of the Gaussian likelihood."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,7 +18,7 @@ from sparselmm.inference.posterior import Posterior, gaussian_posterior
 from sparselmm.inference.sampling import Sampling, Satterthwaite, constant_df, satterthwaite_df
 from sparselmm.inference.sandwich import POWERS, Sandwich
 from sparselmm.inference.sensitivity import Sensitivity, expected_sensitivity, observed_sensitivity
-from sparselmm.inference.solution import Solution
+from sparselmm.inference.solution import Clusters, Groups, Solution
 from sparselmm.likelihood.gaussian import GaussianLikelihood, GaussianPoint
 from sparselmm.likelihood.part import Part, Source
 from sparselmm.linalg import NotPositiveDefinite, require_memory
@@ -57,20 +56,24 @@ class GaussianSolution(Solution[GaussianPoint]):
     def parameter_root(self, information: str) -> Floats:
         return self.sensitivity(information).directions
 
-    def sampling(self, options: Options, groups: Sequence[Ints], clusters: Ints | None) -> Sampling:
+    def sampling(self, options: Options, groups: Groups, clusters: Clusters) -> Sampling:
         key = ("sampling", options.df, options.information, options.covariance, options.cluster)
         return self._once(key, lambda: self._sampling(options, groups, clusters))
 
-    def _sampling(self, options: Options, groups: Sequence[Ints], clusters: Ints | None) -> Sampling:
+    def _sampling(self, options: Options, groups: Groups, clusters: Clusters) -> Sampling:
         beta, basis, rows = self.coefficients, self.basis.matrix, self.observations
-        sandwich = None if clusters is None else self._sandwich(clusters, POWERS[options.covariance])
+        sandwich = (
+            None
+            if options.covariance == "model"
+            else self._sandwich(clusters(options.cluster), POWERS[options.covariance])
+        )
         covariance = self.covariance if sandwich is None else sandwich.covariance
         if options.df in ("residual", "asymptotic"):
-            df = len(rows) - len(beta) if options.df == "residual" else np.inf
+            df = self.point.count - len(beta) if options.df == "residual" else np.inf
             return Sampling(beta, basis, covariance, partial(constant_df, df=df))
         if options.df == "between_within":
             sizes = np.linalg.norm(basis @ self.point.coefficient_root[:-1], axis=1)
-            return Sampling(beta, basis, covariance, partial(smallest_df, df=column_df(rows.x, groups), sizes=sizes))
+            return Sampling(beta, basis, covariance, partial(smallest_df, df=column_df(rows.x, groups()), sizes=sizes))
         if sandwich is not None:
             return Satterthwaite(beta, basis, covariance, sandwich.df)
         sensitivity = self.sensitivity(options.information)
@@ -87,8 +90,13 @@ class GaussianSolution(Solution[GaussianPoint]):
         return Sandwich(source, self.model, point.coefficient_root, point.residual, self.basis.matrix, power)
 
     def _noise(self) -> float:
-        rows = np.arange(0, len(self.observations), len(self.observations) // 1000 + 1)
-        return float(variances(self.model.residual, self.observations.sites, rows).mean())
+        residual = self.model.residual
+
+        def total(part: Part) -> tuple[float, int]:
+            some = variances(residual, part.observations.sites, np.arange(0, len(part.rows), len(part.rows) // 200 + 1))
+            return some.sum(), len(some)
+
+        return float(np.divide(*self.point.likelihood.source.sum(total)))
 
     def _posterior(self, grouping: int) -> Posterior:
         return gaussian_posterior(self.point, grouping)

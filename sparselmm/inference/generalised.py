@@ -1,6 +1,5 @@
 """A maximum of the likelihood of a binary or counted response."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -11,7 +10,7 @@ from sparselmm.inference.options import Options
 from sparselmm.inference.posterior import Posterior
 from sparselmm.inference.sampling import Sampling, constant_df
 from sparselmm.inference.sensitivity import inverse_root
-from sparselmm.inference.solution import Solution
+from sparselmm.inference.solution import Clusters, Groups, Solution
 from sparselmm.likelihood.generalised.families import Family
 from sparselmm.likelihood.generalised.nodes import Stillness
 from sparselmm.likelihood.generalised.objective import GeneralisedPoint
@@ -49,7 +48,7 @@ class GeneralisedSolution(Solution[GeneralisedPoint]):
         root = self._root[len(self.informed) :]
         return root @ root.T
 
-    def sampling(self, options: Options, groups: Sequence[Ints], clusters: Ints | None) -> Sampling:
+    def sampling(self, options: Options, groups: Groups, clusters: Clusters) -> Sampling:
         return Sampling(self.coefficients, self.basis.matrix, self.covariance, partial(constant_df, df=np.inf))
 
     def parameter_root(self, information: str) -> Floats:

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +21,14 @@ from sparselmm.likelihood.gaussian import GaussianPoint
 from sparselmm.likelihood.generalised.objective import GeneralisedPoint
 from sparselmm.likelihood.maximise import Maximum
 from sparselmm.likelihood.observations import Observations
+from sparselmm.likelihood.part import Source
 
 _Point = TypeVar("_Point", GaussianPoint, GeneralisedPoint)
 _Result = TypeVar("_Result")
+
+# Each row's codes, asked for only when a method needs them: of every group, and of the clusters with a name.
+Groups = Callable[[], Sequence[Ints]]
+Clusters = Callable[[str | None], Ints]
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,14 @@ class Solution(ABC, Generic[_Point]):
             with np.errstate(all="ignore"):
                 self._memory[key] = make()
         return self._memory[key]
+
+    def on(self, rows: Observations, source: Source) -> Self:
+        """These estimates over some of the subjects, or over none, for what concerns their rows alone."""
+        point = copy(self.point)
+        point.likelihood = replace(point.likelihood, source=source)
+        result = replace(self, maximum=replace(self.maximum, point=point), observations=rows, _memory={})
+        vars(result).update({name: value for name, value in vars(self).items() if name not in vars(result)})
+        return result
 
     @property
     def point(self) -> _Point:
@@ -71,8 +85,8 @@ class Solution(ABC, Generic[_Point]):
         return np.where(self.informed, self.point.natural, np.nan)
 
     @abstractmethod
-    def sampling(self, options: Options, groups: Sequence[Ints], clusters: Ints | None) -> Sampling:
-        """The distribution of the fixed effects. Counting needs each row's groups, and a sandwich its cluster."""
+    def sampling(self, options: Options, groups: Groups, clusters: Clusters) -> Sampling:
+        """The distribution of the fixed effects."""
 
     @abstractmethod
     def parameter_root(self, information: str) -> Floats:

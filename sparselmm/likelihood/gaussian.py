@@ -55,7 +55,7 @@ class GaussianPasses:
         inverse = lapack.dtrtri(root)[0]
         self.residual = inverse[:, -1] * root[-1, -1]  # r = [X y] · residual
         self.coefficient_root = inverse[:, :-1]  # with a last row of zeros
-        count = likelihood.rows
+        self.count = count = likelihood.rows
         if likelihood.restricted:
             count, logdet = count - (len(gram) - 1), logdet + 2 * np.log(root.diagonal()[:-1]).sum()
         self.value = float(-(count * np.log(2 * np.pi) + logdet + root[-1, -1] ** 2) / 2)
@@ -141,7 +141,7 @@ class GaussianPoint(GaussianPasses):
 
     @cached_property
     def exact_curvature(self) -> Floats | None:
-        """Minus the Hessian, where it has a closed form. The observed information is twice the average less the expected."""
+        """Minus the Hessian, if it has a closed form: observed information is twice the average less the expected."""
         if self.closed_form is None:
             return None
         return self.curvature + self.jacobian.T @ (self.average_information - self.closed_form[0]) @ self.jacobian

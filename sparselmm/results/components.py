@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from sparselmm.design.groups import Group, find_group, groups_of, subject_rows
+from sparselmm.design.groups import Group, groups_of, subject_rows
 from sparselmm.errors import InputError
 from sparselmm.inference.posterior import Posterior
 from sparselmm.inference.profile import profile_limits
@@ -45,9 +45,9 @@ class Components(FitCore):
 
         With slopes, a group's variance is the mean of zᵀGz. For other families, the shares are on the link's scale.
         """
-        if not self._design.random:
+        if not self._outline.groups:
             raise InputError("icc() needs a random term such as (1 | id). R's correlations are in residual_structure.")
-        names = [group.factor.name for group in groups_of(self._design.random)]
+        names = [group.name for group in self._outline.groups]
         return labelled(self._shares.intraclass, "icc", {"group": names})
 
     def r_squared(self) -> xr.Dataset:
@@ -63,13 +63,13 @@ class Components(FitCore):
         """
         owners = self._gaussian("residual_structure").model.owners
         assert self._residual is not None
-        return fitted_structure(self._residual, self._design.axes, owners, self._values)
+        return fitted_structure(self._residual, self._outline.recipe, owners, self._values)
 
     def random_covariance(self, group: str | None = None) -> xr.DataArray:
         """G, over `term` and `term_2`. The group may be left out where there is only one."""
-        index, found = self._group(group)
+        index = self._group(group)
         matrix = self._solution.model.effects[index].at(self._solution.natural).user_matrix
-        return square(matrix, "random_covariance", "term", found.columns)
+        return square(matrix, "random_covariance", "term", self._outline.groups[index].columns)
 
     def marginal_covariance(self, label: Any) -> xr.DataArray:
         """V over the fitted rows of the subject with this label."""
@@ -105,9 +105,6 @@ class Components(FitCore):
     def _shares(self) -> Shares:
         return variance_shares(self._solution)
 
-    def _group(self, name: str | None) -> tuple[int, Group]:
-        return find_group(groups_of(self._design.random), name)
-
     def _posterior(self, name: str | None) -> tuple[Group, Posterior]:
-        index, group = self._group(name)
-        return group, self._solution.user_posterior(index)
+        index = self._group(name)
+        return groups_of(self._design.random)[index], self._solution.user_posterior(index)

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from sparselmm.arrays import Ints
 from sparselmm.covariance.residual import Residual
-from sparselmm.design import Design, Factor
+from sparselmm.design import Design
 from sparselmm.design.clusters import all_groups, find_clusters
+from sparselmm.design.groups import find_group
+from sparselmm.design.outline import Outline
 from sparselmm.errors import InputError
 from sparselmm.inference.gaussian import GaussianSolution
 from sparselmm.inference.generalised import GeneralisedSolution
@@ -27,7 +30,8 @@ class Attempt(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FitCore:
-    _design: Design
+    _outline: Outline
+    _design: Design  # or a stand-in that says why the rows are not here
     _residual: Residual | None
     _solution: GaussianSolution | GeneralisedSolution
     _options: Options
@@ -38,7 +42,7 @@ class FitCore:
 
     @property
     def formula(self) -> str:
-        return self._design.formula
+        return self._outline.recipe.formula_text
 
     @property
     def method(self) -> str:
@@ -52,7 +56,9 @@ class FitCore:
     @property
     def nodes(self) -> int | None:
         """The quadrature nodes per dimension that were used, 1 being Laplace; None where there is no integral."""
-        return None if isinstance(self._solution, GaussianSolution) or not self._design.random else self._solution.nodes
+        return (
+            None if isinstance(self._solution, GaussianSolution) or not self._outline.groups else self._solution.nodes
+        )
 
     @property
     def loglik(self) -> float:
@@ -72,7 +78,7 @@ class FitCore:
     @property
     def n_obs(self) -> int:
         """The rows used."""
-        return len(self._design.response)
+        return self._outline.n_obs
 
     @property
     def n_covariance_parameters(self) -> int:
@@ -106,7 +112,7 @@ class FitCore:
 
     @property
     def _terms(self) -> tuple[str, ...]:
-        return self._design.fixed.columns
+        return self._outline.columns
 
     @property
     def _n_parameters(self) -> int:
@@ -124,13 +130,19 @@ class FitCore:
     def _chosen(self, overrides: Overrides) -> Options:
         """The options for one result, with a sandwich's cluster named."""
         options = self._options.overridden(**overrides)
-        if options.covariance == "model" or options.cluster or not all_groups(self._design):
+        counts = self._outline.level_counts
+        if options.covariance == "model" or options.cluster or not counts:
             return options
-        return replace(options, cluster=self._clusters(options).name)
+        return replace(options, cluster=min(counts, key=counts.__getitem__))
 
-    def _clusters(self, options: Options) -> Factor:
-        return find_clusters(self._design, options.cluster, self._solution.observations.components)
+    def _group(self, name: str | None) -> int:
+        return find_group([group.name for group in self._outline.groups], name)
+
+    def _strata(self) -> list[Ints]:
+        return [group.codes for group in all_groups(self._design)]
+
+    def _clusters(self, name: str | None) -> Ints:
+        return find_clusters(self._design, name, self._solution.observations.components).codes
 
     def _sampling(self, options: Options) -> Sampling:
-        clusters = None if options.covariance == "model" else self._clusters(options).codes
-        return self._solution.sampling(options, [group.codes for group in all_groups(self._design)], clusters)
+        return self._solution.sampling(options, self._strata, self._clusters)

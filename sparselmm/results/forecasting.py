@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
 from sparselmm.design import NewRows, align, encode_rows
-from sparselmm.design.groups import find_group, groups_of
 from sparselmm.design.levels import to_factor
 from sparselmm.design.new_rows import random_matrices
 from sparselmm.errors import InputError
@@ -30,7 +29,7 @@ def predict(fit: FitCore, new: Any, random: Any, scale: str, confidence: float |
     if scale not in ("response", "link"):
         raise InputError(f"scale must be 'response' or 'link', not {scale!r}.")
     groups = _chosen_groups(fit, random)
-    rows = encode_rows(fit._design.recipe, new, random=groups, context=context)
+    rows = encode_rows(fit._outline.recipe, new, random=groups, context=context)
     if groups:
         fitted = own_rows(fit._design)
         joint, predictor = (
@@ -60,7 +59,7 @@ def forecast(
     fit: FitCore, new: Any, history: Any, noise: bool, joint: bool, confidence: float | None, context: Context
 ) -> xr.Dataset:
     solution, options = fit._gaussian("forecast"), fit._options.overridden(confidence=confidence)
-    recipe, groups = fit._design.recipe, range(len(solution.model.effects))
+    recipe, groups = fit._outline.recipe, range(len(solution.model.effects))
     rows, pieces = encode_rows(recipe, new, random=groups, axes=True, context=context), [own_rows(fit._design)]
     kept = np.ones(len(pieces[0].x), bool)
     if history is not None:
@@ -86,12 +85,11 @@ def _predictor(fit: FitCore) -> Predictor:
 
 
 def _chosen_groups(fit: FitCore, random: Any) -> list[int]:
-    groups = groups_of(fit._design.random)
     if isinstance(random, bool | np.bool_):
-        return list(range(len(groups) * bool(random)))
+        return list(range(len(fit._outline.groups) * bool(random)))
     if not isinstance(random, Collection):
         raise InputError(f"random must be True, False or a list of groups, not {random!r}.")
-    return sorted({find_group(groups, str(name))[0] for name in ([random] if isinstance(random, str) else random)})
+    return sorted({fit._group(str(name)) for name in ([random] if isinstance(random, str) else random)})
 
 
 def _named_in(fit: FitCore, history: NewRows) -> NDArray[np.bool_]:
@@ -118,7 +116,7 @@ def _population_mean(fit: FitCore, solution: GeneralisedSolution, new: Any, rows
     """The mean over all random effects, which needs their columns and none of their labels."""
     variance = np.zeros(len(rows.x))
     for effects, z in zip(
-        solution.model.effects, random_matrices(fit._design.recipe, new, rows.rows, context), strict=True
+        solution.model.effects, random_matrices(fit._outline.recipe, new, rows.rows, context), strict=True
     ):
         z = z @ effects.standardiser
         variance += np.einsum("nq,nq->n", z @ effects.matrix, z)

@@ -48,7 +48,7 @@ class Hypotheses(FitCore):
         if joint:
             refuse_confidence(options)
         chosen = self._chosen(options)
-        return contrast_table(self._design.recipe.row_space, self._sampling(chosen), chosen, L, value, joint)
+        return contrast_table(self._outline.recipe.row_space, self._sampling(chosen), chosen, L, value, joint)
 
     def anova(self, **options: Unpack[Overrides]) -> xr.Dataset:
         """Type III tests: `num_df`, `den_df`, `statistic` (F) and `p_value`, over `effect`.
@@ -57,7 +57,7 @@ class Hypotheses(FitCore):
         """
         refuse_confidence(options)
         chosen = self._chosen(options)
-        return type3_table(self._margins.coding, self._design.recipe.row_space, self._sampling(chosen), chosen)
+        return type3_table(self._margins.coding, self._outline.recipe.row_space, self._sampling(chosen), chosen)
 
     def marginal_means(
         self,
@@ -88,7 +88,7 @@ class Hypotheses(FitCore):
         at = {} if at is None else at
         request = MeansRequest(factors, at, weights, difference, reference, slope, adjust, scale, self._link)
         chosen = self._chosen(options)
-        return means_table(self._design.recipe, self._margins, self._sampling(chosen), chosen, request)
+        return means_table(self._outline.recipe, self._margins, self._sampling(chosen), chosen, request)
 
     @property
     def _link(self) -> Link | None:

@@ -9,28 +9,31 @@ import numpy as np
 from sparselmm.covariance.kinds import Kind
 from sparselmm.covariance.residual import Combination, Placement, Residual
 from sparselmm.covariance.structure import CovarianceStructure, declared
-from sparselmm.design import Axis
+from sparselmm.design import Recipe
 from sparselmm.results.labels import labelled, square
 
 
 def fitted_structure(
-    residual: Residual, axes: Sequence[Axis], owners: Sequence[Mapping[Any, str]], values: Mapping[tuple[str, str], Any]
+    residual: Residual, recipe: Recipe, owners: Sequence[Mapping[Any, str]], values: Mapping[tuple[str, str], Any]
 ) -> Any:
     """A structure; with `by`, a dict of them by stratum; for a sum or a product, one whose `parts` are those."""
-    places = zip(axes, owners, strict=True)
+    places = zip(recipe.axes, recipe.axis_levels, owners, strict=True)
 
     def filled(node: Residual) -> Any:
         if isinstance(node, Combination):
             return type(node)(tuple(map(filled, node.parts)))
         assert isinstance(node, Placement)
-        axis, strata = next(places)
-        found = {label: _filled(node.structure, axis, owner, values) for label, owner in strata.items()}
+        spec, axis, strata = next(places)
+        dim = ":".join(variable.label for variable in spec.coordinates)
+        found = {label: _filled(node.structure, dim, axis.visits, owner, values) for label, owner in strata.items()}
         return found[None] if axis.by is None else found
 
     return filled(residual)
 
 
-def _filled(stated: CovarianceStructure, axis: Axis, owner: str, values: Mapping[tuple[str, str], Any]) -> Any:
+def _filled(
+    stated: CovarianceStructure, dim: str, visits: Any, owner: str, values: Mapping[tuple[str, str], Any]
+) -> Any:
     given = {name: value for name, value in vars(stated).items() if name != "by"}
     estimated = {name: value for (whose, name), value in values.items() if whose == owner and name != "dispersion"}
     everything = given | estimated
@@ -38,8 +41,8 @@ def _filled(stated: CovarianceStructure, axis: Axis, owner: str, values: Mapping
         everything["variance"] = given["variance"]
     per_visit = {"variance", *(name for name, kind in declared(type(stated), Kind).items() if kind.needs_levels)}
     for name, value in everything.items():
-        if np.ndim(value) and axis.visits is not None and name in per_visit:
-            everything[name] = _over_visits(np.asarray(value), name, axis.visits.name, axis.visits.levels)
+        if np.ndim(value) and visits is not None and name in per_visit:
+            everything[name] = _over_visits(np.asarray(value), name, dim, visits)
         elif isinstance(value, np.floating):
             everything[name] = float(value)
     return type(stated)().replace(**everything)

@@ -7,8 +7,6 @@ import numpy as np
 import xarray as xr
 
 from sparselmm.arrays import Floats
-from sparselmm.design.clusters import all_groups
-from sparselmm.design.groups import groups_of
 from sparselmm.inference.generalised import GeneralisedSolution
 from sparselmm.inference.options import Options
 from sparselmm.results.report import Section, Summary
@@ -29,7 +27,7 @@ _SANDWICHES = {"empirical": "CR0", "bias_reduced": "CR2", "jackknife": "CR3"}
 
 def summarise(fit: "Fit", options: Options) -> Summary:
     kind = ("Linear" if options.gaussian else "Generalised linear") + (
-        " mixed model" if fit._design.random else " model"
+        " mixed model" if fit._outline.groups else " model"
     )
     state = "" if fit.converged else ": NOT CONVERGED"
     title = f"{kind}, fitted by {fit.method.upper()} on {_SOLVERS[fit.solver]}{state}"
@@ -45,18 +43,18 @@ def summarise(fit: "Fit", options: Options) -> Summary:
 
 
 def _facts(fit: "Fit") -> Iterator[tuple[str, str]]:
-    design = fit._design
-    yield "Formula", design.formula
+    outline = fit._outline
+    yield "Formula", fit.formula
     if isinstance(solution := fit._solution, GeneralisedSolution):
         yield "Family", f"{fit.family}, {solution.family.link.name} link"
-        if design.random:
+        if outline.groups:
             yield "Integral", _integral(solution)
     else:
         yield "Residual", str(fit._residual)
-    counts = {group.name: len(group.levels) for group in all_groups(design)}
+    counts = outline.level_counts
     yield "Data", ", ".join([f"{fit.n_obs:,} rows", *(f"{count:,} levels of {name}" for name, count in counts.items())])
-    if design.rows.left_out:
-        yield "Left out", ", ".join(f"{count:,} with {cause}" for cause, count in design.rows.left_out.items())
+    if outline.left_out:
+        yield "Left out", ", ".join(f"{count:,} with {cause}" for cause, count in outline.left_out.items())
     yield "Fit", f"log-likelihood {fit.loglik:.3f}, AIC {fit.aic:.2f}, BIC {fit.bic:.2f}"
 
 
@@ -98,20 +96,20 @@ def _fixed(fit: "Fit", options: Options) -> Iterator[Section]:
     if isinstance(fit._solution, GeneralisedSolution) and (name := fit._solution.family.link.ratio):
         ratios = fit.ratios(confidence=options.confidence)[["estimate", "lower", "upper"]].to_dataarray().values.T
         rows = [[term, *map(_number, row)] for term, row in zip(fit._terms, ratios, strict=True) if term != "Intercept"]
-        within = ", at fixed random effects" if fit._design.random else ""
+        within = ", at fixed random effects" if fit._outline.groups else ""
         yield Section(f"{name.capitalize()}s{within}", ["", "Estimate", *_interval_header(options)], rows)
 
 
 def _random(fit: "Fit") -> Section:
     rows = []
-    for group in groups_of(fit._design.random):
-        matrix = fit.random_covariance(group.factor.name).values
+    for group in fit._outline.groups:
+        matrix = fit.random_covariance(group.name).values
         deviations = np.sqrt(matrix.diagonal())
         with np.errstate(all="ignore"):
             correlations = matrix / deviations / deviations[:, None]
         for place, column in enumerate(group.columns):
             earlier = " ".join(f"{value:5.2f}" for value in correlations[place, :place])
-            rows.append(["" if place else group.factor.name, column, _number(deviations[place]), earlier])
+            rows.append(["" if place else group.name, column, _number(deviations[place]), earlier])
     width = max((len(row[3]) for row in rows), default=0)
     header = ["Group", "Term", "Std. dev.", "Correlations" if width else ""]
     rows = [[*row[:3], row[3].ljust(max(width, len(header[3])))] for row in rows]
@@ -127,7 +125,6 @@ def _parameters(found: xr.Dataset, options: Options) -> Section:
 
 
 def _notes(fit: "Fit", parameters: xr.Dataset) -> Iterator[str]:
-    design = fit._design
     for attempt in fit.attempts[:-1]:
         yield f"{attempt.residual} was tried first, and was {attempt.outcome}. {attempt.reason}"
     if fit.singular:
@@ -138,9 +135,9 @@ def _notes(fit: "Fit", parameters: xr.Dataset) -> Iterator[str]:
         yield f"At the limit of its range: {'; '.join(names[limited])}."
     if (unknown := np.isnan(estimates)).any():
         yield f"No rows inform {'; '.join(names[unknown])}."
-    if design.fixed.aliased:
-        yield f"Dropped as zero, or aliased with earlier columns: {', '.join(design.fixed.aliased)}."
-    yield from dict.fromkeys([*design.notes, *(note for axis in design.axes for note in axis.notes)])
+    if fit._outline.aliased:
+        yield f"Dropped as zero, or aliased with earlier columns: {', '.join(fit._outline.aliased)}."
+    yield from fit._outline.notes
 
 
 def _number(value: float, error: float = np.nan) -> str:
