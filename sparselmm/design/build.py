@@ -1,7 +1,7 @@
 """From a formula and a user's data to a `Design`."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -49,6 +49,13 @@ class Design:
     table: pd.DataFrame  # the checked columns that the model uses
     recipe: Recipe
     original: Original
+
+    def with_response(self, values: Floats) -> "Design":
+        """For other values of the response over the used rows, as numbers. `table` keeps the old ones."""
+        if self.recipe.outcome != "measurements":
+            return replace(self, response=values)
+        target = values if self.offset is None else values - self.offset
+        return replace(self, response=values, fixed=self.fixed.with_response(target, self.response_name))
 
 
 def build_design(

@@ -1,6 +1,6 @@
 """The fixed design: which columns can be estimated, and their QR triangle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import lapack
@@ -24,6 +24,18 @@ class FixedDesign:
     triangle: Floats  # (p + 1, p + 1): R of [matrix, response - offset] = QR, with a positive diagonal
     all_columns: tuple[str, ...]
     null_space: Floats  # (all_columns, aliased): 1 at an aliased column, less its coefficients on the earlier ones
+
+    def with_response(self, response: Floats, name: str) -> "FixedDesign":
+        """For another response, less its offset. Only the triangle's last column changes."""
+        triangle, residuals = self.triangle.copy(), response
+        triangle[:, -1], inverse = 0, np.linalg.inv(triangle[:-1, :-1])
+        for _ in range(2):  # the second round takes out what rounding left
+            shares = residuals @ self.matrix @ inverse
+            residuals, triangle[:-1, -1] = residuals - self.matrix @ (inverse @ shares), triangle[:-1, -1] + shares
+        triangle[-1, -1] = np.linalg.norm(residuals)
+        if not triangle[-1, -1] > 1e-6 * np.linalg.norm(response):  # close to an exact fit, which needs the full test
+            triangle = fixed_design(self.matrix, self.columns, response, name).triangle
+        return replace(self, triangle=triangle)
 
 
 def fixed_design(matrix: Floats, columns: tuple[str, ...], response: Floats, response_name: str | None) -> FixedDesign:

@@ -50,12 +50,21 @@ def axis_request(placement: Placement) -> AxisRequest:
     )
 
 
-def solve_gaussian(design: Design, residual: Residual, restricted: bool, settings: Settings) -> GaussianSolution:
+def solve_gaussian(
+    design: Design, residual: Residual, restricted: bool, settings: Settings, like: GaussianSolution | None = None
+) -> GaussianSolution:
+    """`like` is a solution for another response on the same rows, whose checks and analyses then need no repeating."""
     basis = Basis(design.fixed.triangle)
-    rows, model = assemble(design, residual, basis)
-    likelihood = GaussianLikelihood(Source.of(rows, model, settings.solver), model, restricted)
-    informed = informed_parameters(likelihood.source, model, restricted)
-    sample = None
+    if like is None:
+        rows, model = assemble(design, residual, basis)
+        source = Source.of(rows, model, settings.solver)
+        informed = informed_parameters(source, model, restricted)
+    else:
+        rows, bound = _bind(design, residual, basis)
+        rows, informed = replace(like.observations, y=rows.y, transform=rows.transform), like.informed
+        model = replace(like.model, parameters=bound.parameters, effects=bound.effects, residual=bound.residual)
+        source = Source(tuple(part.with_response(rows) for part in like.point.likelihood.source.parts))
+    likelihood, sample = GaussianLikelihood(source, model, restricted), None
     if (some := rows.sample(model.parameters)) is not None:
         # Some of X's columns may vanish on a sample, and the least-squares residual serves as well.
         sample = GaussianLikelihood(Source.of(some.without_x(), model, settings.solver), model, restricted=False)
@@ -65,12 +74,21 @@ def solve_gaussian(design: Design, residual: Residual, restricted: bool, setting
             f"V is not positive definite at any starting value with residual={str(residual)!r}. If that structure is "
             "singular on these rows, add measurement error with nugget=True or `+ independent()`."
         )
-    _refuse_faults(maximum.point.model, rows, design, residual, "at the estimates")
+    if not model.linear:
+        _refuse_faults(maximum.point.model, rows, design, residual, "at the estimates")
     return GaussianSolution(maximum, rows, basis, informed)
 
 
 def assemble(design: Design, residual: Residual, basis: Basis) -> tuple[Observations, CovarianceModel]:
-    """The engine's plain arrays, and its model of V."""
+    """The engine's plain arrays, and its model of V, checked and in the form that suits them."""
+    rows, model = _bind(design, residual, basis)
+    start = model.at(model.parameters.natural(model.parameters.starts()[0])[0])
+    refuse_twins(start, rows, residual, design.rows.describe)
+    _refuse_faults(start, rows, design, residual, "at its starting values")
+    return _with_savings(rows, model, start, design, residual)
+
+
+def _bind(design: Design, residual: Residual, basis: Basis) -> tuple[Observations, CovarianceModel]:
     x, y = design.fixed.matrix, design.response if design.offset is None else design.response - design.offset
     residuals, binder, groups = y + x @ basis.transform[:-1, -1], Binder(), groups_of(design.random)
     *shares, left = _variance_shares(groups, residuals)
@@ -83,10 +101,7 @@ def assemble(design: Design, residual: Residual, basis: Basis) -> tuple[Observat
     model = CovarianceModel(parameters, effects, covariance.kernel, covariance.owners, covariance.bandwidth)
     dispersion = design.dispersion[1] - covariance.centring.means if design.dispersion and covariance.centring else None
     rows = Observations(x, y, basis.transform, groupings, *residual_rows(residual, grounds, design.weights, dispersion))
-    start = model.at(parameters.natural(parameters.starts()[0])[0])
-    refuse_twins(start, rows, residual, design.rows.describe)
-    _refuse_faults(start, rows, design, residual, "at its starting values")
-    return _with_savings(rows, model, start, design, residual)
+    return rows, model
 
 
 def refuse_twins(

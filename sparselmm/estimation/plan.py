@@ -6,11 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from sparselmm.covariance.binding import Binder
 from sparselmm.covariance.residual import Residual, as_residual
 from sparselmm.design import Design, build_design
+from sparselmm.design.groups import groups_of
 from sparselmm.errors import InputError
 from sparselmm.estimation.gaussian import assemble, axis_request, solve_gaussian
 from sparselmm.estimation.generalised import choose_family, solve_generalised
+from sparselmm.estimation.groups import bind_groups
 from sparselmm.estimation.settings import Settings
 from sparselmm.inference.basis import Basis
 from sparselmm.inference.gaussian import GaussianSolution
@@ -61,9 +64,20 @@ class Plan:
         return build_design(self.formula, data, axes=axes, outcome=outcome, context=context, **self.columns)
 
     def solve(
-        self, design: Design, residual: Residual | None, settings: Settings
+        self, design: Design, residual: Residual | None, settings: Settings, like: Any = None
     ) -> GaussianSolution | GeneralisedSolution:
+        """`like` is a solution for another response on the same rows."""
         if self.family is not None:
             return solve_generalised(design, self.family, self.nodes, settings)
         assert residual is not None
-        return solve_gaussian(design, residual, self.restricted, settings)
+        return solve_gaussian(design, residual, self.restricted, settings, like)
+
+    def parameter_labels(self, design: Design, residual: Residual | None) -> list[str]:
+        """Those that a fit would have."""
+        if self.family is None:
+            assert residual is not None
+            return assemble(design, residual, Basis(design.fixed.triangle))[1].parameters.labels
+        binder, groups = Binder(), groups_of(design.random)
+        bind_groups(binder, groups, [1.0] * len(groups), 1.0)
+        own = [f"{self.family.name}: {name}" for name in self.family.parameters]
+        return [label for slot in binder.slots for label in slot.labels] + own

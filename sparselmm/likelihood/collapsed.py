@@ -3,6 +3,9 @@
 V is then linear in σ² and the Gs together, so all that concerns σ² follows from the rest by Euler's identity.
 """
 
+from copy import copy
+from typing import Self
+
 import numpy as np
 
 from sparselmm.arrays import Floats
@@ -16,12 +19,21 @@ class CrossProducts:
 
     def __init__(self, data: Floats, incidence: Incidence, variances: Floats) -> None:
         self.effects, self.rows, self.logdet = incidence.effects, len(data), float(np.log(variances).sum())
-        weighted = data if np.all(variances == 1) else data / variances[:, None]
+        self._precisions = None if np.all(variances == 1) else 1 / variances[:, None]
         self.entries = incidence.cross(1 / variances)
         self.zz = self.effects.matrix(self.entries)
+        self._take(data, incidence)
+
+    def with_data(self, data: Floats, incidence: Incidence) -> Self:
+        other = copy(self)
+        other._take(data, incidence)
+        return other
+
+    def _take(self, data: Floats, incidence: Incidence) -> None:
+        weighted = data if self._precisions is None else data * self._precisions
         self.zd, self.dd = incidence.z_transposed @ weighted, data.T @ weighted
         # An error in y's square is multiplied by the number of rows, and one in X's is not.
-        self.least = self.dd.diagonal() * np.r_[[1e-6] * (data.shape[1] - 1), 1e-3]
+        self.least = self.dd.diagonal() * np.array([1e-6] * (data.shape[1] - 1) + [1e-3])
 
 
 class Collapsed:

@@ -1,7 +1,8 @@
 """A set of whole subjects with everything about it that is computed once, and the source that sums over such sets."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -34,6 +35,15 @@ class Part:
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_latest": None}  # factors do not pickle
+
+    def with_response(self, everything: Observations) -> "Part":
+        """For another y on the same rows. It shares all that does not depend on y."""
+        products, incidence, other = self._cross_products, self.incidence, copy(self)
+        other.observations = replace(self.observations, y=everything.y[self.rows], transform=everything.transform)
+        other.data = other.observations.data
+        if products is not None and incidence is not None:
+            other._cross_products = products.with_data(other.data, incidence)
+        return other
 
     @cached_property
     def blocks(self) -> Windows | Stacks:

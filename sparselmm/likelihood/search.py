@@ -125,8 +125,8 @@ def search(
             best = climber.finish(contenders, _CONTENDS)
     if best is None or not best.converged or not _is_sharp(best, parameters):
         best = climber.finish(_ranked([*filter(None, [best]), *climber.explore(starts)]), 0.01)
-    if best is not None and likelihood.rows < _THIN * parameters.size:
-        # With few rows for each parameter, even variances have rival maxima. A climb that finds none is no rival.
+    if best is not None and len(parameters.slots) > 1 and likelihood.rows < _THIN * parameters.size:
+        # With few rows for each parameter, even variances rival each other. A climb that finds none is no rival.
         scattered = starts[0] + 0.7 * np.random.default_rng(0).standard_normal((8, parameters.size))
         rivals = [found for found in climber.climb(list(scattered), roughly=True) if found.converged]
         if rivals and rivals[0].point.value > best.point.value + 1e-6:
