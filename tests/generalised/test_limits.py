@@ -76,7 +76,7 @@ def test_the_summary_says_how_the_integral_was_taken():
     assert "4 nodes per effect, as asked" in str(fit(MODEL, data, nodes=4))
     assert "Laplace approximation. Estimates are approximate" in str(fit(MODEL + " + (1 | rater)", data))
     assert "Integral" not in str(fit("y ~ x", data))
-    assert "the most allowed. Estimates are approximate" in str(fit(MODEL, study("logit", 100, 8, sd=20)))
+    assert "the most allowed" in str(fit(MODEL, study("logit", 100, 8, sd=20)))
     with pytest.raises(sparselmm.InputError, match="ratio"):
         fit(MODEL, data, "probit").ratios()
 

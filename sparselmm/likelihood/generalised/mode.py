@@ -33,18 +33,20 @@ def fixed_part(part: Part, beta: Floats) -> Floats:
 
 class Mode:
     def __init__(self, part: Part, family: Family, covariances: Sequence[RandomCovariance], beta: Floats) -> None:
-        self.part, self.family, self.covariances, self.incidence = part, family, covariances, part.incidence
+        # The part keeps its latest mode. Were the part kept here too, a dropped fit would not free its memory at once.
+        self.family, self.covariances, self.incidence = family, covariances, part.incidence
         self.x, (self.y, self.trials) = part.data[:, :-1], outcomes(part)
         self.eta = fixed = fixed_part(part, beta)
         if self.incidence is None:
             self.slopes = family.slopes(self.y, self.trials, fixed)
         else:
-            self._climb(fixed)
+            self.starts = part.component_starts
+            self._climb(part, fixed)
 
-    def _climb(self, fixed: Floats) -> None:
+    def _climb(self, part: Part, fixed: Floats) -> None:
         """Newton's method on Zb, from where the last evaluation left it."""
         assert self.incidence is not None
-        part, before = self.part, np.inf
+        before = np.inf
         random = np.zeros(len(fixed)) if part.warm_start is None else part.warm_start
         part.warm_start = None
         for number in range(_MOST_STEPS):
@@ -62,8 +64,8 @@ class Mode:
                 return
             if size > 0.1:
                 # While |log p‴| ≤ c |log p″|, this much of a step is sure to climb. No value need be computed.
-                sizes = np.maximum.reduceat(np.abs(step), part.component_starts[:-1]) * (1 + number / 10) + 1e-300
-                step *= np.repeat(np.where(sizes > 0.5, np.log1p(sizes) / sizes, 1), np.diff(part.component_starts))
+                sizes = np.maximum.reduceat(np.abs(step), self.starts[:-1]) * (1 + number / 10) + 1e-300
+                step *= np.repeat(np.where(sizes > 0.5, np.log1p(sizes) / sizes, 1), np.diff(self.starts))
             random, before = random + step, size
         raise FloatingPointError("The conditional modes were not found.")
 

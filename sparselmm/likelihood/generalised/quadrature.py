@@ -38,7 +38,7 @@ def quadrature(mode: Mode, nodes: int) -> tuple[float, Floats, Floats, Floats]:
     """The log-likelihood, and its gradient along β, G's parameters and the family's."""
     assert mode.incidence is not None
     (covariance,), (link,) = mode.covariances, mode.incidence.effects.links
-    root, width, starts = covariance.roots[0], link.row.width, mode.part.component_starts
+    root, width, starts = covariance.roots[0], link.row.width, mode.starts
     z, counts = mode.incidence.z.data.reshape(-1, width), np.diff(starts)
     loads, centres = z @ root, link.row.of(mode.spherical).T
     scales = _inverse_roots(np.eye(width) + root.T @ link.of(mode.cross).T @ root)
@@ -82,7 +82,7 @@ def _integrate(
     """Each subject's log sum; and under its posterior weights on the nodes, the means of (1, x)(1, x)ᵀ, of each
     row's ∂ log p / ∂η · (1, x), and in total of ∂ log p along the family's parameters.
     """
-    starts, family = mode.part.component_starts, mode.family
+    starts, family = mode.starts, mode.family
     basis = np.vstack([np.ones(grid.shape[1]), grid])
     squares = (basis[:, None] * basis).reshape(-1, grid.shape[1])
     lines, places = np.vstack([mode.eta, reach.T]), np.concatenate([centres[:, :, None], scales], axis=2)
