@@ -7,9 +7,12 @@ from sparselmm.covariance import CovarianceStructure, check_structure, register
 from sparselmm.design import to_grid
 from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, SparseLMMError
 from sparselmm.fitting import fit
+from sparselmm.many import fit_many
 from sparselmm.results.comparison import compare
 from sparselmm.results.fit import Fit
 from sparselmm.results.matrix_model import MatrixModel, error_contrasts
+from sparselmm.results.pooling import pool
+from sparselmm.simulating import simulate
 
 __version__ = version("sparselmm")
 
@@ -25,7 +28,10 @@ __all__ = [
     "compare",
     "error_contrasts",
     "fit",
+    "fit_many",
     "missing",
+    "pool",
     "register",
+    "simulate",
     "to_grid",
 ]

@@ -1,29 +1,14 @@
 """The entry point: from a formula and a table to a `Fit`."""
 
 from collections.abc import Sequence
-from difflib import get_close_matches
-from inspect import signature
 from typing import Any
 
-import numpy as np
 from formulaic.utils.context import capture_context
 from tqdm import tqdm
 
 from sparselmm.covariance.residual import Residual
-from sparselmm.design import Design
-from sparselmm.design.outline import Outline
-from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError
-from sparselmm.estimation.plan import Plan
-from sparselmm.estimation.settings import Settings
-from sparselmm.inference.options import Options
-from sparselmm.linalg import choose_solver
-from sparselmm.results.core import Attempt
 from sparselmm.results.fit import Fit
-
-_NO_MAXIMUM = (
-    "The likelihood has no maximum that could be reached. Usually it keeps rising as V becomes singular, because the "
-    "covariance has too many parameters for these data: choose a simpler structure or fewer random effects."
-)
+from sparselmm.results.fitter import Fitter
 
 
 def fit(
@@ -82,47 +67,8 @@ def fit(
         IdentifiabilityError: Some covariance parameters trade off exactly.
         ConvergenceError: No maximum was found. Its `fit` holds the last iterate.
     """
-    _refuse_options(unknown, start)
-    columns = {"dispersion": dispersion, "weights": weights, "trials": trials, "subject": subject, "visit": visit}
-    tests = {
-        "df": df,
-        "information": information,
-        "covariance": covariance,
-        "cluster": cluster,
-        "confidence": confidence,
-    }
-    plan = Plan.checked(formula, residual, method, family, link, nodes, cluster=cluster, **columns)
-    options = Options.of_fit(plan.family is None, plan.restricted, **tests)
-    solver, context = choose_solver(solver), capture_context(1)
-    designs = plan.designs(data, context)
+    given = {name: value for name, value in locals().items() if name not in ("formula", "data", "unknown")}
+    fitter = Fitter.of(formula, given | unknown)
+    designs = fitter.plan.designs(data, capture_context(1))
     with tqdm(desc="Fitting", unit=" evaluations", delay=2, leave=False, disable=not progress) as bar:
-        return _first_that_works(plan, designs, options, Settings(solver, start._values if start else None, bar.update))
-
-
-def _first_that_works(plan: Plan, designs: Sequence[Design], options: Options, settings: Settings) -> Fit:
-    attempts: list[Attempt] = []
-    result = None
-    for design, residual in zip(designs, plan.residuals, strict=True):
-        name = str(residual or "none")
-        try:
-            with np.errstate(all="ignore"):  # a step too far is an ordinary event
-                solution = plan.solve(design, residual, settings)
-        except IdentifiabilityError as error:
-            attempts.append(Attempt(name, "not identified", str(error)))
-            continue
-        converged = solution.maximum.converged
-        attempts.append(Attempt(name, "converged") if converged else Attempt(name, "not converged", _NO_MAXIMUM))
-        result = Fit(Outline.of(design), design, residual, solution, options, settings.solver, tuple(attempts))
-        if converged:
-            return result
-    reasons = "\n".join(f"{one.residual}: {one.reason}" if len(attempts) > 1 else one.reason for one in attempts)
-    raise IdentifiabilityError(reasons) if result is None else ConvergenceError(reasons, result)
-
-
-def _refuse_options(unknown: dict[str, Any], start: Any) -> None:
-    for name in unknown:
-        known = list(signature(fit).parameters)[2:-1]
-        guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, known, 1))
-        raise InputError(f"fit() has no option {name!r}.{guess} Its options are {', '.join(known)}.")
-    if not isinstance(start, Fit | None):
-        raise InputError(f"start takes an earlier Fit, not a {type(start).__name__}.")
+        return fitter.fit(designs, bar.update)

@@ -67,6 +67,11 @@ def parse_formula(formula: str) -> ModelFormula:
     return ModelFormula(parse_expression(sides[0]), _parse_terms(fixed), tuple(offsets), tuple(random))
 
 
+def with_response(formula: str, name: str) -> str:
+    """The same terms, for the response in another column."""
+    return f"`{name}` ~{decode(_split(to_python(formula), '~')[1])}"
+
+
 @lru_cache(maxsize=256)
 def parse_dispersion(formula: str) -> Terms:
     *response, terms = _split(to_python(formula), "~")

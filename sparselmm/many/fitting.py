@@ -1,0 +1,171 @@
+"""The entry point `fit_many`."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from formulaic.utils.context import capture_context
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from sparselmm.arrays import Floats
+from sparselmm.design import Design
+from sparselmm.design.formula import parse_formula, with_response
+from sparselmm.design.wording import few, no_such_column
+from sparselmm.errors import InputError, SparseLMMError
+from sparselmm.many.records import Extracted, Standard, unpacked
+from sparselmm.many.responses import Responses
+from sparselmm.results.fit import Fit
+from sparselmm.results.fitter import Fitter
+
+_STAND_IN = "any response"
+
+
+def fit_many(
+    formula: str,
+    dataset: xr.Dataset,
+    over: Hashable | Sequence[Hashable],
+    extract: Callable[[Fit], Any] | None = None,
+    *,
+    progress: bool = True,
+    **options: Any,
+) -> xr.Dataset:
+    """Fit one model to every response along one or more dimensions.
+
+    Each response has its own missing values, and gets what `fit` would give it alone. One that fails gets NaN and its
+    reason in `status`, which is otherwise `"ok"`. Dask-backed responses give a lazy result with the same chunks.
+
+    Args:
+        formula: As for `fit`.
+        dataset: The response lies along `over` and the rows' dimensions. Other variables, such as weights, may too.
+        over: The dimension or dimensions that number the responses.
+        extract: What to keep of each `Fit`: numbers, an xarray object or a dict of those. By default the columns of
+            `fixed_effects()` over `term`, `covariance_parameters` over `parameter`, `loglik`, `n_obs` and `singular`.
+        progress: Whether to show a bar after two seconds. Dask's own tools show the progress of a lazy result.
+        **options: Any of `fit`'s.
+    """
+    dims = _dimensions(formula, dataset, over)
+    if not (extract is None or callable(extract)):
+        raise InputError(f"extract takes a function of a fit, such as lambda fit: fit.anova(), not {extract!r}.")
+    fitter = Fitter.of(formula, options)
+    designs, responses = _survey(fitter, dataset, dims, capture_context(1))
+    arrays = [dataset[name].transpose(..., *own) for name, own in responses.varying.items()]
+    record: Standard | Extracted
+    if extract is None:
+        pairs = zip(designs, fitter.plan.residuals, strict=True)
+        labels = dict.fromkeys(label for pair in pairs for label in fitter.plan.parameter_labels(*pair))
+        record = Standard.of(designs[0], list(labels))
+    else:
+        record = Extracted.of(extract, _fullest_fit(responses, arrays, dims))
+    template, lazy = record.template, any(array.chunks for array in arrays)
+    if clash := {*dims, "status"} & {*template.dims, *template.variables}:
+        raise InputError(f"The result has its own {few(clash)}. Rename that in the dataset, or in what extract gives.")
+    width = sum(variable.size for variable in template.values())
+    numbers, status = xr.apply_ufunc(
+        partial(_fit_block, responses, record, width, progress and not lazy),
+        *(
+            array.chunk(dict.fromkeys(own, -1)) if array.chunks else array
+            for array, own in zip(arrays, responses.varying.values(), strict=True)
+        ),
+        input_core_dims=list(responses.varying.values()),
+        output_core_dims=[["number"], []],
+        dask="parallelized",
+        output_dtypes=[float, object],
+        dask_gufunc_kwargs={"output_sizes": {"number": width}},
+        keep_attrs=False,
+    )
+    result = unpacked(numbers, template).assign(status=status)
+    return result if extract else result.assign_attrs(fitter.options.record)
+
+
+def _dimensions(formula: str, dataset: Any, over: Any) -> list[Hashable]:
+    if not isinstance(dataset, xr.Dataset) or not isinstance(formula, str):
+        raise InputError("fit_many takes a formula and an xarray Dataset, whose response has a dimension for `over`.")
+    dims, response = list(over) if isinstance(over, list | tuple) else [over], parse_formula(formula).response
+    if not (names := [name for name in response.names if name in dataset]):
+        raise no_such_column(response.names[0], list(map(str, dataset.variables)))
+    has = {dim: None for name in names for dim in dataset[name].dims}
+    if not dims or not set(dims) < has.keys():
+        raise InputError(
+            f"over={over!r} must name some but not all of the dimensions of {response.label!r}: {few(list(has))}."
+        )
+    return dims
+
+
+def _survey(
+    fitter: Fitter, dataset: xr.Dataset, dims: list[Hashable], context: Mapping[str, Any] | None
+) -> tuple[list[Design], Responses]:
+    """The designs of a response with nothing missing, for which no real one is read: a mistake shows at once."""
+    plan, random, formula = fitter.plan, np.random.default_rng(0), parse_formula(fitter.plan.formula)
+    varying = {
+        str(name): tuple(dim for dim in variable.dims if dim not in dims)
+        for name, variable in dataset.variables.items()
+        if set(variable.dims) & set(dims) and name not in dims
+    }
+    rows = dict.fromkeys(dim for name in formula.response.names for dim in varying.get(name, ()))
+    shape = [dataset.sizes[dim] for dim in rows]
+    shared = dataset.drop_dims(dims).compute()
+    stand_ins = {
+        name: (own, random.integers(1, 9, [dataset.sizes[dim] for dim in own]))
+        for name, own in varying.items()
+        if set(own) <= rows.keys()
+    }
+    values = random.normal(size=shape) if plan.family is None else np.resize([0, 1], shape)
+    trial = shared.assign(stand_ins | {_STAND_IN: (tuple(rows), values)})
+    designs = replace(plan, formula=with_response(plan.formula, _STAND_IN)).designs(trial, context)
+    used = [*formula.response.names, *(name for design in designs for name in design.recipe.kinds)]
+    borrowed = {name: value for design in designs for name, value in design.recipe.borrowed.values.items()}
+    borrowed |= {
+        name: context[name]
+        for name in (*formula.response.names, *formula.response.functions)
+        if context and name in context and name not in dataset
+    }
+    return designs, Responses(fitter, shared, {name: varying[name] for name in used if name in varying}, borrowed)
+
+
+def _fullest_fit(responses: Responses, arrays: list[xr.DataArray], dims: list[Hashable]) -> Fit:
+    """The fit from which `extract` shows its labels: of the first responses, the fullest that can be fitted."""
+    head = {
+        dim: slice(arrays[0].chunksizes[dim][0] if arrays[0].chunks and dim in arrays[0].dims else None) for dim in dims
+    }
+    blocks = _aligned([array.isel(head, missing_dims="ignore") for array in arrays], dims)
+    failure = None
+    for index in np.argsort(
+        xr.DataArray(blocks[0]).isnull().values.reshape(len(blocks[0]), -1).sum(axis=1), kind="stable"
+    ):
+        try:
+            return responses.fresh().fit([block[index] for block in blocks], whole=True)
+        except SparseLMMError as error:
+            failure = failure or error
+    raise InputError(
+        f"None of the first {len(blocks[0])} responses can be fitted, so extract has no result to go by: {failure}"
+    )
+
+
+def _aligned(arrays: list[xr.DataArray], dims: list[Hashable]) -> list[NDArray[Any]]:
+    """Each array with one first axis for all the responses."""
+    rows = {dim for array in arrays for dim in array.dims if dim not in dims}
+    stacked = (array.transpose(*dims, ...).values for array in xr.broadcast(*arrays, exclude=rows))
+    return [values.reshape(-1, *values.shape[len(dims) :]) for values in stacked]
+
+
+def _fit_block(
+    responses: Responses, record: Standard | Extracted, width: int, progress: bool, *arrays: NDArray[Any]
+) -> tuple[Floats, NDArray[np.object_]]:
+    ranks = [array.ndim - len(own) for array, own in zip(arrays, responses.varying.values(), strict=True)]
+    shape = np.broadcast_shapes(*(array.shape[:rank] for array, rank in zip(arrays, ranks, strict=True)))
+    arrays = tuple(
+        np.broadcast_to(array, shape + array.shape[rank:]) for array, rank in zip(arrays, ranks, strict=True)
+    )
+    numbers, status, responses = np.full((*shape, width), np.nan), np.full(shape, "ok", object), responses.fresh()
+    for index in tqdm(
+        np.ndindex(shape), "Fitting", status.size, unit=" responses", delay=2, leave=False, disable=not progress
+    ):
+        try:
+            numbers[index] = record(responses.fit([array[index] for array in arrays], isinstance(record, Extracted)))
+        except Exception as error:  # a user's function may raise anything, and the other responses are still wanted
+            status[index] = f"{type(error).__name__}: {error}"
+    return numbers, status

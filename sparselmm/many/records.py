@@ -1,0 +1,104 @@
+"""What is kept of each fit: one row of numbers, laid out as a template's variables are."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from sparselmm.arrays import Floats
+from sparselmm.design import Design
+from sparselmm.errors import InputError
+from sparselmm.inference.tables import Estimates
+from sparselmm.results.fit import Fit
+
+
+@dataclass(frozen=True)
+class Standard:
+    """The fixed effects' table, the covariance parameters, and the plain values."""
+
+    terms: Mapping[str, int]
+    parameters: Mapping[str, int]
+    references: Mapping[str, Any]  # each factor's first level
+
+    @classmethod
+    def of(cls, design: Design, parameters: list[str]) -> "Standard":
+        """From a design with every row."""
+        places = (
+            {name: place for place, name in enumerate(names)} for names in (design.recipe.row_space.columns, parameters)
+        )
+        return cls(*places, _references(design))
+
+    @property
+    def template(self) -> xr.Dataset:
+        variables: dict[str, Any] = {name: ("term", np.zeros(len(self.terms))) for name in Estimates._fields}
+        variables["covariance_parameters"] = ("parameter", np.zeros(len(self.parameters)))
+        coordinates = {"term": np.array(list(self.terms), str), "parameter": np.array(list(self.parameters), str)}
+        return xr.Dataset(variables | {"loglik": 0.0, "n_obs": 0.0, "singular": False}, coordinates)
+
+    def __call__(self, fit: Fit) -> Floats:
+        for name, level in _references(fit._design).items():
+            if level != self.references.get(name, level):
+                raise InputError(
+                    f"No row of this response has {name}={self.references[name]!r}, the level that the others' "
+                    "effects are measured from. Fit it on its own."
+                )
+        table = np.full((len(Estimates._fields), len(self.terms)), np.nan)
+        sampling, terms = fit._sampling(fit._chosen({})), fit._terms
+        table[:, [self.terms[term] for term in terms]] = sampling.table(np.eye(len(terms)), fit._options.confidence)
+        parameters, estimates = fit._solution.model.parameters, np.full(len(self.parameters), np.nan)
+        if unknown := [label for label in parameters.labels if label not in self.parameters]:
+            raise InputError(f"Only this response has the parameter {unknown[0]!r}. Fit it on its own.")
+        estimates[[self.parameters[label] for label in parameters.labels]] = parameters.shown(fit._solution.natural)
+        return np.concatenate([table.ravel(), estimates, [fit.loglik, fit.n_obs, fit.singular]])
+
+
+def _references(design: Design) -> dict[str, Any]:
+    coded = {variable.label for variable in design.recipe.formula.fixed.variables}
+    return {name: levels[0] for name, levels in design.recipe.learnt.levels.items() if name in coded}
+
+
+@dataclass(frozen=True)
+class Extracted:
+    """What a user's function gives."""
+
+    extract: Callable[[Fit], Any]
+    template: xr.Dataset
+
+    @classmethod
+    def of(cls, extract: Callable[[Fit], Any], fit: Fit) -> "Extracted":
+        return cls(extract, _as_dataset(extract(fit)))
+
+    def __call__(self, fit: Fit) -> Floats:
+        found = _as_dataset(self.extract(fit))
+        indexes = self.template.indexes
+        if any(not found.indexes[dim].isin(labels).all() for dim, labels in indexes.items() if dim in found.indexes):
+            raise InputError("extract gave labels for this response that the fullest one lacks. Reindex its result.")
+        found = found.reindex({dim: labels for dim, labels in indexes.items() if not found.indexes[dim].equals(labels)})
+        if any(name not in found or found[name].sizes != own.sizes for name, own in self.template.items()):
+            raise InputError(
+                "extract gave another shape for this response. Label its result, so that it can be aligned."
+            )
+        return np.concatenate([found[name].transpose(*own.dims).values.ravel() for name, own in self.template.items()])
+
+
+def _as_dataset(value: Any) -> xr.Dataset:
+    if not isinstance(value, Mapping):
+        value = {getattr(value, "name", None) or "value": value}
+    try:
+        result = value if isinstance(value, xr.Dataset) else xr.Dataset({k: xr.DataArray(v) for k, v in value.items()})
+    except (TypeError, ValueError):
+        result = xr.Dataset()
+    if not result or any(variable.dtype.kind not in "fiub" for variable in result.values()):
+        raise InputError("extract must return numbers: one, an array, an xarray object or a dict of those.")
+    return result
+
+
+def unpacked(numbers: xr.DataArray, template: xr.Dataset) -> xr.Dataset:
+    """The template's variables, from rows of numbers along the last dimension. A failure's truth values are False."""
+    variables, start = {}, 0
+    for name, own in template.items():
+        values = numbers.data[..., start : (start := start + own.size)].reshape(numbers.shape[:-1] + own.shape)
+        variables[name] = (numbers.dims[:-1] + own.dims, values == 1 if own.dtype == bool else values)
+    return xr.Dataset(variables, {**template.coords, **numbers.coords}, template.attrs)

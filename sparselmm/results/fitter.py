@@ -1,0 +1,67 @@
+"""The options of a fit, checked, and the walk along its fallback chain."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any, Self
+
+import numpy as np
+
+from sparselmm.design import Design
+from sparselmm.design.outline import Outline
+from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError
+from sparselmm.estimation.plan import Plan
+from sparselmm.estimation.settings import Settings
+from sparselmm.inference.options import Options
+from sparselmm.linalg import choose_solver
+from sparselmm.results.core import Attempt
+from sparselmm.results.fit import Fit
+
+_MODEL = ("residual", "method", "family", "link", "nodes")
+_COLUMNS = ("dispersion", "weights", "trials", "subject", "visit", "cluster")
+_TESTS = ("df", "information", "covariance", "cluster", "confidence")
+_KNOWN = tuple(dict.fromkeys([*_MODEL, *_COLUMNS, *_TESTS, "start", "solver", "progress"]))
+_NO_MAXIMUM = (
+    "The likelihood has no maximum that could be reached. Usually it keeps rising as V becomes singular, because the "
+    "covariance has too many parameters for these data: choose a simpler structure or fewer random effects."
+)
+
+
+@dataclass(frozen=True)
+class Fitter:
+    plan: Plan
+    options: Options
+    solver: str
+    start: Mapping[tuple[str, str], Any] | None
+
+    @classmethod
+    def of(cls, formula: str, given: Mapping[str, Any]) -> Self:
+        for name in given.keys() - _KNOWN:
+            guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, _KNOWN, 1))
+            raise InputError(f"There is no option {name!r}.{guess} The options are {', '.join(_KNOWN)}.")
+        if not isinstance(start := given.get("start"), Fit | None):
+            raise InputError(f"start takes an earlier Fit, not a {type(start).__name__}.")
+        given = dict.fromkeys(_KNOWN) | {"family": "gaussian"} | dict(given)
+        plan = Plan.checked(formula, **{name: given[name] for name in (*_MODEL, *_COLUMNS)})
+        options = Options.of_fit(plan.family is None, plan.restricted, **{name: given[name] for name in _TESTS})
+        return cls(plan, options, choose_solver(given["solver"]), start._values if start else None)
+
+    def fit(self, designs: Sequence[Design], tick: Callable[[], object] = int, like: Fit | None = None) -> Fit:
+        """The first of the chain that is identified and converges. `like` is a fit of another response to these rows."""
+        attempts: list[Attempt] = []
+        result, settings = None, Settings(self.solver, self.start, tick)
+        for design, residual in zip(designs, self.plan.residuals, strict=True):
+            name, earlier = str(residual or "none"), like._solution if like and like._residual is residual else None
+            try:
+                with np.errstate(all="ignore"):  # a step too far is an ordinary event
+                    solution = self.plan.solve(design, residual, settings, earlier)
+            except IdentifiabilityError as error:
+                attempts.append(Attempt(name, "not identified", str(error)))
+                continue
+            converged = solution.maximum.converged
+            attempts.append(Attempt(name, "converged") if converged else Attempt(name, "not converged", _NO_MAXIMUM))
+            result = Fit(Outline.of(design), design, residual, solution, self.options, self.solver, tuple(attempts))
+            if converged:
+                return result
+        reasons = "\n".join(f"{one.residual}: {one.reason}" if len(attempts) > 1 else one.reason for one in attempts)
+        raise IdentifiabilityError(reasons) if result is None else ConvergenceError(reasons, result)
