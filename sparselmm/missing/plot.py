@@ -1,0 +1,42 @@
+"""The patterns of missed visits as a figure."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparselmm.missing.observed import patterns
+from sparselmm.results.plots import canvas
+from sparselmm.results.plots.canvas import Axes, Target
+
+_MOST_PATTERNS, _MOST_RULED = 20, 60
+
+
+def plot_patterns(
+    data: Any,
+    response: str | None = None,
+    subject: str | None = None,
+    visit: str | None = None,
+    *,
+    schedule: Sequence[Any] | None = None,
+    ax: Target = None,
+) -> Axes:
+    """Draw `patterns` of the same arguments: a row for each of the 20 commonest, with its number of subjects."""
+    found = patterns(data, response, subject, visit, schedule=schedule)
+    visits, count = found["observed"].dims[1], found.sizes["pattern"]
+    shown = found.isel(pattern=np.sort(np.argsort(-found["n"].values, kind="stable")[:_MOST_PATTERNS]))
+    note = "observed (dark) and missed (light); " + ("monotone" if found["monotone"] else "not monotone")
+    if count > _MOST_PATTERNS:
+        subjects = f"{int(shown['n'].sum()):,} of {int(found['n'].sum()):,} subjects"
+        note += f"\n{_MOST_PATTERNS} of {count:,} patterns, {subjects}"
+    ax = canvas.axes(ax, str(visits), "subjects with the pattern", note)
+    observed = shown["observed"].values
+    ax.imshow(observed, cmap="Blues", vmin=-0.15, vmax=1.2, aspect="auto", interpolation="nearest")
+    height, width = observed.shape
+    ax.hlines(np.arange(1, height) - 0.5, -0.5, width - 0.5, color="white")
+    if width <= _MOST_RULED:
+        ax.vlines(np.arange(1, width) - 0.5, -0.5, height - 0.5, color="white")
+    canvas.ticks(ax.xaxis, found.indexes[visits])
+    canvas.ticks(ax.yaxis, [f"{n:,}" for n in shown["n"].values], _MOST_PATTERNS)
+    ax.grid(False)
+    return ax
