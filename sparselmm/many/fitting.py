@@ -147,8 +147,8 @@ def _fullest_fit(responses: Responses, arrays: list[xr.DataArray], dims: list[Ha
 
 def _aligned(arrays: list[xr.DataArray], dims: list[Hashable]) -> list[NDArray[Any]]:
     """Each array with one first axis for all the responses."""
-    rows = {dim for array in arrays for dim in array.dims if dim not in dims}
-    stacked = (array.transpose(*dims, ...).values for array in xr.broadcast(*arrays, exclude=rows))
+    sizes = {dim: array.sizes[dim] for array in arrays for dim in dims if dim in array.dims}
+    stacked = (array.variable.set_dims(sizes | dict(array.sizes)).values for array in arrays)
     return [values.reshape(-1, *values.shape[len(dims) :]) for values in stacked]
 
 

@@ -25,10 +25,8 @@ class Standard:
     @classmethod
     def of(cls, design: Design, parameters: list[str]) -> "Standard":
         """From a design with every row."""
-        places = (
-            {name: place for place, name in enumerate(names)} for names in (design.recipe.row_space.columns, parameters)
-        )
-        return cls(*places, _references(design))
+        terms = {name: place for place, name in enumerate(design.recipe.row_space.columns)}
+        return cls(terms, {name: place for place, name in enumerate(parameters)}, _references(design))
 
     @property
     def template(self) -> xr.Dataset:

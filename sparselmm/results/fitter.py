@@ -47,7 +47,7 @@ class Fitter:
         return cls(plan, options, choose_solver(given["solver"]), start._values if start else None)
 
     def fit(self, designs: Sequence[Design], tick: Callable[[], object] = int, like: Fit | None = None) -> Fit:
-        """The first of the chain that is identified and converges. `like` is a fit of another response to these rows."""
+        """The first of the chain that is identified and converges. `like` fitted another response to these rows."""
         attempts: list[Attempt] = []
         result, settings = None, Settings(self.solver, self.start, tick)
         for design, residual in zip(designs, self.plan.residuals, strict=True):
