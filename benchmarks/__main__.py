@@ -68,7 +68,7 @@ def scale_up(workloads: dict[str, Workload], scale: float, folder: Path) -> list
 
 def main() -> None:
     args = parse_arguments()
-    names = args.workloads or [name for name, workload in WORKLOADS.items() if workload.default]
+    names = args.workloads or list(WORKLOADS)
     workloads = {name: WORKLOADS[name] for name in names}
     with tempfile.TemporaryDirectory() as folder:
         if args.scaling:

@@ -45,14 +45,14 @@ def comparison_table(runs: Runs) -> str:
                 continue
             ratio, loglik = "", f"{run.loglik:.4f}"
             if run is not ours and isinstance(ours, Timing):
-                ratio, loglik = _figure(run.seconds / ours.seconds), f"{run.loglik - ours.loglik:+z.4f}"
+                ratio, loglik = figure(run.seconds / ours.seconds), f"{run.loglik - ours.loglik:+z.4f}"
             if run.other_likelihood:
                 loglik += f" ({run.other_likelihood})"
             library, repeats = f"{run.library} {run.version}", run.warm_runs or "1, cold"
-            seconds, memory = _figure(run.seconds), f"{run.megabytes:,.0f}"
+            seconds, memory = figure(run.seconds), f"{run.megabytes:,.0f}"
             lines.append([name, f"{run.rows:,}", library, seconds, ratio, repeats, memory, loglik])
     header = ["workload", "rows", "library", "seconds", "× ours", "runs", "peak MB", "log-likelihood (peer − ours)"]
-    return _markdown(header, lines)
+    return markdown(header, lines)
 
 
 def scaling_table(runs: Runs) -> str:
@@ -65,9 +65,9 @@ def scaling_table(runs: Runs) -> str:
         line = [name]
         for field in ("rows", "seconds", "megabytes"):
             before, after = getattr(small, field), getattr(large, field)
-            line += [f"{_figure(before)} → {_figure(after)}", _figure(after / before)]
+            line += [f"{figure(before)} → {figure(after)}", figure(after / before)]
         lines.append(line)
-    return _markdown(["workload", "rows", "ratio", "seconds", "ratio", "peak MB", "ratio"], lines)
+    return markdown(["workload", "rows", "ratio", "seconds", "ratio", "peak MB", "ratio"], lines)
 
 
 def machine() -> str:
@@ -77,11 +77,11 @@ def machine() -> str:
     return f"{processor}, {os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}"
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     """At least three significant digits, and no exponent."""
     return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}"
 
 
-def _markdown(header: list[str], lines: list[list]) -> str:
+def markdown(header: list[str], lines: list[list]) -> str:
     padded = [line + [""] * (len(header) - len(line)) for line in lines]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in [header, ["---"] * len(header), *padded])

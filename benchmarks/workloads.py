@@ -28,7 +28,6 @@ class Workload:
     other_peers: str = ""  # can fit it too; timed on request
     ours: str = "sparselmm"
     scalable: bool = True
-    default: bool = True
 
 
 MEAN = "y ~ time + arm + time:arm + age + x"
@@ -50,6 +49,11 @@ WORKLOADS = {
         Model("trial", "y ~ baseline + arm * visit", residual="unstructured(visit | subject)"),
         peers="mmrm",
         other_peers="nlme glmmTMB statsmodels mixedlm-rs mixedlm lme-python interlace-lme",
+    ),
+    "trial-kr": Workload(
+        Model("trial", "y ~ baseline + arm * visit", residual="unstructured(visit | subject)"),
+        peers="mmrm:kr",
+        ours="sparselmm:kr",
     ),
     "crossed": Workload(
         Model("crossed", MEAN, ("(1 | subject)", "(1 | rater)")),
