@@ -1,7 +1,9 @@
 """The rough facts about the data from which parameters take their starts and scales."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -20,6 +22,8 @@ class Gaps:
     typical: float = 1.0
     span: float = 1.0
     whole: bool = True
+    step: int = 1  # the greatest common divisor of whole gaps
+    longest: int = 0  # lag in a block
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,16 @@ class Context:
     residuals: Floats | None = None  # of least squares, where the rows are observations
     level_variances: Floats | None = None  # relative ones, where the rows are random effects
     basis: Floats | None = None  # takes effects as they are fitted to effects as the user wrote them
+
+    @property
+    def measured(self) -> dict[str, Any]:
+        """Of the facts that set a parameter's size, range or scale, those that were asked for."""
+        return {name: vars(self)[name] for name in ("block_size", "gaps", "variances") if name in vars(self)}
+
+    def knowing(self, measured: Mapping[str, Any]) -> Self:
+        """With facts that were measured earlier, on rows that the site need not hold."""
+        vars(self).update(measured)
+        return self
 
     @cached_property
     def _group(self) -> Ints:
@@ -63,7 +77,8 @@ class Context:
         gaps = gaps[(gaps > 0) & np.isfinite(gaps)]
         shortest, short, typical = np.quantile(gaps, [0, 0.05, 0.5])
         whole = dimensions == 1 and shortest > 0.5 and bool(np.all(np.abs(gaps - np.rint(gaps)) < 1e-9))
-        return Gaps(float(shortest), float(short), float(typical), span, whole)
+        step = int(np.gcd.reduce(np.rint(gaps).astype(np.int64))) if whole and span < 2**62 else 1
+        return Gaps(float(shortest), float(short), float(typical), span, whole, step, round(span))
 
     @cached_property
     def variances(self) -> Floats:

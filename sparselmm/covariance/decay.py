@@ -72,6 +72,9 @@ class Decay(Length):
         signed_range = _per_unit(value).range
         return np.copysign([max(np.log(abs(signed_range) / self._scale), 0)], signed_range if self._signed else 1)
 
+    def free_of(self, natural: Floats) -> Floats:
+        return np.sign(natural) * np.log(np.abs(natural) / self._scale)
+
     def change(self, before: PerUnit, after: PerUnit) -> Floats:
         return np.array([before and before * np.expm1(1 / abs(before.range) - 1 / abs(after.range))])
 

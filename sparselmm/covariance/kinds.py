@@ -77,6 +77,10 @@ class Kind(ABC):
         elements = np.concatenate([np.ones(self.held), natural])
         return elements if self.shape else elements[0]
 
+    def free_of(self, natural: Floats) -> Floats:
+        """The inverse of `natural`."""
+        return self.free(self.shown(self.value(natural)))
+
     def shown(self, value: Any) -> Any:
         """The value as the user gets it back."""
         return value

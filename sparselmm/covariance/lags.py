@@ -39,17 +39,12 @@ class LagCorrelations(Kind):
     _partial = Correlation()
 
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
-        times = np.rint(context.site.coordinates[:, 0]).astype(np.int64)
-        group = np.zeros_like(times) if context.site.group is None else context.site.group
-        first = np.full(group.max() + 1, times.max())
-        np.minimum.at(first, group, times)
-        lags = times - first[group]
-        self._step = int(np.gcd.reduce(lags)) or 1
-        self.size = int(lags.max()) // self._step
+        self._step, longest = context.gaps.step, context.gaps.longest
+        self.size = longest // self._step
         self.shape = (self.size,)
         if self.size > MOST_LAGS:
             raise InputError(
-                f"One correlation for each lag up to {lags.max():,} makes {self.size:,} parameters; the limit is "
+                f"One correlation for each lag up to {longest:,} makes {self.size:,} parameters; the limit is "
                 f"{MOST_LAGS} lags. Count scheduled visits with factor(...), or use ar1, arma or spatial_power."
             )
 

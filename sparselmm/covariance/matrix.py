@@ -100,6 +100,9 @@ class CovarianceMatrix(Kind):
         fitted = value if self._basis is None else congruence(np.linalg.inv(self._basis), value)
         return self._root_of(np.nan_to_num(fitted) / self._scale)
 
+    def free_of(self, natural: Floats) -> Floats:
+        return self._root_of(self.value(natural) / self._scale)  # not by the user's basis, where an origin costs digits
+
     def neighbours(self, natural: Floats) -> tuple[Floats, Floats]:
         step = 5e-6 * self._scale[self._rows, self._columns]
         return natural - step, natural + step

@@ -21,6 +21,7 @@ class CovarianceModel:
     linear: bool = False  # besides, there is one grouping, and V is Σ θⱼV′ⱼ with constant V′ⱼ
     absorbed: tuple[int, int] | None = None  # the grouping that W takes in, and the site that holds its Z
     natural: Floats | None = None
+    measured: tuple[Mapping[str, Any], ...] = ()  # of each structure in R: what binding it took from the rows
 
     def at(self, natural: Floats) -> "CovarianceModel":
         effects = tuple(one.at(natural) for one in self.effects)

@@ -69,6 +69,9 @@ class Parameters:
             natural[slot.span], jacobian[slot.span, slot.span] = slot.kind.natural(free[slot.span])
         return natural, jacobian
 
+    def free(self, natural: Floats) -> Floats:
+        return self._joined(slot.kind.free_of(natural[slot.span]) for slot in self._used)
+
     def curvature(self, free: Floats, gradient: Floats) -> Floats:
         """The chain rule's second-order term, for a gradient along the natural form."""
         curvature = np.zeros((self.size, self.size))

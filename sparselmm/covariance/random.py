@@ -46,10 +46,11 @@ class RandomCovariance:
     standardiser: Floats  # the user's Z times this is the engine's; it takes the engine's effects to the user's
     span: slice  # of its parameters
     scale: float  # a rough size of the response's variance
+    triangle: Floats  # R of Z / √n = QR: all that binding took from the rows
 
     def at(self, natural: Floats) -> "RandomCovariance":
         pieces = tuple(_Piece(piece.kernel.at(natural), *piece[1:]) for piece in self.pieces)
-        return RandomCovariance(pieces, self.standardiser, self.span, self.scale)
+        return RandomCovariance(pieces, self.standardiser, self.span, self.scale, self.triangle)
 
     @cached_property
     def matrix(self) -> Floats:
@@ -119,16 +120,15 @@ class Absorbed:
             yield Derivative(index, self._spread(derivative, batch))
 
 
-def bind_random(binder: Binder, terms: Sequence[Term], z: Floats, variance: float, total: float) -> RandomCovariance:
-    """G for the columns `z` of all the terms of one grouping, to start by explaining `variance` of `total`."""
-    root = triangle(z) / np.sqrt(len(z))
+def bind_random(binder: Binder, terms: Sequence[Term], root: Floats, variance: float, total: float) -> RandomCovariance:
+    """G for all the terms of one grouping, to start by explaining `variance` of `total`. `root` is R of Z / √n = QR."""
     standardiser, to_standard = _orthonormaliser(root)
     start, first, pieces = binder.size, 0, []
     for term in terms:
         columns = slice(first, first := first + len(term.columns))
-        share = variance * len(term.columns) / z.shape[1]
+        share = variance * len(term.columns) / len(root)
         pieces.append(_bind_term(binder, term, root[:, columns], to_standard[:, columns], share))
-    return RandomCovariance(tuple(pieces), standardiser, slice(start, binder.size), total)
+    return RandomCovariance(tuple(pieces), standardiser, slice(start, binder.size), total, root)
 
 
 def _orthonormaliser(root: Floats) -> tuple[Floats, Floats]:

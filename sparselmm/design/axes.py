@@ -80,7 +80,9 @@ def build_axis(spec: AxisSpec, table: Table) -> tuple[Axis, AxisLevels]:
 def encode_axis(spec: AxisSpec, table: Table, fitted: AxisLevels) -> Axis:
     """The axis of other rows, with the fit's visits, positions and strata."""
     request = spec.request
-    if fitted.schedule is None and request.reads != "nothing":
+    if fitted.schedule is None and request.reads == "labels":  # a saved fit keeps none that only order the rows
+        coordinates, visits = _read_labels(spec, table).coordinates, None
+    elif fitted.schedule is None and request.reads != "nothing":
         coordinates, visits, *_ = _read_times(spec, table)
     elif fitted.schedule is None:
         coordinates, visits = np.empty((len(table), 0)), None

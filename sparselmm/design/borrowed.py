@@ -33,7 +33,7 @@ class Borrowed:
             if name in self.names and name not in self.values:
                 raise InputError(
                     f"{variable.label} uses {name!r}, which could not be stored with the fit. "
-                    f"Pass it as context={{{name!r}: {name}}}, or precompute the column and refit."
+                    f"Pass it to load() as context={{{name!r}: {name}}}, or precompute the column and refit."
                 )
 
     def __reduce__(self) -> tuple[Any, ...]:

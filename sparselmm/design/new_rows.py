@@ -55,7 +55,7 @@ def encode_rows(
 
     `random` lists groups by their place in `groups_of(design.random)`. `axes` asks for the residual's columns, the
     dispersion and the weights. `whole` reads every column that the fit did, so that the same rows are left out.
-    `context` supplies the caller's names that a pickled or saved recipe has lost.
+    `context` supplies the caller's names that a pickled recipe has lost.
     """
     model = recipe.formula
     partitions = list(dict.fromkeys(frozenset(spec.group) for spec in model.random))

@@ -28,7 +28,8 @@ class Reader:
     def __init__(
         self, recipe: Recipe, data: Any, needed: Sequence[Expression], context: Mapping[str, Any] | None
     ) -> None:
-        self.recipe, self.borrowed = recipe, recipe.borrowed.completed(context)
+        # A file must not choose among the caller's functions: it has only those that were passed when it was loaded.
+        self.recipe, self.borrowed = recipe, recipe.borrowed.completed(context if recipe.trusted else None)
         available, names = column_names(data), self._names(needed)
         for name in names:
             if name not in available:

@@ -123,6 +123,8 @@ class Recipe:
 
 def _without_times(levels: AxisLevels, request: AxisRequest) -> AxisLevels:
     """Attended times can be a subject's own dates. Where no parameter is named for them, one level does for all."""
-    if levels.visits is None or levels.schedule is not None or request.needs_levels:
+    if levels.visits is None or request.needs_levels:
         return levels
-    return replace(levels, visits=pd.Index([0]))
+    if request.reads == "labels":  # they only put a block's rows in order
+        return replace(levels, visits=None, schedule=None)
+    return levels if levels.schedule is not None else replace(levels, visits=pd.Index([0]))

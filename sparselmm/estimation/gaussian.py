@@ -99,6 +99,7 @@ def _bind(design: Design, residual: Residual, basis: Basis) -> tuple[Observation
     covariance = bind_residual(binder, residual, grounds, contexts, design.weights, design.dispersion, left)
     parameters = Parameters(tuple(binder.slots), covariance.centring)
     model = CovarianceModel(parameters, effects, covariance.kernel, covariance.owners, covariance.bandwidth)
+    model = replace(model, measured=tuple(context.measured for context in contexts))
     dispersion = design.dispersion[1] - covariance.centring.means if design.dispersion and covariance.centring else None
     rows = Observations(x, y, basis.transform, groupings, *residual_rows(residual, grounds, design.weights, dispersion))
     return rows, model

@@ -11,10 +11,12 @@ from sparselmm.covariance.needs import needs
 from sparselmm.covariance.random import RandomCovariance, Term, bind_random
 from sparselmm.covariance.registry import lookup
 from sparselmm.covariance.residual import place
-from sparselmm.design import Design
+from sparselmm.design import Design, RandomTerm
 from sparselmm.design.groups import Group, groups_of
+from sparselmm.design.outline import GroupOutline, TermOutline
 from sparselmm.errors import InputError
 from sparselmm.likelihood.observations import Grouping
+from sparselmm.linalg.triangle import triangle
 
 
 def bind_groups(
@@ -24,13 +26,14 @@ def bind_groups(
     effects, groupings = [], []
     for group, share in zip(groups, shares, strict=True):
         z = group.z
-        effects.append(bind_random(binder, list(_terms(group)), z, share, total))
+        effects.append(bind_random(binder, list(stated_terms(group)), triangle(z) / np.sqrt(len(z)), share, total))
         groupings.append(Grouping(group.factor.codes, z, effects[-1].standardiser))
     return tuple(effects), tuple(groupings)
 
 
-def _terms(group: Group) -> Iterator[Term]:
-    for number, term in enumerate(group.terms, 1):
+def stated_terms(group: Group | GroupOutline) -> Iterator[Term]:
+    terms: Sequence[RandomTerm | TermOutline] = group.terms
+    for number, term in enumerate(terms, 1):
         stated = place(lookup(term.structure), term.options, {})
         if stated.coordinates or stated.group:
             raise InputError(f"After the group of a random term come only options such as rho=0.3: {term.options}")
@@ -40,7 +43,7 @@ def _terms(group: Group) -> Iterator[Term]:
                 "none. Make that column an ordered category."
             )
         positions = np.arange(len(term.columns)) if term.positions is None else term.positions
-        yield Term(stated.structure, group.factor.name + f" (term {number})" * (number > 1), term.columns, positions)
+        yield Term(stated.structure, group.name + f" (term {number})" * (number > 1), term.columns, positions)
 
 
 def refuse_faulty_effects(design: Design, model: CovarianceModel, when: str) -> None:

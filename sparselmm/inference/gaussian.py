@@ -61,27 +61,28 @@ class GaussianSolution(Solution[GaussianPoint]):
         return self._once(key, lambda: self._sampling(options, groups, clusters))
 
     def _sampling(self, options: Options, groups: Groups, clusters: Clusters) -> Sampling:
-        beta, basis, rows = self.coefficients, self.basis.matrix, self.observations
-        sandwich = (
-            None
-            if options.covariance == "model"
-            else self._sandwich(clusters(options.cluster), POWERS[options.covariance])
-        )
+        beta, basis = self.coefficients, self.basis.matrix
+        sandwich = None if options.covariance == "model" else self.sandwich(options, clusters)
         covariance = self.covariance if sandwich is None else sandwich.covariance
         if options.df in ("residual", "asymptotic"):
             df = self.point.count - len(beta) if options.df == "residual" else np.inf
             return Sampling(beta, basis, covariance, partial(constant_df, df=df))
         if options.df == "between_within":
-            sizes = np.linalg.norm(basis @ self.point.coefficient_root[:-1], axis=1)
-            return Sampling(beta, basis, covariance, partial(smallest_df, df=column_df(rows.x, groups()), sizes=sizes))
+            sizes = np.sqrt(np.einsum("pq,pq->p", basis @ self.covariance, basis))
+            counted = self._once("between_within", lambda: column_df(self.observations.x, groups()))
+            return Sampling(beta, basis, covariance, partial(smallest_df, df=counted, sizes=sizes))
         if sandwich is not None:
             return Satterthwaite(beta, basis, covariance, sandwich.df)
         sensitivity = self.sensitivity(options.information)
         rule = partial(satterthwaite_df, basis=basis, covariance=covariance, slopes=sensitivity.slopes)
         if options.df == "satterthwaite":
             return Satterthwaite(beta, basis, covariance, rule)
-        adjusted = adjusted_covariance(self.point, sensitivity)
+        adjusted = self._once(("adjusted", options.information), lambda: adjusted_covariance(self.point, sensitivity))
         return KenwardRoger(beta, basis, adjusted, rule, covariance, sensitivity.slopes)
+
+    def sandwich(self, options: Options, clusters: Clusters) -> Sandwich:
+        key = ("sandwich", options.covariance, options.cluster)
+        return self._once(key, lambda: self._sandwich(clusters(options.cluster), POWERS[options.covariance]))
 
     def _sandwich(self, clusters: Ints, power: float) -> Sandwich:
         source, point = self.point.likelihood.source, self.point

@@ -54,10 +54,6 @@ class GeneralisedSolution(Solution[GeneralisedPoint]):
     def parameter_root(self, information: str) -> Floats:
         return self._root[: len(self.informed)]
 
-    def parameter_errors(self, information: str) -> Floats:
-        with np.errstate(invalid="ignore"):  # a family's parameter may be estimated at infinity, where it has none
-            return super().parameter_errors(information)
-
     def _noise(self) -> float:
         return 1.0
 

@@ -94,6 +94,9 @@ class Solution(ABC, Generic[_Point]):
 
     def parameter_errors(self, information: str) -> Floats:
         """Standard errors of the parameters as they are shown."""
+        return self._once(("errors", information), lambda: self._parameter_errors(information))
+
+    def _parameter_errors(self, information: str) -> Floats:
         jacobian = self.model.parameters.shown_jacobian(self.point.natural)
         errors = np.linalg.norm(jacobian @ self.parameter_root(information), axis=1)
         # The observed information holds a parameter on its boundary still. Its error is that of a step inside.

@@ -29,7 +29,8 @@ def test_what_cannot_be_stored_must_be_passed_again(cohort, copy):
     context = {"log": lambda x, base: np.log(x) / base, "constants": math}
     recipe = copy(build_design("y ~ log(x, 2) + (0 + I(x * constants.pi) | id)", cohort, context=context).recipe)
     with pytest.raises(InputError, match=r"uses 'log'.*context="):  # never the transform of that name
-        encode_rows(recipe, cohort)
+        encode_rows(recipe, cohort, context=None if recipe.trusted else context)  # nor, for a file, a later caller's
+    recipe = recipe if recipe.trusted else reloaded(recipe, context)
     assert_allclose(encode_rows(recipe, cohort, context=context).x[:, 1], np.log(cohort.x) / 2)
 
 

@@ -60,7 +60,8 @@ class GeneralisedPoint:
         covariances: Sequence[RandomCovariance] = self.model.effects
         if likelihood.nodes > 1:
             covariances = [
-                _CholeskyCovariance(one.pieces, one.standardiser, one.span, one.scale) for one in covariances
+                _CholeskyCovariance(one.pieces, one.standardiser, one.span, one.scale, one.triangle)
+                for one in covariances
             ]
         self.conditions = _Conditions(self.family, covariances, self.coefficients)
         conditions, nodes = self.conditions, likelihood.nodes
