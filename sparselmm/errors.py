@@ -1,5 +1,7 @@
-"""The errors that sparselmm raises."""
+"""The errors that sparselmm raises, and their guess at a misspelt name."""
 
+from collections.abc import Collection
+from difflib import get_close_matches
 from typing import Any
 
 
@@ -21,3 +23,14 @@ class ConvergenceError(SparseLMMError):
     def __init__(self, message: str, fit: Any = None) -> None:
         super().__init__(message)
         self.fit = fit
+
+
+def closest(name: Any, known: Collection[str]) -> str | None:
+    """The known name that is most like this one, whatever their case and outer spaces."""
+    folded = {label.strip().casefold(): label for label in known}
+    return next((folded[match] for match in get_close_matches(str(name).strip().casefold(), folded, 1)), None)
+
+
+def did_you_mean(name: Any, known: Collection[str]) -> str:
+    """A sentence to append to a message; empty where nothing is close."""
+    return f" Did you mean {match!r}?" if (match := closest(name, known)) else ""

@@ -1,12 +1,11 @@
 """The names by which formulas refer to structures."""
 
 from collections.abc import Callable
-from difflib import get_close_matches
 from importlib.metadata import entry_points
 from typing import TypeVar
 
 from sparselmm.covariance.structure import CovarianceStructure
-from sparselmm.errors import InputError
+from sparselmm.errors import InputError, did_you_mean
 
 ENTRY_POINT_GROUP = "sparselmm.structures"
 
@@ -40,7 +39,7 @@ def lookup(name: str) -> type[CovarianceStructure]:
         offered = entry_points(group=ENTRY_POINT_GROUP)
         if name not in offered.names:
             known = sorted({*_registered, *offered.names})
-            guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, known, 1))
+            guess = did_you_mean(name, known)
             raise InputError(f"No covariance structure is named {name!r}.{guess} There are: {', '.join(known)}.")
         register(name)(offered[name].load())
     return _registered[name]

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -12,7 +11,7 @@ import numpy as np
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.kinds import Kind
 from sparselmm.covariance.points import Points
-from sparselmm.errors import InputError
+from sparselmm.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
     from sparselmm.covariance.residual import Placement
@@ -60,7 +59,7 @@ class CovarianceStructure(ABC):
         known = [*declared(type(self), Kind), *declared(type(self), Setting), *OPTIONS]
         for name, value in values.items():
             if name not in known:
-                guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, known, 1))
+                guess = did_you_mean(name, known)
                 raise InputError(f"{type(self).__name__} has no keyword {name!r}; it takes {', '.join(known)}.{guess}")
             if name in declared(type(self), Kind):
                 values[name] = _numbers(name, value)

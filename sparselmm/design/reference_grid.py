@@ -15,10 +15,9 @@ import pandas as pd
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.design.margins import DAY, Covariate, Margins
-from sparselmm.design.nearest import nearest
 from sparselmm.design.new_rows import encode_rows, fixed_matrix
 from sparselmm.design.recipe import Recipe
-from sparselmm.design.wording import few
+from sparselmm.design.wording import few, nearest
 from sparselmm.errors import InputError
 from sparselmm.linalg import require_memory
 

@@ -1,11 +1,11 @@
 """Pieces of the messages that refuse bad input."""
 
-import difflib
+import re
 from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import Any
 
-from sparselmm.errors import InputError
+from sparselmm.errors import InputError, closest, did_you_mean
 
 FEW = 4
 
@@ -26,12 +26,28 @@ def few(labels: Collection[Any], limit: int = FEW) -> str:
     return listing(map(show, labels), len(labels), limit)
 
 
-def no_such_column(name: str, available: Collection[str]) -> InputError:
-    folded = {column.casefold(): column for column in available}
-    nearest = [folded[match] for match in difflib.get_close_matches(name.casefold(), folded, n=1)]
+def nearest(name: Any, known: Collection[str]) -> str:
+    """Advice for a name that is not among the known ones."""
+    related = [label for label in known if label in str(name) or str(name) in label]
+    guess = did_you_mean(name, known) or (did_you_mean(related[0], known) if related else "")
+    return guess.strip() or f"There are: {few(known, 12) or 'none'}."
+
+
+def no_such_column(name: Any, available: Collection[str]) -> InputError:
     # In Python code `log(body.mass)` asks for `body`.
-    nearest = [column for column in available if column.startswith(f"{name}.")] or nearest
-    if not nearest:
-        return InputError(f"The data have no column {name!r}. Their named columns are: {few(available, 12) or 'none'}.")
-    advice = "" if nearest[0].isidentifier() else f" Write it in backticks: `{nearest[0]}`."
-    return InputError(f"The data have no column {name!r}. Did you mean {nearest[0]!r}?{advice}")
+    match = next((column for column in available if column.startswith(f"{name}.")), closest(name, available))
+    if any(str(name) in re.split(r'[;,|\t"]', column) for column in available):
+        advice = f"It is part of a longer name, in {few(available)}: read the file again with its own separator."
+    elif match is None:
+        advice = f"Their named columns are: {few(available, 12) or 'none'}."
+    elif match != match.strip():
+        advice = f"Did you mean {match!r}? Strip the spaces from the columns' names."
+    else:
+        advice = f"Did you mean {match!r}?" + ("" if match.isidentifier() else f" Write it in backticks: `{match}`.")
+    return InputError(f"The data have no column {name!r}. {advice}")
+
+
+def require_unused(names: Iterable[Any], own: Collection[Any]) -> None:
+    """Refuse a name of the user's that a result needs for one of its `own` variables or dimensions."""
+    if taken := [name for name in names if name in own]:
+        raise InputError(f"The result has its own {few(taken)}, so nothing else can go by that name. Rename yours.")

@@ -8,9 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from sparselmm.arrays import Floats
-from sparselmm.design.nearest import nearest
 from sparselmm.design.row_space import RowSpace
 from sparselmm.design.type3 import Coding, type3_contrasts
+from sparselmm.design.wording import nearest
 from sparselmm.errors import InputError
 from sparselmm.inference.options import Options, Overrides
 from sparselmm.inference.sampling import JointTest, Sampling

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from sparselmm.design.levels import as_text
-from sparselmm.design.nearest import nearest
+from sparselmm.design.wording import nearest
 from sparselmm.errors import InputError
 from sparselmm.results.plots import canvas
 from sparselmm.results.plots.canvas import Axes, Target
