@@ -78,7 +78,7 @@ def build_design(
 
     `transform_states` and `origins`, keyed as in `Learnt`, stand in for those that these rows would give.
     """
-    _require_text(formula, dispersion=dispersion, weights=weights, trials=trials, subject=subject, visit=visit)
+    require_text(formula, dispersion=dispersion, weights=weights, trials=trials, subject=subject, visit=visit)
     context = {} if context is None else context
     available = column_names(data)
     model = parse_formula(formula)
@@ -105,13 +105,14 @@ def build_design(
     table = Table(checked, rows, borrowed.values, Learnt(dict(transform_states or {}), dict(origins or {})))
 
     response = read_response(model.response, outcome, trials, table)
-    if outcome != "measurements":
-        require_variation(response, model.response.label)
     offset = sum_offsets(model.offsets, table)
+    if outcome != "measurements":
+        require_variation(response, outcome, offset, model.response.label)
     matrix, fixed_spec = encode_terms(model.fixed, table)
     target = response.values if offset is None else response.values - offset
     target_name = model.response.label if outcome == "measurements" else None
-    fixed = fixed_design(matrix, tuple(fixed_spec.column_names), target, target_name)
+    may_saturate = outcome != "measurements" and not model.random
+    fixed = fixed_design(matrix, tuple(fixed_spec.column_names), target, target_name, may_saturate)
     random = tuple(random_term(spec, table) for spec in model.random)
     dispersion_columns = _dispersion(dispersion_terms, table)
     notes = response.notes + table.origin_notes(table.learnt.origins) + single_level_notes(fixed_spec)
@@ -174,7 +175,7 @@ def _require_rows(rows: Rows) -> None:
         )
 
 
-def _require_text(formula: Any, **options: Any) -> None:
+def require_text(formula: Any, **options: Any) -> None:
     if not isinstance(formula, str):
         raise InputError(f'The formula comes first, as text like "y ~ time + (1 | id)", not {type(formula).__name__}.')
     for name, value in options.items():

@@ -19,8 +19,8 @@ from sparselmm.design.formula import Terms
 from sparselmm.design.table import Table
 from sparselmm.design.wording import few
 from sparselmm.errors import InputError
+from sparselmm.linalg import require_memory
 
-MAX_BYTES = 8 * 2**30  # of one dense matrix
 _MAX_NUMERALS = 10  # text with more distinct numbers than this is a measurement, not a set of labels
 _STAND_IN = re.compile(r"\W+|[<>≤≥]=?\s*[-\d.]+|#?n/?a|nan|null|missing", re.IGNORECASE)  # for a number
 
@@ -108,8 +108,8 @@ def _refuse_oversized(terms: Terms, values: dict[str, Any], n_rows: int) -> None
     widths = {label: len(value.cat.categories) for label, value in values.items() if isinstance(value, pd.Series)}
     for term in terms.formula:
         width = math.prod(widths.get(factor.expr, 1) for factor in term.factors)
-        if (size := 8 * width * max(n_rows, width)) > MAX_BYTES:
-            raise InputError(
-                f"The term {term} would make {width:,} dense columns, which need {size / 2**30:,.0f} GiB. "
-                f"Make it the group of a random term, as in (1 | {term}), or merge its levels."
-            )
+        require_memory(
+            24.0 * width * (n_rows + 3 * width),  # with its copies, and the squares that find aliased columns
+            f"The term {term}, with {width:,} dense columns,",
+            f"Make it the group of a random term, as in (1 | {term}), or merge its levels.",
+        )

@@ -3,15 +3,14 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.linalg import lapack
 
 from sparselmm.arrays import Floats
 from sparselmm.errors import InputError
+from sparselmm.linalg.triangle import triangle as triangle_of
 
 ALIASED = 1e-7  # a residual below this share of a column's spread
 EXACT_FIT = 1e-10  # the same for the response, which a strong signal must not get refused
 ROUNDING = 1e-13  # a residual below this share of the uncentred columns that combine to give it
-_CHUNK = 2**15  # entries factorised at a time, so that they stay in the cache
 
 
 @dataclass(frozen=True)
@@ -38,16 +37,19 @@ class FixedDesign:
         return replace(self, triangle=triangle)
 
 
-def fixed_design(matrix: Floats, columns: tuple[str, ...], response: Floats, response_name: str | None) -> FixedDesign:
+def fixed_design(
+    matrix: Floats, columns: tuple[str, ...], response: Floats, response_name: str | None, may_saturate: bool = False
+) -> FixedDesign:
     """Drop aliased columns, and refuse a response that leaves nothing for the covariance to explain.
 
     A response with no name is not one for least squares: it is not checked, and has only a 1 in the triangle.
+    A model with no variance to estimate `may_saturate`: have a column for each row.
     """
     n_rows, width = matrix.shape
     reduced = reduce_columns(matrix, response)
     kept, relations = independent_columns(reduced, np.append(np.full(width, ALIASED), EXACT_FIT))
     estimable, aliased = np.flatnonzero(kept[:width]), np.flatnonzero(~kept[:width])
-    if n_rows <= len(estimable):
+    if n_rows <= len(estimable) and not (may_saturate and n_rows == width):
         raise InputError(
             f"There are {n_rows} usable rows for {width} fixed columns. A fit needs more rows than columns: "
             "drop terms, or bring more data."
@@ -85,20 +87,10 @@ def reduce_columns(left: Floats, right: Floats) -> Floats:
 
     That is the R of [1, left, right] less its first column. Rows after the first hold the centred columns.
     """
-    origin = np.append(left[0], right[0])
-    n_rows, split, size = len(left), left.shape[1], len(origin) + 1
-    right = right.reshape(n_rows, -1)
-    step = max(_CHUNK // size, 8 * size)
-    triangle = np.zeros((size, size))
-    for start in range(0, n_rows, step):
-        stack = np.empty((size + min(step, n_rows - start), size), order="F")
-        stack[:size], stack[size:, 0] = triangle, 1
-        # Measured from the first row, so that a far origin costs no digits.
-        np.subtract(left[start : start + step], origin[:split], out=stack[size:, 1 : 1 + split])
-        np.subtract(right[start : start + step], origin[split:], out=stack[size:, 1 + split :])
-        triangle = np.triu(lapack.dgeqrt(min(size, 32), stack, overwrite_a=True)[0][:size])
-    triangle[0, 1:] += triangle[0, 0] * origin
-    return triangle[:, 1:]
+    origin = np.hstack([0, left[0], right[0]])  # measured from the first row, so that a far origin costs no digits
+    upper = triangle_of(np.broadcast_to(1.0, len(left)), left, right, origin=origin)
+    upper[0] += upper[0, 0] * origin
+    return upper[:, 1:]
 
 
 def independent_columns(reduced: Floats, tolerances: Floats) -> tuple[np.ndarray, Floats]:

@@ -51,8 +51,11 @@ def read_response(variable: Expression, outcome: Outcome, trials: str | None, ta
     return response
 
 
-def require_variation(response: Response, name: str) -> None:
-    if np.ptp(response.values if response.trials is None else response.values / response.trials) == 0:
+def require_variation(response: Response, outcome: Outcome, offset: Floats | None, name: str) -> None:
+    """One count over several exposures is several rates, unless it lies at the end of its range."""
+    shares = response.values if response.trials is None else response.values / response.trials
+    at_limit = shares[0] == 0 or (shares[0] == 1 and outcome == "successes")
+    if np.ptp(shares) == 0 and (at_limit or offset is None or np.ptp(offset) == 0):
         raise InputError(f"The response {name!r} is constant, so it has no variation to fit.")
 
 
