@@ -8,12 +8,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sparselmm.design import to_grid
 from sparselmm.design.columns import find_missing, standardise, unwrap
 from sparselmm.design.levels import find_schedule, locate, to_factor
-from sparselmm.design.sources import OBS, column_names, flatten, read_columns
+from sparselmm.design.missed import row_numbers
+from sparselmm.design.sources import column_names, flatten, read_columns
 from sparselmm.design.wording import few, no_such_column
 from sparselmm.errors import InputError
+
+_CELL_BYTES = 50.0
 
 
 @dataclass(frozen=True)
@@ -36,22 +38,28 @@ class Cells:
             subject, visit = _roles(array, subject, visit)
             values, places = flatten(array), array.copy(data=np.arange(array.size).reshape(array.shape))
             if not {subject, visit} <= set(array.dims):
-                _require_columns([subject, visit], [*map(str, data.coords), *getattr(data, "data_vars", ())])
-                places = to_grid(places.assign_coords({name: data[name] for name in (subject, visit)}), subject, visit)
+                places = _from_long(places, data, subject, visit)
         else:
             if subject is None or visit is None:
                 raise InputError('For a table, name its columns of subjects and visits: subject="id", visit="week".')
             _require_columns([subject, visit], column_names(data))
             columns = read_columns(data, [str(response), subject, visit])[0]
-            values = columns[str(response)]
-            labels = {name: (OBS, unwrap(columns[name]).array) for name in (subject, visit)}
-            places = to_grid(xr.DataArray(np.arange(len(values)), labels, OBS), subject, visit)
+            values, places = columns[str(response)], row_numbers(columns, subject, visit, _CELL_BYTES)
         places = _in_order(places.transpose(subject, visit, ...).reset_coords(drop=True), visit, schedule)
         return cls(unwrap(values), places.fillna(-1).astype(int).drop_attrs(deep=False))
 
     @property
     def observed(self) -> xr.DataArray:
         return self.places.copy(data=np.r_[~find_missing(self.values, "response"), False][self.places.values])
+
+
+def _from_long(places: xr.DataArray, data: xr.Dataset | xr.DataArray, subject: str, visit: str) -> xr.DataArray:
+    _require_columns([subject, visit], column_names(data if isinstance(data, xr.Dataset) else data.coords.to_dataset()))
+    if data[subject].ndim != 1 or data[subject].dims != data[visit].dims or data[subject].dims[0] not in places.dims:
+        raise InputError(f"{subject!r} and {visit!r} must be the response's dimensions, or lie along one of them.")
+    (dim,), labels = data[subject].dims, {name: flatten(data[name]) for name in (subject, visit)}
+    rows = row_numbers(labels, subject, visit, _CELL_BYTES * places.size / max(places.sizes[dim], 1))
+    return places.reset_coords(drop=True).drop_vars([dim], errors="ignore").isel({dim: rows}).where(rows >= 0)
 
 
 def _require_columns(names: Sequence[str], available: Sequence[str]) -> None:
