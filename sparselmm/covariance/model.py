@@ -1,8 +1,9 @@
 """V = W + UUᵀ as a function of the parameters: W holds R, and U = ZΛ the random effects that W does not absorb."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+from uuid import UUID, uuid4
 
 from sparselmm.arrays import Floats
 from sparselmm.covariance.kernels import Added, Displaced, Kernel
@@ -22,6 +23,7 @@ class CovarianceModel:
     absorbed: tuple[int, int] | None = None  # the grouping that W takes in, and the site that holds its Z
     natural: Floats | None = None
     measured: tuple[Mapping[str, Any], ...] = ()  # of each structure in R: what binding it took from the rows
+    token: UUID = field(default_factory=uuid4, init=False)  # its identity, which holds in another process too
 
     def at(self, natural: Floats) -> "CovarianceModel":
         effects = tuple(one.at(natural) for one in self.effects)

@@ -18,7 +18,7 @@ def all_groups(design: Design) -> list[Factor]:
     return list({one.name: one for one in factors if one}.values()) or ([design.subject] if design.subject else [])
 
 
-def find_clusters(design: Design, name: str | None, components: Ints) -> Factor:
+def find_clusters(design: Design, name: str | None, components: Ints, least: int = 2) -> Factor:
     """The named clusters, or with no name each row. `components` are the rows that V joins."""
     if name is None:
         clusters = Factor("obs", np.arange(len(components)), design.table.index)
@@ -29,7 +29,7 @@ def find_clusters(design: Design, name: str | None, components: Ints) -> Factor:
             f"A sandwich needs independent clusters, but a random term or the residual crosses those of "
             f"{clusters.name}. Name a cluster= that contains every group, or use covariance='model'."
         )
-    if len(clusters.levels) < 2:
+    if len(clusters.levels) < least:
         raise InputError(f"A sandwich needs several clusters, and {clusters.name} has one. Use covariance='model'.")
     return clusters
 

@@ -14,6 +14,7 @@ import pandas as pd
 from sparselmm.arrays import Floats, Ints
 from sparselmm.design.columns import is_labels
 from sparselmm.design.expressions import encode
+from sparselmm.design.formula import ModelFormula
 from sparselmm.design.levels import to_factor
 from sparselmm.design.recipe import Recipe
 from sparselmm.design.tagged import pack, unpack
@@ -69,7 +70,7 @@ class Margins:
     @classmethod
     def of(cls, recipe: Recipe, table: pd.DataFrame, levels: Mapping[str, pd.Index]) -> Self:
         """Of one row or more, with the recipe as the fit made it."""
-        covariates = {name: Covariate.of(table[name]) for name in _columns(recipe, table)[1]}
+        covariates = {name: Covariate.of(table[name]) for name in margin_columns(recipe.formula, table)[1]}
         codes = pd.DataFrame({name: labels.get_indexer(table[name]) for name, labels in levels.items()})
         cells = codes.value_counts().items() if levels else [((), len(table))]
         counts = {tuple(map(int, cell)): int(count) for cell, count in cells}
@@ -114,7 +115,7 @@ class Margins:
 
 def margin_levels(recipe: Recipe, table: pd.DataFrame, subjects: Ints | None) -> dict[str, pd.Index]:
     """The levels to count by. A covariate gets none if one of its values is a single subject's own."""
-    factors, covariates = _columns(recipe, table)
+    factors, covariates = margin_columns(recipe.formula, table)
     levels = {name: to_factor(table[name], name).levels for name in factors}
     for name in covariates:
         if table[name].nunique() <= FEW_VALUES:
@@ -125,9 +126,9 @@ def margin_levels(recipe: Recipe, table: pd.DataFrame, subjects: Ints | None) ->
     return levels
 
 
-def _columns(recipe: Recipe, table: pd.DataFrame) -> tuple[list[str], list[str]]:
+def margin_columns(formula: ModelFormula, table: Mapping[str, pd.Series]) -> tuple[list[str], list[str]]:
     """The factors and the covariates among the columns that the fixed terms and the offsets read."""
-    variables = (*recipe.formula.fixed.variables, *recipe.formula.offsets)
+    variables = (*formula.fixed.variables, *formula.offsets)
     names = list(dict.fromkeys(name for variable in variables for name in variable.names if name in table))
     declared = " ".join(variable.code or "" for variable in variables if variable.makes_labels)
     factors = [

@@ -57,7 +57,7 @@ def solve_gaussian(
     basis = Basis(design.fixed.triangle)
     if like is None:
         rows, model = assemble(design, residual, basis)
-        source = Source.of(rows, model, settings.solver)
+        source = settings.source(rows, model, settings.solver)
         informed = informed_parameters(source, model, restricted)
     else:
         rows, bound = _bind(design, residual, basis)
@@ -65,7 +65,7 @@ def solve_gaussian(
         model = replace(like.model, parameters=bound.parameters, effects=bound.effects, residual=bound.residual)
         source = Source(tuple(part.with_response(rows) for part in like.point.likelihood.source.parts))
     likelihood, sample = GaussianLikelihood(source, model, restricted), None
-    if (some := rows.sample(model.parameters)) is not None:
+    if (some := rows.sample(model.parameters, source.rows)) is not None:
         # Some of X's columns may vanish on a sample, and the least-squares residual serves as well.
         sample = GaussianLikelihood(Source.of(some.without_x(), model, settings.solver), model, restricted=False)
     maximum = search(likelihood, sample, settings.given(model.parameters), settings.tick)

@@ -56,9 +56,9 @@ def choose_family(name: Any, link: Any) -> Family | None:
 
 def solve_generalised(design: Design, family: Family, nodes: int | None, settings: Settings) -> GeneralisedSolution:
     first_nodes = _first_nodes(nodes, [len(group.columns) for group in groups_of(design.random)])
-    layout = _lay_out(design, settings.solver)
+    layout = _lay_out(design, settings)
     informed = np.r_[_informed(layout, family), np.ones(len(family.parameters), bool)]
-    layout, beta = _start(layout, family, design)
+    layout, beta = _start(layout, family, design, settings)
     _refuse_constant_levels(layout, family, design)
     maximum, stillness = _highest(layout, family, beta, first_nodes, settings), None
     if maximum is None:
@@ -82,7 +82,7 @@ class _Layout:
     sample: Source | None = None  # on which to search first
 
 
-def _lay_out(design: Design, solver: str) -> _Layout:
+def _lay_out(design: Design, settings: Settings) -> _Layout:
     groups, binder, count = groups_of(design.random), Binder(), len(design.response)
     # On the scale of the link, a variance or a coefficient of a column with unit mean square is of order one.
     effects, groupings = bind_groups(binder, groups, [1 / len(groups) for _ in groups], 1.0)
@@ -94,7 +94,7 @@ def _lay_out(design: Design, solver: str) -> _Layout:
     noise = Binder().leaf(Independent(variance=1.0), 0, Context(site), "", Scale(1.0))
     model = CovarianceModel(Parameters(tuple(binder.slots)), effects, noise, (), bandwidth=0)
     refuse_faulty_effects(design, model.at(model.parameters.natural(model.parameters.starts()[0])[0]), "at its start")
-    return _Layout(rows, basis, model, Source.of(rows, model, solver))
+    return _Layout(rows, basis, model, settings.source(rows, model, settings.solver))
 
 
 def _highest(
@@ -168,10 +168,10 @@ def _informed(layout: _Layout, family: Family) -> NDArray[np.bool_]:
     return informed_parameters(layout.source, model, restricted=False)[: layout.model.parameters.size]
 
 
-def _start(layout: _Layout, family: Family, design: Design) -> tuple[_Layout, Floats]:
+def _start(layout: _Layout, family: Family, design: Design, settings: Settings) -> tuple[_Layout, Floats]:
     """β without the random effects, and the layout in which to go on from it."""
     rows, model, solver, size = layout.rows, layout.model, layout.source.solver, len(design.fixed.columns)
-    if (some := rows.sample(_with_coefficients(model.parameters, np.zeros(size)))) is not None:
+    if (some := rows.sample(_with_coefficients(model.parameters, np.zeros(size)), layout.source.rows)) is not None:
         sample = Source.of(some, model, solver)
         # More rows cannot bring separation to those that pin β down.
         if (found := plain_fit(sample, family, size)).sharp:
@@ -186,7 +186,7 @@ def _start(layout: _Layout, family: Family, design: Design) -> tuple[_Layout, Fl
     squeeze = np.linalg.qr((axes / np.maximum(errors, 1)).T)[1]
     triangle[:-1] = squeeze @ triangle[:-1]
     rows = replace(rows, transform=(basis := Basis(triangle)).transform)
-    return _Layout(rows, basis, model, Source.of(rows, model, solver)), squeeze @ found.beta
+    return _Layout(rows, basis, model, settings.source(rows, model, settings.solver)), squeeze @ found.beta
 
 
 def _refuse_separation(design: Design, columns: list[int]) -> None:

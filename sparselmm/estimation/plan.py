@@ -1,6 +1,6 @@
 """What is to be fitted, checked for options that do not go together."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -50,13 +50,17 @@ class Plan:
         return cls(formula, tuple(residuals), chosen, restricted, nodes, columns)
 
     def designs(self, data: Any, context: Mapping[str, Any] | None) -> list[Design]:
-        """One for each of the chain. A mistake anywhere in it is refused now, and not on the day that it is needed."""
+        """One for each of the chain."""
         designs = [self.design(data, residual, context) for residual in self.residuals]
+        self.check_fallbacks(designs)
+        return designs
+
+    def check_fallbacks(self, designs: Sequence[Design]) -> None:
+        """A mistake anywhere in the chain is refused now, and not on the day that it is needed."""
         for design, residual in zip(designs[1:], self.residuals[1:], strict=True):
             assert residual is not None
             with np.errstate(all="ignore"):
                 assemble(design, residual, Basis(design.fixed.triangle))
-        return designs
 
     def design(self, data: Any, residual: Residual | None, context: Mapping[str, Any] | None) -> Design:
         axes = [] if residual is None else [axis_request(placement) for placement in residual.placements()]

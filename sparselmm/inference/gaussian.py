@@ -7,11 +7,10 @@ import numpy as np
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import variances
-from sparselmm.covariance.faults import require_dense_blocks
 from sparselmm.covariance.grouping import lies_within
 from sparselmm.covariance.points import Batch
 from sparselmm.errors import InputError
-from sparselmm.inference.between_within import column_df, smallest_df
+from sparselmm.inference.between_within import smallest_df
 from sparselmm.inference.kenward_roger import KenwardRoger, adjusted_covariance
 from sparselmm.inference.options import Options
 from sparselmm.inference.posterior import Posterior, gaussian_posterior
@@ -47,10 +46,8 @@ class GaussianSolution(Solution[GaussianPoint]):
         """The maximum with W in dense blocks. A band's V′ cannot be held still while V moves."""
         if not self.model.bandwidth:
             return self.point
-        assert self.observations.blocks is not None
-        require_dense_blocks(self.observations.blocks, "The expected information", "Use information='observed'.")
         model = replace(self.model, bandwidth=None)
-        source = Source.of(self.observations, model, self.point.likelihood.source.solver)
+        source = self.point.likelihood.source.unbanded(model)
         return GaussianLikelihood(source, model, self.restricted)(self.point.free)
 
     def parameter_root(self, information: str) -> Floats:
@@ -69,7 +66,7 @@ class GaussianSolution(Solution[GaussianPoint]):
             return Sampling(beta, basis, covariance, partial(constant_df, df=df))
         if options.df == "between_within":
             sizes = np.sqrt(np.einsum("pq,pq->p", basis @ self.covariance, basis))
-            counted = self._once("between_within", lambda: column_df(self.observations.x, groups()))
+            counted = self._once("between_within", lambda: groups().df)
             return Sampling(beta, basis, covariance, partial(smallest_df, df=counted, sizes=sizes))
         if sandwich is not None:
             return Satterthwaite(beta, basis, covariance, sandwich.df)
@@ -84,10 +81,15 @@ class GaussianSolution(Solution[GaussianPoint]):
         key = ("sandwich", options.covariance, options.cluster)
         return self._once(key, lambda: self._sandwich(clusters(options.cluster), POWERS[options.covariance]))
 
-    def _sandwich(self, clusters: Ints, power: float) -> Sandwich:
-        source, point = self.point.likelihood.source, self.point
-        if not lies_within(clusters, self.observations.components):
-            source = Source.of(replace(self.observations, clusters=clusters), self.model, source.solver)
+    def clustered(self, clusters: Ints) -> Source:
+        """The rows, with these clusters as their components."""
+        source = self.point.likelihood.source
+        if lies_within(clusters, self.observations.components):
+            return source
+        return Source.of(replace(self.observations, clusters=clusters), self.model, source.solver)
+
+    def _sandwich(self, source: Source, power: float) -> Sandwich:
+        point = self.point
         return Sandwich(source, self.model, point.coefficient_root, point.residual, self.basis.matrix, power)
 
     def _noise(self) -> float:
@@ -97,7 +99,7 @@ class GaussianSolution(Solution[GaussianPoint]):
             some = variances(residual, part.observations.sites, np.arange(0, len(part.rows), len(part.rows) // 200 + 1))
             return some.sum(), len(some)
 
-        return float(np.divide(*self.point.likelihood.source.sum(total)))
+        return float(np.divide(*self.point.likelihood.source.head().sum(total)))
 
     def _posterior(self, grouping: int) -> Posterior:
         return gaussian_posterior(self.point, grouping)

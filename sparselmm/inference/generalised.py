@@ -36,7 +36,7 @@ class GeneralisedSolution(Solution[GeneralisedPoint]):
         """A square root of the inverse of minus the Hessian in all parameters, by differences of the gradient."""
         point = self.point
         # On many rows the likelihood is so nearly quadratic over these steps that one side is enough.
-        central = len(self.observations) <= FEW_ROWS
+        central = point.likelihood.rows <= FEW_ROWS
         steps = probes(self.maximum.curvature) / (1 if central else 10)
         with np.errstate(all="ignore"):
             up = np.array([point.likelihood(point.free + step).gradient for step in steps.T])

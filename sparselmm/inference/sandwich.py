@@ -4,9 +4,11 @@ In coordinates where Φ = I, cluster i has the information Fᵢ = XᵢᵀVᵢ⁻
 inflated by (I − Fᵢ)^(−power), which needs p × p matrices only, however many rows the cluster has.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
+from uuid import UUID, uuid4
 
 import numpy as np
 from scipy import sparse
@@ -35,36 +37,42 @@ class Sandwich:
     residual: Floats
     basis: Floats
     power: float
+    token: UUID = field(default_factory=uuid4, init=False)
 
-    def _clusters(self, part: Part) -> _Clusters:
-        def make() -> _Clusters:
+    @property
+    def _clusters(self) -> Callable[[Part], _Clusters]:
+        """A function that does not hold the source, since it is sent to the parts."""
+        model, root, residual, power, token = self.model, self.root, self.residual, self.power, self.token
+
+        def make(part: Part) -> _Clusters:
             codes, rows = renumber(part.observations.components)[1], np.arange(len(part.rows))
-            x, solved = part.data @ self.root, part.marginal(self.model).data.solved
-            solved = solved @ np.column_stack([self.root, self.residual])
+            x, solved = part.data @ root, part.marginal(model).data.solved @ np.column_stack([root, residual])
             sums = np.stack([sparse.csr_array((column, (codes, rows))) @ solved for column in x.T], axis=1)
             leverages, axes = np.linalg.eigh(sums[..., :-1])
             # A direction that one cluster alone informs has no residual, and takes no part.
-            inflations = np.where(leverages < 1 - 1e-9, (1 - leverages).clip(1e-9) ** -self.power, 0)
+            inflations = np.where(leverages < 1 - 1e-9, (1 - leverages).clip(1e-9) ** -power, 0)
             scores = np.einsum("cpq,cq->cp", axes, inflations * np.einsum("cpq,cp->cq", axes, sums[..., -1]))
             return _Clusters(scores, axes, leverages, inflations)
 
-        return part.remembered(self, make)
+        return lambda part: part.remembered(token, lambda: make(part))
 
     @cached_property
     def covariance(self) -> Floats:
+        clusters = self._clusters
+
         def squares(part: Part) -> tuple[Floats]:
-            scores = self._clusters(part).scores
+            scores = clusters(part).scores
             return (scores.T @ scores,)
 
         return self.root[:-1] @ self.source.sum(squares)[0] @ self.root[:-1].T
 
     def df(self, contrasts: Floats) -> Floats:
         """tr(G)² / tr(G²), for Gᵢⱼ = δᵢⱼ aᵢᵀFᵢaᵢ − (Fᵢaᵢ)ᵀ(Fⱼaⱼ), where aᵢ is the contrast inflated for cluster i."""
-        working = contrasts @ self.basis @ self.root[:-1]
+        clusters, working = self._clusters, contrasts @ self.basis @ self.root[:-1]
         working /= np.linalg.norm(working, axis=1, keepdims=True)
 
         def sums(part: Part) -> tuple[Floats, Floats, Floats]:
-            _, axes, leverages, inflations = self._clusters(part)
+            _, axes, leverages, inflations = clusters(part)
             count, size = working.shape
             trace, squares, products = np.zeros(count), np.zeros(count), np.zeros((count, size, size))
             step = max(_CELLS // leverages.size, 1)

@@ -1,6 +1,6 @@
 """The variance of a typical row, divided among the fixed effects, each group and the residual."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from sparselmm.arrays import Floats
 from sparselmm.covariance.binding import variances
 from sparselmm.inference.gaussian import GaussianSolution
 from sparselmm.inference.generalised import GeneralisedSolution
+from sparselmm.likelihood.part import Part
 
 # A binary response is the sign of η plus an error: logistic, normal or Gumbel.
 _LATENT_VARIANCES = {"logit": np.pi**2 / 3, "probit": 1.0, "cloglog": np.pi**2 / 6}
@@ -31,16 +32,22 @@ class Shares(NamedTuple):
 
 def variance_shares(solution: GaussianSolution | GeneralisedSolution) -> Shares:
     """The sample variance of Xβ, each group's mean of zᵀGz, and the mean of R's diagonal: all that needs the rows."""
-    rows, model = solution.observations, solution.model
-    groups = [
-        np.vdot(grouping.columns, effects.matrix @ grouping.columns) / len(rows)
-        for grouping, effects in zip(rows.groupings, model.effects, strict=True)
-    ]
+    model, beta, source = solution.model, solution.coefficients, solution.point.likelihood.source
+    gaussian = isinstance(solution, GaussianSolution)
+    (origin,) = source.head().map(lambda part: part.observations.x[0] @ beta)  # so that the squares do not cancel
+
+    def sums(part: Part) -> tuple[Any, ...]:
+        rows = part.observations
+        fixed, columns = rows.x @ beta - origin, [grouping.columns for grouping in rows.groupings]
+        groups = [np.vdot(own, effects.matrix @ own) for own, effects in zip(columns, model.effects, strict=True)]
+        last = variances(model.residual, rows.sites, np.arange(len(rows))) if gaussian else rows.y
+        return fixed.sum(), fixed @ fixed, np.array(groups), last.sum()
+
+    first, second, groups, mean = (total / source.rows for total in source.sum(sums))
     if isinstance(solution, GaussianSolution):
-        residual = variances(model.residual, rows.sites, np.arange(len(rows))).mean()
+        residual = mean
     elif solution.family.outcome == "successes":
         residual = _LATENT_VARIANCES[solution.family.link.name]
     else:  # the log-scale variance of a lognormal with the mean count, and the family's variance there
-        mean = rows.y.mean(keepdims=True)
-        residual = np.log1p(solution.family.variance(np.ones(1), mean) / mean**2)[0]
-    return Shares(float(np.var(rows.x @ solution.coefficients, ddof=1)), np.array(groups), float(residual))
+        residual = np.log1p(solution.family.variance(np.ones(1), np.array([mean])) / mean**2)[0]
+    return Shares(float((second - first**2) * source.rows / (source.rows - 1)), groups, float(residual))

@@ -1,7 +1,7 @@
 """A maximum of the likelihood, and what every kind of model computes from it on first use."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,10 +10,11 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from sparselmm.arrays import Floats, Ints
+from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.errors import InputError
 from sparselmm.inference.basis import Basis
+from sparselmm.inference.between_within import Strata
 from sparselmm.inference.options import Options
 from sparselmm.inference.posterior import Posterior
 from sparselmm.inference.sampling import Sampling
@@ -26,9 +27,9 @@ from sparselmm.likelihood.part import Source
 _Point = TypeVar("_Point", GaussianPoint, GeneralisedPoint)
 _Result = TypeVar("_Result")
 
-# Each row's codes, asked for only when a method needs them: of every group, and of the clusters with a name.
-Groups = Callable[[], Sequence[Ints]]
-Clusters = Callable[[str | None], Ints]
+# Asked for only when a method needs them: how X lies in the groups, and the rows with the named clusters whole.
+Groups = Callable[[], Strata]
+Clusters = Callable[[str | None], Source]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def informed_parameters(source: Source, model: CovarianceModel, restricted: bool
     if not size:
         return informed
     # Full rank on some rows, at some θ, settles it; only a model that fails pays for the thorough test.
-    for rows, probes in ((Source(source.parts[:1]), 1), (source, min(size + 1, 32))):
+    for rows, probes in ((source.head(), 1), (source, min(size + 1, 32))):
         for at in _generic_points(model):
             try:
                 plain, projected = _grams(rows, at, probes, restricted)

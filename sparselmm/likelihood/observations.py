@@ -103,8 +103,13 @@ class Observations:
         for start, stop in pairwise([*np.unique(np.searchsorted(components, components[marks])), len(self)]):
             yield self.order[start:stop]
 
-    def sample(self, parameters: Parameters) -> "Observations | None":
-        """Rows of evenly spread components, on which to search first; None where that is not worth it."""
+    def sample(self, parameters: Parameters, total: int) -> "Observations | None":
+        """Rows of evenly spread components, on which to search first; None where that is not worth it.
+
+        `total` counts the fit's rows, of which these may be a sample already.
+        """
+        if total >= 16 * len(self) and parameters.size:
+            return self
         rows = max(4096, len(self) // 64, 300 * parameters.size)
         if len(self) < 4 * rows or not parameters.size:
             return None

@@ -5,11 +5,13 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
+from uuid import UUID
 
 import numpy as np
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import variances
+from sparselmm.covariance.faults import require_dense_blocks
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.likelihood.banded import Windows
 from sparselmm.likelihood.collapsed import Collapsed, CrossProducts
@@ -30,7 +32,7 @@ class Part:
             assert everything.blocks is not None
             rows = rows[by_block_size(everything.blocks[rows])]
         self.rows, self.observations, self._model, self.solver = rows, everything.take(rows), model, solver
-        self._latest: tuple[object, Any] | None = None
+        self._latest: tuple[UUID, Any] | None = None
         self.warm_start: Floats | None = None  # for an iteration inside an evaluation
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,16 +83,27 @@ class Part:
         components = self.observations.components
         return np.flatnonzero(np.r_[True, components[1:] != components[:-1], True])
 
-    def remembered(self, key: object, make: Callable[[], _Result]) -> _Result:
+    def shed_rows(self, stand_in: Any) -> None:
+        """Keep only the cross-products, where the likelihood can do with those."""
+        if self._cross_products is not None:
+            self.rows = self.observations = stand_in
+
+    def forget(self) -> None:
+        """Free all that can be computed again from what is kept."""
+        self._latest = None
+        for name in ("blocks", "data", "incidence"):
+            vars(self).pop(name, None)
+
+    def remembered(self, key: UUID, make: Callable[[], _Result]) -> _Result:
         """The state for `key`. Only the latest is kept, so that a second pass finds the first one's factors."""
-        if self._latest is None or self._latest[0] is not key:
+        if self._latest is None or self._latest[0] != key:
             self._latest = None
             self._latest = key, make()
         return self._latest[1]
 
     def marginal(self, model: CovarianceModel) -> Marginal:
         """V as an operator on this part's rows."""
-        if self._latest is not None and self._latest[0] is model and isinstance(self._latest[1], Marginal):
+        if self._latest is not None and self._latest[0] == model.token and isinstance(self._latest[1], Marginal):
             return self._latest[1]
         return Marginal(self.data, self.blocks, self.incidence, model)
 
@@ -101,7 +114,7 @@ class Part:
             collapsed = None if self._cross_products is None else Collapsed(self._cross_products, model)
             return collapsed if collapsed is not None and collapsed.accurate else self.marginal(model)
 
-        return self.remembered(model, make)
+        return self.remembered(model.token, make)
 
 
 @dataclass(frozen=True)
@@ -123,6 +136,16 @@ class Source:
     @property
     def rows(self) -> int:
         return sum(len(part.rows) for part in self.parts)
+
+    def head(self) -> "Source":
+        """Some of the subjects, for what need not be asked of all."""
+        return Source(self.parts[:1])
+
+    def unbanded(self, model: CovarianceModel) -> "Source":
+        """The same rows for a model whose W is in dense blocks."""
+        blocks = np.concatenate([own for part in self.parts if (own := part.observations.blocks) is not None])
+        require_dense_blocks(blocks, "The expected information", "Use information='observed'.")
+        return Source(tuple(Part(one.observations, np.arange(len(one.rows)), model, one.solver) for one in self.parts))
 
     def map(self, function: Callable[[Part], _Result]) -> Iterator[_Result]:
         return map(function, self.parts)

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from sparselmm.arrays import Ints
 from sparselmm.covariance.residual import Residual
 from sparselmm.design import Design
 from sparselmm.design.clusters import all_groups, find_clusters
 from sparselmm.design.groups import find_group
 from sparselmm.design.outline import Outline
 from sparselmm.errors import InputError
+from sparselmm.inference.between_within import Strata
 from sparselmm.inference.gaussian import GaussianSolution
 from sparselmm.inference.generalised import GeneralisedSolution
 from sparselmm.inference.options import Options, Overrides
 from sparselmm.inference.sampling import Sampling
+from sparselmm.likelihood.part import Source
 from sparselmm.results.labels import labelled, square
 
 
@@ -138,11 +139,12 @@ class FitCore:
     def _group(self, name: str | None) -> int:
         return find_group([group.name for group in self._outline.groups], name)
 
-    def _strata(self) -> list[Ints]:
-        return [group.codes for group in all_groups(self._design)]
+    def _strata(self) -> Strata:
+        return Strata.of(self._design.fixed.matrix, [group.codes for group in all_groups(self._design)])
 
-    def _clusters(self, name: str | None) -> Ints:
-        return find_clusters(self._design, name, self._solution.observations.components).codes
+    def _clusters(self, name: str | None) -> Source:
+        clusters = find_clusters(self._design, name, self._solution.observations.components)
+        return self._gaussian("A sandwich").clustered(clusters.codes)
 
     def _sampling(self, options: Options) -> Sampling:
         return self._solution.sampling(options, self._strata, self._clusters)

@@ -1,12 +1,13 @@
 """The options of a fit, checked, and the walk along its fallback chain."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from sparselmm.covariance.residual import Residual
 from sparselmm.design import Design
 from sparselmm.design.outline import Outline
 from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError
@@ -16,6 +17,8 @@ from sparselmm.inference.options import Options
 from sparselmm.linalg import choose_solver
 from sparselmm.results.core import Attempt
 from sparselmm.results.fit import Fit
+
+_Data = TypeVar("_Data")
 
 _MODEL = ("residual", "method", "family", "link", "nodes")
 _COLUMNS = ("dispersion", "weights", "trials", "subject", "visit", "cluster")
@@ -48,19 +51,29 @@ class Fitter:
 
     def fit(self, designs: Sequence[Design], tick: Callable[[], object] = int, like: Fit | None = None) -> Fit:
         """The first of the chain that is identified and converges. `like` fitted another response to these rows."""
+
+        def attempt(design: Design, residual: Residual | None) -> Fit:
+            earlier = like._solution if like and like._residual is residual else None
+            solution = self.plan.solve(design, residual, Settings(self.solver, self.start, tick), earlier)
+            return Fit(Outline.of(design), design, residual, solution, self.options, self.solver)
+
+        return self.first_that_works(attempt, designs)
+
+    def first_that_works(self, attempt: Callable[[_Data, Residual | None], Fit], chain: Sequence[_Data]) -> Fit:
+        """`chain` has the data as each residual covariance reads them."""
         attempts: list[Attempt] = []
-        result, settings = None, Settings(self.solver, self.start, tick)
-        for design, residual in zip(designs, self.plan.residuals, strict=True):
-            name, earlier = str(residual or "none"), like._solution if like and like._residual is residual else None
+        result = None
+        for data, residual in zip(chain, self.plan.residuals, strict=True):
+            name = str(residual or "none")
             try:
                 with np.errstate(all="ignore"):  # a step too far is an ordinary event
-                    solution = self.plan.solve(design, residual, settings, earlier)
+                    found = attempt(data, residual)
             except IdentifiabilityError as error:
                 attempts.append(Attempt(name, "not identified", str(error)))
                 continue
-            converged = solution.maximum.converged
+            converged = found.converged
             attempts.append(Attempt(name, "converged") if converged else Attempt(name, "not converged", _NO_MAXIMUM))
-            result = Fit(Outline.of(design), design, residual, solution, self.options, self.solver, tuple(attempts))
+            result = replace(found, attempts=tuple(attempts))
             if converged:
                 return result
         reasons = "\n".join(f"{one.residual}: {one.reason}" if len(attempts) > 1 else one.reason for one in attempts)

@@ -1,9 +1,10 @@
 """The log-likelihood in β, G and the family's parameters together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
+from uuid import UUID, uuid4
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -97,6 +98,7 @@ class _Conditions:
     family: Family
     covariances: Sequence[RandomCovariance]
     beta: Floats
+    token: UUID = field(default_factory=uuid4, init=False)
 
     def mode(self, part: Part) -> Mode:
-        return part.remembered(self, lambda: Mode(part, self.family, self.covariances, self.beta))
+        return part.remembered(self.token, lambda: Mode(part, self.family, self.covariances, self.beta))
