@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 BENCH = $(BIN)/python -m benchmarks $(WORKLOADS) $(if $(SCALE),--scale $(SCALE))
 
-.PHONY: setup demo test lint bench bench-scaling
+.PHONY: setup demo test lint docs bench bench-scaling
 
 setup: $(READY)
 
@@ -22,6 +22,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 # make bench [WORKLOADS="slope small"] [PEERS="lme4 glmm" | all | none] [SCALE=0.1]
 bench: $(READY)

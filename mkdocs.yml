@@ -1,0 +1,71 @@
+site_name: sparselmm
+site_description: Mixed models for longitudinal data, with plug-in covariances and labelled results
+
+# The site is read from disk: links name files, and nothing is fetched from the web.
+use_directory_urls: false
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer, content.code.copy]
+
+exclude_docs: |
+  *.py
+  __pycache__/
+
+# With --strict, each of these fails the build.
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            show_if_no_docstring: true
+            separate_signature: true
+            merge_init_into_class: true
+            filters: ["!^_"]
+
+nav:
+  - Start:
+      - index.md
+      - install.md
+      - tutorial.md
+      - translations.md
+  - Guides:
+      - trial.md
+      - cohort.md
+      - generalised.md
+      - custom-structure.md
+      - simulation.md
+      - missing.md
+      - xarray.md
+  - Topics:
+      - formulas.md
+      - structures.md
+      - inference.md
+      - means.md
+      - plots.md
+      - input.md
+      - limits.md
+  - Background:
+      - theory.md
+      - engine.md
+      - validation.md
+  - reference.md

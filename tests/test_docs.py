@@ -1,0 +1,44 @@
+"""Every Python block of the manual and the README runs, and so does every example."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^( *)```python\b.*\n((?:.*\n)*?)\1```", re.MULTILINE)
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text("utf-8"))
+]
+
+
+def code_of(page):
+    """The page's Python blocks, each on its own lines, so that a traceback gives the page's line numbers."""
+    text, code = page.read_text("utf-8"), ""
+    for block in BLOCK.finditer(text):
+        code += "\n" * (text.count("\n", 0, block.start(2)) - code.count("\n")) + textwrap.dedent(block[2])
+    return code
+
+
+def run(script, folder):
+    """In a process of its own, since a page may register a structure, start a cluster or write files."""
+    environment = os.environ | {"MPLBACKEND": "agg", "OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"}
+    command = [sys.executable, "-W", "error::RuntimeWarning", script]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, encoding="utf-8", timeout=300)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path):
+    script = tmp_path / f"{page.stem}_page.py"  # dask.py would shadow the package
+    script.write_text(code_of(page), "utf-8")
+    run(script, tmp_path)
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.name)
+def test_example(script, tmp_path):
+    run(script, tmp_path)
