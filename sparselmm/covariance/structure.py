@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -81,12 +81,12 @@ class CovarianceStructure(ABC):
         """This structure as a residual covariance on `"coordinates | group"`."""
         from sparselmm.covariance.residual import place
 
-        return place(type(self), where, self.__dict__ | values)
+        return place(type(self), where, given(self) | values)
 
     def replace(self, **values: Any) -> Self:
         """A copy with other values."""
         other = object.__new__(type(self))
-        other.__dict__.update(self.__dict__ | values)
+        other.__dict__.update(given(self) | values)
         return other
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -112,6 +112,12 @@ def declared(structure: type, what: type) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if isinstance(value, what)}
 
 
+def given(structure: CovarianceStructure) -> dict[str, Any]:
+    """Its values, without what a `cached_property` has worked out from them and would be stale for others."""
+    cached = declared(type(structure), cached_property)
+    return {name: value for name, value in vars(structure).items() if name not in cached}
+
+
 def option(structure: CovarianceStructure, name: str) -> Any:
     """An option's value. A parameter or setting that has the same name takes precedence over the option."""
     return OPTIONS[name] if hasattr(type(structure), name) else vars(structure).get(name, OPTIONS[name])
@@ -121,5 +127,5 @@ def keywords(structure: CovarianceStructure) -> list[str]:
     """The values given, as a user would write them."""
     return [
         f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={np.asarray(value).tolist()}"
-        for name, value in vars(structure).items()
+        for name, value in given(structure).items()
     ]

@@ -96,15 +96,17 @@ class Part:
 
     def remembered(self, key: UUID, make: Callable[[], _Result]) -> _Result:
         """The state for `key`. Only the latest is kept, so that a second pass finds the first one's factors."""
-        if self._latest is None or self._latest[0] != key:
-            self._latest = None
-            self._latest = key, make()
-        return self._latest[1]
+        latest = self._latest  # read once, since another thread may replace it
+        if latest is None or latest[0] != key:
+            self._latest = latest = None  # freed before the next is made
+            self._latest = latest = key, make()
+        return latest[1]
 
     def marginal(self, model: CovarianceModel) -> Marginal:
         """V as an operator on this part's rows."""
-        if self._latest is not None and self._latest[0] == model.token and isinstance(self._latest[1], Marginal):
-            return self._latest[1]
+        key, state = self._latest or (None, None)
+        if key == model.token and isinstance(state, Marginal):
+            return state
         return Marginal(self.data, self.blocks, self.incidence, model)
 
     def at(self, model: CovarianceModel) -> Marginal | Collapsed:

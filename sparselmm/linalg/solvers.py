@@ -5,6 +5,7 @@ A matrix comes as its lower triangle, sorted and without duplicates, already in 
 
 import warnings
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -73,8 +74,9 @@ class Analysis:
             raise NotPositiveDefinite
         if self._factorise is None:
             self._factorise = _cholmod(self._matrix) if self._solver == "cholmod" else _superlu
-        self._matrix.data[:] = values
-        return self._factorise(self._matrix)
+        matrix = copy(self._matrix)  # shallow, so that two threads do not fill one array
+        matrix.data = values
+        return self._factorise(matrix)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_factorise": None}  # CHOLMOD's objects do not pickle

@@ -1,5 +1,7 @@
 """Fits of the built-ins against nlme 3.1, and against a dense likelihood that SciPy maximises."""
 
+from functools import cached_property
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,7 @@ from scipy import optimize, special
 
 import sparselmm
 from sparselmm import InputError
+from sparselmm.covariance import Length, Variance
 
 DAYS = np.arange(10.0)
 APART = np.abs(DAYS[:, None] - DAYS)
@@ -171,3 +174,22 @@ def test_refusals(sleep, residual, message):
     data = sleep.assign(square=sleep["Days"] ** 4, before=sleep["Days"] - 1)
     with pytest.raises(InputError, match=message):
         sparselmm.fit("Reaction ~ Days", data, residual=residual)
+
+
+def test_a_cached_property_follows_the_parameters(ovary):
+    class Cached(sparselmm.CovarianceStructure):
+        variance = Variance()
+        reach = Length()
+
+        @cached_property
+        def rate(self):
+            return 1 / self.reach
+
+        def covariance(self, points):
+            return self.variance * np.exp(-self.rate * points.distance)
+
+    own, built_in = (
+        sparselmm.fit("follicles ~ Time", ovary, residual=residual)
+        for residual in (Cached().on("Time | Mare"), "exponential(Time | Mare)")
+    )
+    assert_allclose(own.residual_structure.reach, built_in.residual_structure.range, rtol=1e-5)
