@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from sparselmm.design.groups import Group, groups_of, subject_rows
+from sparselmm.design.wording import require_unused
 from sparselmm.errors import InputError
 from sparselmm.inference.posterior import Posterior
 from sparselmm.inference.profile import profile_limits
@@ -107,4 +108,5 @@ class Components(FitCore):
 
     def _posterior(self, name: str | None) -> tuple[Group, Posterior]:
         index = self._group(name)
+        require_unused([self._outline.groups[index].name], ("term", "estimate", "std_error", "conditional_sd"))
         return groups_of(self._design.random)[index], self._solution.user_posterior(index)
