@@ -1,0 +1,132 @@
+"""A user's lazy data as pandas partitions, and lazy results laid out as those data are."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
+from uuid import uuid4
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import xarray as xr
+from dask.dataframe.utils import clear_known_categories
+from dask.highlevelgraph import HighLevelGraph
+
+from sparselmm.design.columns import is_category
+from sparselmm.design.rows import plain_labels
+from sparselmm.design.sources import OBS, read_columns
+from sparselmm.distributed.reading import Reading
+from sparselmm.distributed.tasks import Pieces, each, reduced
+from sparselmm.errors import InputError
+
+
+@dataclass(frozen=True)
+class Input:
+    table: dd.DataFrame  # of the columns that the model reads. A grid's rows are its cells
+    shape: dict[Hashable, int] = field(default_factory=dict)  # of a grid, whose first dimension the partitions divide
+    labels: dict[Hashable, pd.Index] = field(default_factory=dict)  # of those dimensions that have them
+
+    @classmethod
+    def of(cls, data: Any, reading: Reading) -> "Input":
+        found = _from_dataset(data, reading) if isinstance(data, xr.Dataset) else cls(data)
+        table = found.table[[name for name in reading.columns if name in found.table.columns]]
+        # Each partition may have its own categories. A group's stay so, since they grow with the rows.
+        for name in reading.columns_of(reading.values):
+            if name in table.columns and is_category(table[name]) and not table[name].cat.known:
+                declared = reduced(lambda frame: frame.iloc[:, 0].cat.categories, found.frames([name]), _union)
+                table = table.assign(**{name: table[name].cat.set_categories(declared)})
+        return cls(table, found.shape, found.labels)
+
+    def frames(self, names: Sequence[str] | None = None) -> Pieces:
+        table = self.table if names is None else self.table[[name for name in names if name in self.table.columns]]
+        # A full optimisation would merge small files, and differently for each choice of columns.
+        return table.simplify().to_delayed(optimize_graph=False)
+
+    def may_hold_dates(self, name: str) -> bool:
+        dtype = self.table.dtypes.get(name, self.table._meta.index.dtype)
+        return bool(dtype.kind == "M" or dtype == np.object_)
+
+    def label(self, pieces: Pieces, lengths: Sequence[int], name: str, roles: Sequence[str]) -> xr.DataArray:
+        """A value for each row of each partition, on `obs` or on the grid. `roles` are the subject and the visit."""
+        if self.shape:
+            inner = list(self.shape.values())[1:]
+            shapes = [(length // int(np.prod(inner)), *inner) for length in lengths]
+            values = joined(each(lambda piece: piece.reshape(-1, *inner), pieces), shapes, float)
+            grid = xr.DataArray(values, {dim: (dim, own) for dim, own in self.labels.items()}, list(self.shape), name)
+            return grid.transpose(*(role for role in roles if role in self.shape), ...)
+        shapes = [(length,) for length in lengths]
+        coords: dict[Hashable, Any] = {dim: (dim, own) for dim, own in self.labels.items()}
+        coords |= {role: (OBS, self._column(role, shapes)) for role in roles if role in self.table.columns}
+        return xr.DataArray(joined(pieces, shapes, float), coords, OBS, name)
+
+    def _column(self, name: str, shapes: Sequence[tuple[int, ...]]) -> da.Array:
+        dtype = plain_type(self.table.dtypes[name])
+        return joined(each(lambda frame: frame[name].to_numpy(dtype), self.frames([name])), shapes, dtype)
+
+
+def _union(categories: list[pd.Index]) -> pd.Index:
+    """In the order in which they come; but sorted ones stay so, as `astype("category")` of all the rows would be."""
+    found = categories[0].append(categories[1:]).unique()
+    return found.sort_values() if all(own.is_monotonic_increasing for own in categories) else found
+
+
+def joined(pieces: Pieces, shapes: Sequence[tuple[int, ...]], dtype: Any) -> da.Array:
+    """An array with a chunk for each piece, the empty ones too."""
+    name, inner = f"joined-{uuid4().hex}", shapes[0][1:]
+    layer = {(name, number, *[0] * len(inner)): piece.key for number, piece in enumerate(pieces)}
+    chunks = (tuple(shape[0] for shape in shapes), *((size,) for size in inner))
+    return da.Array(HighLevelGraph.from_collections(name, layer, pieces), name, chunks, dtype)
+
+
+def plain_type(dtype: Any) -> np.dtype[Any]:
+    return dtype if isinstance(dtype, np.dtype) else np.dtype(object)
+
+
+def grid_roles(data: Any, reading: Reading) -> dict[str, str]:
+    """The subject and the visit of a plain grid, which its rows alone would not show."""
+    if not isinstance(data, xr.Dataset) or len(dims := _dimensions(data, reading)) != 2:
+        return {}
+    return {} if "subject" in reading.named else {"subject": str(dims[0]), "visit": str(dims[1])}
+
+
+def _dimensions(data: xr.Dataset, reading: Reading) -> list[Hashable]:
+    """The response's, with the subjects' first: that along which the groups lie, and the visits do not."""
+    response = reading.columns_of([reading.formula.response])
+    dims = list(dict.fromkeys(dim for name in response for dim in data[name].dims))
+    if not dims:
+        raise InputError(f"{response[0]!r} is a single value. It needs at least one dimension.")
+    visit = reading.columns_of(reading.named.get("visit", ()))
+    times = reading.columns_of(variable for axis in reading.axes for variable in axis.coordinates)
+    groups = [data[name].dims for grouping in reading.groups for name in reading.columns_of(grouping)]
+    return sorted(dims, key=lambda dim: (dim in visit, (dim,) not in groups, dim in times))
+
+
+def _from_dataset(data: xr.Dataset, reading: Reading) -> Input:
+    names, response = reading.columns, reading.columns_of([reading.formula.response])
+    along, *others = dims = _dimensions(data, reading)
+    data = data[[name for name in names if name in data.variables]].reset_coords().transpose(*dims, ...)
+    chunks = next((own.chunksizes[along] for own in data.variables.values() if along in own.chunksizes), None)
+
+    def flat(piece: xr.Dataset, start: int) -> pd.DataFrame:
+        places = pd.RangeIndex(start, start + piece.sizes[along])
+        piece = piece if along in piece.coords else piece.assign_coords({along: places})
+        columns, dimensions = read_columns(piece, names, response)
+        frame = pd.DataFrame(columns, copy=False)
+        return frame.set_axis(frame.index + start * (len(frame) // max(len(places), 1)) if others else dimensions[OBS])
+
+    edges = list(accumulate(chunks or [data.sizes[along]], initial=0))
+    meta = flat(data.isel({along: slice(1)}).compute(), 0).iloc[:0]
+    meta = clear_known_categories(meta, [along] if along in meta and is_category(meta[along]) else [])
+    types = {name: dtype for name, dtype in meta.dtypes.items() if not is_category(meta[name])}
+    slices = [data.isel({along: slice(*ends)}) for ends in pairwise(edges)]
+    pieces = each(lambda piece, start: flat(piece, start).astype(types), slices, edges[:-1])
+    labels = {dim if others else OBS: plain_labels(data.indexes[dim]) for dim in dims if dim in data.indexes}
+    return Input(as_table(pieces, meta), {dim: data.sizes[dim] for dim in dims} if others else {}, labels)
+
+
+def as_table(pieces: Pieces, meta: pd.DataFrame, verify: bool = True) -> dd.DataFrame:
+    with dask.config.set({"dataframe.convert-string": False}):  # it would make text of every column of objects
+        return dd.from_delayed(list(pieces), meta, verify_meta=verify)

@@ -1,0 +1,78 @@
+"""One partition's parts, as they stay on a worker between passes."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import cloudpickle
+import psutil
+from dask.utils import SerializableLock
+
+from sparselmm.errors import SparseLMMError
+from sparselmm.likelihood.part import Source
+from sparselmm.linalg.memory import memory_limit
+
+_ROOM = 0.5  # of a worker's memory limit. Dask starts to spill at 0.7, and reading a partition needs some too
+
+
+class RowsNeeded(SparseLMMError):
+    """A pass needs more than the cross-products that were kept."""
+
+
+class _Shed:
+    """Stands where a part's rows were."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else RowsNeeded
+
+    def __len__(self) -> NoReturn:
+        raise RowsNeeded
+
+
+@dataclass(frozen=True)
+class Census:
+    rows: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)
+    levels: Counter[str] = field(default_factory=Counter)  # of each group
+    components: int = 0
+
+
+class Partition:
+    def __init__(self, source: Source | None, census: Census) -> None:
+        self._source, self.census = source, census  # no source where no row is used
+        self._lock = SerializableLock()  # parts remember their factors, and two passes may run at once
+        self._size = 0
+
+    def __sizeof__(self) -> int:
+        """By which Dask knows not to move it lightly, and when to spill it."""
+        return self._size
+
+    def lean(self) -> "Partition":
+        """Without the rows of the parts that iterate on cross-products."""
+        for part in self._source.parts if self._source else ():
+            part.shed_rows(_Shed())
+        buffers: list[Any] = []
+        self._size = len(cloudpickle.dumps(self._source, 5, buffers.append)) + sum(one.raw().nbytes for one in buffers)
+        return self
+
+    def run(self, function: Callable[[Source], Any]) -> Any:
+        if self._source is None:
+            return None
+        with self._lock:
+            try:
+                return function(self._source)
+            finally:
+                for part in self._source.parts if _is_crowded() else ():
+                    part.forget()
+
+
+def _is_crowded() -> bool:
+    """Whether this process should rather compute factors again than keep them."""
+    from distributed import get_worker
+
+    try:
+        limit = get_worker().memory_manager.memory_limit
+    except ValueError:  # another scheduler
+        limit = None
+    return bool(psutil.Process().memory_info().rss > (_ROOM * limit if limit else memory_limit()))

@@ -1,0 +1,108 @@
+"""A small table of whole subjects whose design, made in the ordinary way, holds for all the rows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from dask.dataframe.dispatch import concat
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.design import Design, build_design
+from sparselmm.design.columns import is_category
+from sparselmm.design.encoding import encode_terms
+from sparselmm.design.expressions import column
+from sparselmm.design.fixed import fixed_design
+from sparselmm.design.formula import Terms
+from sparselmm.design.row_space import RowSpace
+from sparselmm.design.table import Table
+from sparselmm.design.wording import few
+from sparselmm.distributed.reading import Reading, keys_of, scrambled
+from sparselmm.distributed.subjects import Subjects
+from sparselmm.distributed.tasks import reduced
+from sparselmm.distributed.witnesses import witnesses
+from sparselmm.errors import InputError
+from sparselmm.estimation.plan import Plan
+
+SAMPLE_ROWS = 2**16  # about so many are drawn at random; the witnesses come besides
+
+
+def pilot_design(plan: Plan, reading: Reading, subjects: Subjects) -> Design:
+    outermost, share = subjects.outermost, SAMPLE_ROWS / max(sum(subjects.lengths), 1)
+
+    def sampled(table: Table) -> Ints:
+        # By the hash of a subject's label, or of a row's values, so that the same are drawn at each reduction.
+        keys = keys_of(table, outermost or tuple(map(column, table.columns)))
+        return np.flatnonzero(scrambled(keys) < (2 * share - 1) * 2.0**63)[: 2 * SAMPLE_ROWS]
+
+    pilot = collect(reading, subjects, lambda table: np.r_[sampled(table), witnesses(reading, table)])
+    if pilot is None:
+        raise InputError(f"The data have no rows with a value in each of {few(reading.columns, 12)}.")
+    while True:
+        design = _design(plan, reading, pilot)
+        if (more := _unspanned(design, reading, subjects, pilot)) is None:
+            return design
+        pilot = concat([pilot, more])
+
+
+def collect(reading: Reading, subjects: Subjects, choose: Callable[[Table], Ints]) -> pd.DataFrame | None:
+    """The used rows of the subjects in which some row is chosen: from each partition, and again from those."""
+    outermost = subjects.outermost
+    labels = set(reading.columns) - set(reading.columns_of(reading.values))
+
+    def chosen(frame: pd.DataFrame) -> pd.DataFrame | None:
+        table = reading.table(frame)
+        if not len(table) or not len(rows := choose(table)):
+            return None
+        keys = keys_of(table, outermost)
+        some = frame.take(table.rows.used[pd.Index(keys).isin(pd.unique(keys[rows]))])
+        unused = {name: some[name].cat.remove_unused_categories() for name in labels if _is_long(some, name)}
+        return some.assign(**unused)
+
+    return reduced(chosen, subjects.frames, lambda some: chosen(concat(some)))
+
+
+def _is_long(frame: pd.DataFrame, name: str) -> bool:
+    """Whether this is a category with more labels than rows, as one of all the subjects is."""
+    return name in frame and is_category(frame[name]) and len(frame[name].cat.categories) > len(frame)
+
+
+def _design(plan: Plan, reading: Reading, pilot: pd.DataFrame) -> Design:
+    design = build_design(
+        plan.formula,
+        pilot,
+        axes=[axis.request for axis in reading.axes],
+        outcome="measurements" if plan.family is None else plan.family.outcome,
+        context=reading.context,
+        transform_states=reading.learnt.transform_states,
+        origins=reading.learnt.origins,
+        **plan.columns,
+    )
+    if labels := design.recipe.not_row_wise:
+        raise InputError(
+            f"The value of {labels[0]} at one row depends on the other rows, so each partition would give its own. "
+            "Use center() or scale(), which are made global, or precompute the column."
+        )
+    return design
+
+
+def _unspanned(design: Design, reading: Reading, subjects: Subjects, pilot: pd.DataFrame) -> pd.DataFrame | None:
+    """Subjects in which a column is not aliased, though it is in the pilot."""
+    reading, spaces = replace(reading, learnt=design.recipe.learnt), []
+    for terms in [reading.formula.fixed, *filter(None, [reading.dispersion])]:
+        matrix = _matrix(terms, reading, reading.table(pilot))
+        names = tuple(map(str, range(matrix.shape[1])))
+        if (fixed := fixed_design(matrix, names, np.zeros(len(matrix)), None)).aliased:
+            spaces.append((terms, RowSpace.of(matrix, fixed)))
+
+    def outside(table: Table) -> Ints:
+        found = (np.flatnonzero(~space.contains(_matrix(terms, reading, table))) for terms, space in spaces)
+        return np.concatenate([rows[:: len(rows) // 16 + 1] for rows in found])
+
+    return collect(reading, subjects, outside) if spaces else None
+
+
+def _matrix(terms: Terms, reading: Reading, table: Table) -> Floats:
+    """The dispersion's columns count only beside a constant."""
+    matrix = encode_terms(terms, table)[0]
+    return np.column_stack([np.ones(len(matrix)), matrix]) if terms is reading.dispersion else matrix

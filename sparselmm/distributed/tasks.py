@@ -1,0 +1,89 @@
+"""Functions applied to each partition and reduced in a fixed order, on whichever scheduler the user has set."""
+
+import operator
+import pickle
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial, reduce
+from typing import Any
+
+import cloudpickle
+import dask
+import numpy as np
+from dask.delayed import Delayed
+
+from sparselmm.errors import SparseLMMError
+
+Pieces = Sequence[Delayed]
+
+_FAN_IN = 16
+
+
+class _Job:
+    """A function that Dask does not look into, and that travels by cloudpickle with any class from a notebook."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        return pickle.loads(self.pickled)
+
+    @cached_property
+    def pickled(self) -> bytes:
+        return cloudpickle.dumps(self.function)
+
+    def __getstate__(self) -> dict[str, bytes]:
+        return {"pickled": self.pickled}
+
+    def __call__(self, *arguments: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return self.function(*arguments)
+
+
+def each(function: Callable[..., Any], *pieces: Sequence[Any]) -> list[Delayed]:
+    """Lazily, as `map` would."""
+    job = dask.delayed(_Job(function), pure=False, traverse=False)
+    return [job(*arguments) for arguments in zip(*pieces, strict=True)]
+
+
+def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """With refusals and steps too far passed on as values, since a worker logs what is raised as a crash."""
+
+    def call(*arguments: Any) -> Any:
+        for argument in arguments:
+            if isinstance(argument, Exception):
+                return argument
+        try:
+            return function(*arguments)
+        except (SparseLMMError, ArithmeticError) as error:
+            return error.with_traceback(None)
+
+    return call
+
+
+def reduced(function: Callable[[Any], Any], pieces: Pieces, combine: Callable[[list[Any]], Any]) -> Any:
+    """The function's results, combined in a tree. None stands for no result, and is left out."""
+
+    def join(*results: Any) -> Any:
+        found = [result for result in results if result is not None]
+        return combine(found) if found else None
+
+    nodes, job = each(guarded(function), pieces), dask.delayed(_Job(guarded(join)), pure=False, traverse=False)
+    while len(nodes := [job(*nodes[at : at + _FAN_IN]) for at in range(0, len(nodes), _FAN_IN)]) > 1:
+        pass
+    if isinstance(result := nodes[0].compute(optimize_graph=False), Exception):
+        raise result
+    return result
+
+
+def total(function: Callable[[Any], Any], pieces: Pieces) -> Any:
+    return reduced(function, pieces, partial(reduce, operator.add))
+
+
+def gathered(function: Callable[[Any], Any], pieces: Pieces) -> list[Any]:
+    """A small result from each piece."""
+    return total(lambda piece: [function(piece)], pieces)
+
+
+def persisted(pieces: Pieces) -> list[Delayed]:
+    return list(dask.persist(*pieces, optimize_graph=False))

@@ -1,0 +1,145 @@
+"""The centres, scales, knots and origins that all the rows would give, found by reductions."""
+
+import ast
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sparselmm.arrays import Floats
+from sparselmm.design.columns import Origin, is_dates
+from sparselmm.design.evaluation import calls_in, find_constant, find_function, is_stateful, run
+from sparselmm.design.expressions import Expression, encode
+from sparselmm.design.transforms import TRANSFORMS
+from sparselmm.distributed.column import Column
+from sparselmm.distributed.inputs import Input
+from sparselmm.distributed.reading import Reading
+from sparselmm.distributed.tasks import Pieces, reduced
+from sparselmm.distributed.witnesses import extremes
+from sparselmm.errors import InputError
+
+State = dict[str, Any]
+
+
+def with_global_states(reading: Reading, data: Input) -> Reading:
+    frames = data.frames()
+    reading = replace(reading, learnt=reading.learnt.copy())
+    states = reading.learnt.transform_states
+    for variable in reading.variables:
+        calls = calls_in(ast.parse(variable.code)) if variable.code else []
+        dated = [name for name in reading.columns_of([variable]) if data.may_hold_dates(name)]
+        if dated and variable.code and not (variable.uses_calendar or variable.makes_labels):
+            _learn_origin(variable, dated, reading, frames)
+        for text, call in reversed(calls):  # the innermost first
+            function = _function(call, variable, reading)
+            if is_stateful(function) and text not in states:
+                if function not in _LEARNERS or not call.args:
+                    raise _refusal(text)
+                settings = _settings(text, call, function, variable, reading)
+                argument = replace(variable, code=ast.unparse(call.args[0]), makes_labels=False)
+                column = _argument(argument, reading, frames)
+                states[text] = _LEARNERS[function](column, **settings) if column.count else {}
+    return reading
+
+
+def _refusal(text: str) -> InputError:
+    return InputError(
+        f"{text} learns from all the rows at once. On Dask that is done for center, scale, standardize, poly, ns and "
+        "bs, of one column and with constant settings. Use one of those, or precompute the column."
+    )
+
+
+def _function(call: ast.Call, variable: Expression, reading: Reading) -> Any:
+    if isinstance(call.func, ast.Name):
+        return find_function(call.func.id, variable, reading.context)
+    return None
+
+
+def _settings(text: str, call: ast.Call, function: Any, variable: Expression, reading: Reading) -> dict[str, Any]:
+    """The call's arguments after the first, by name."""
+    constants = [name for name in variable.names if name not in reading.available]
+    namespace = {encode(name): find_constant(name, reading.context) for name in constants}
+    namespace |= {name: find_function(name, variable, reading.context) for name in variable.functions}
+    binding = ast.Call(ast.Name("__bind__"), [ast.Constant(None), *call.args[1:]], call.keywords)
+    try:
+        bound = run(ast.unparse(binding), namespace | {"__bind__": inspect.signature(function).bind}, {})
+    except NameError:  # a column
+        raise _refusal(text) from None
+    except Exception as error:  # the user's own code may raise anything
+        raise InputError(f"Cannot evaluate {text}: {error}.") from error
+    bound.apply_defaults()
+    return dict(list(bound.arguments.items())[1:])
+
+
+def _argument(variable: Expression, reading: Reading, frames: Pieces) -> Column:
+    reading = replace(reading, learnt=reading.learnt.copy())  # as it stands now, should a partition be made again
+    return Column.of(lambda frame: reading.table(frame).numbers(variable, "argument of"), frames)
+
+
+def _learn_origin(variable: Expression, names: list[str], reading: Reading, frames: Pieces) -> None:
+    def witnesses(dates: pd.DataFrame) -> pd.DataFrame:
+        return dates.take([row for name in names for row in extremes(dates[name])])
+
+    def of_frame(frame: pd.DataFrame) -> pd.DataFrame | None:
+        table = reading.table(frame)
+        return witnesses(pd.DataFrame({name: table.columns[name] for name in names})) if len(table) else None
+
+    found = reduced(of_frame, frames, lambda some: witnesses(pd.concat(some)))
+    if found is not None and (dates := [found[name] for name in names if is_dates(found[name])]):
+        reading.learnt.origins[variable.label] = Origin.earliest(dates)
+
+
+def _scale(column: Column, center: Any = True, scale: Any = False, ddof: float = 1, **others: Any) -> State:
+    """Only what is learnt. The transform itself adds what it was given."""
+    state = {"center": column.sum(np.sum) / column.count} if center is True else {}
+    if others.get("rescale", scale) is True:
+        middle = state.get("center", center or 0)
+        state["scale"] = np.sqrt(column.sum(lambda x: np.square(x - middle).sum()) / np.float64(column.count - ddof))
+    return state
+
+
+def _poly(column: Column, degree: int, raw: bool, **others: Any) -> State:
+    """The coefficients of the three-term recurrence, one degree to a pass."""
+    alpha: dict[int, float] = {}
+    norms: dict[int, float] = {}
+
+    def moments(x: Floats) -> Floats:
+        before, last = np.zeros(len(x)), np.ones(len(x))
+        for k in alpha:
+            before, last = last, (x - alpha[k]) * last - (norms[k] / norms[k - 1] if k else 0) * before
+        return np.array([last @ last, x @ last**2])
+
+    for k in range(0 if raw else degree + 1):
+        norms[k], weighted = column.sum(moments)
+        alpha[k] = weighted / norms[k]
+    return {} if raw else {"alpha": {k: alpha[k] for k in range(degree)}, "norms2": norms}
+
+
+def _ns(column: Column, df: int | None, knots: Any, **others: Any) -> State:
+    if (df is None) == (knots is None) or (df is not None and df < 1):
+        return {}  # for the transform itself to refuse
+    low, *inner, high = column.quantiles(np.arange((df or 1) + 1) / (df or 1))
+    return {"knots": [low, *(inner if df else np.sort(np.ravel(knots)).astype(float).tolist()), high]}
+
+
+def _bs(column: Column, df: int | None, knots: Any, degree: int, include_intercept: bool, **bounds: Any) -> State:
+    low, high = bounds["lower_bound"], bounds["upper_bound"]
+    inside = column.between(-np.inf if low is None else low, np.inf if high is None else high)
+    least, greatest = column.quantiles(np.array([0.0, 1.0]))
+    state = {"lower_bound": least if low is None else low, "upper_bound": greatest if high is None else high}
+    if df and knots is None and (count := df - degree - include_intercept) >= 0:
+        among = column if bounds["extrapolation"] == "extend" or not inside.count else inside
+        inner = among.quantiles(np.linspace(0, 1, count + 2)[1:-1])
+        state["knots"] = np.pad([state["lower_bound"], *inner, state["upper_bound"]], degree, mode="edge").tolist()
+    return state
+
+
+_LEARNERS: Mapping[Any, Callable[..., State]] = {
+    **{TRANSFORMS[name]: _scale for name in ("center", "scale", "standardize")},
+    TRANSFORMS["poly"]: _poly,
+    TRANSFORMS["ns"]: _ns,
+    TRANSFORMS["bs"]: _bs,
+}
