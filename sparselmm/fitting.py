@@ -7,6 +7,7 @@ from formulaic.utils.context import capture_context
 from tqdm import tqdm
 
 from sparselmm.covariance.residual import Residual
+from sparselmm.distributed import is_lazy
 from sparselmm.results.fit import Fit
 from sparselmm.results.fitter import Fitter
 
@@ -40,6 +41,7 @@ def fit(
     Args:
         formula: Fixed terms and random terms, as in `"log(bili) ~ years * trt + (1 + years | id)"`.
         data: A pandas or Polars frame, an Arrow table, a mapping of arrays, or an xarray Dataset, long or a grid.
+            A Dask DataFrame or a Dask-backed Dataset is fitted in its partitions, on the current scheduler.
         residual: All of R, as in `"spatial_power(years | id)"`; by default independent errors with one variance.
             Of a list, the first that is identified and converges is used.
         dispersion: Terms in which the log of the residual standard deviation is linear, as in `"~ arm"`.
@@ -68,7 +70,10 @@ def fit(
         ConvergenceError: No maximum was found. Its `fit` holds the last iterate.
     """
     given = {name: value for name, value in locals().items() if name not in ("formula", "data", "unknown")}
-    fitter = Fitter.of(formula, given | unknown)
-    designs = fitter.plan.designs(data, capture_context(1))
+    fitter, context = Fitter.of(formula, given | unknown), capture_context(1)
     with tqdm(desc="Fitting", unit=" evaluations", delay=2, leave=False, disable=not progress) as bar:
-        return fitter.fit(designs, bar.update)
+        if is_lazy(data):
+            from sparselmm.distributed.fitting import fit_lazily  # Dask is optional, and slow to import
+
+            return fit_lazily(fitter, data, context, bar.update)
+        return fitter.fit(fitter.plan.designs(data, context), bar.update)
