@@ -59,7 +59,7 @@ class GaussianSolution(Solution[GaussianPoint]):
 
     def _sampling(self, options: Options, groups: Groups, clusters: Clusters) -> Sampling:
         beta, basis = self.coefficients, self.basis.matrix
-        sandwich = None if options.covariance == "model" else self.sandwich(options, clusters)
+        sandwich = None if options.covariance == "model" or not len(beta) else self.sandwich(options, clusters)
         covariance = self.covariance if sandwich is None else sandwich.covariance
         if options.df in ("residual", "asymptotic"):
             df = self.point.count - len(beta) if options.df == "residual" else np.inf

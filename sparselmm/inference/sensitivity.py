@@ -50,6 +50,8 @@ def inverse_root(information: Floats) -> Floats:
 
 def expected_sensitivity(point: GaussianPoint, informed: NDArray[np.bool_], singular: bool) -> Sensitivity:
     """From ½ tr(PV′ⱼPV′ₖ). Parameters on a boundary count like the rest."""
+    if not len(informed):
+        return Sensitivity(np.empty((0, 0)), np.empty((0, *point.coefficient_covariance.shape)))
     information, slopes = point.closed_form or _differenced_traces(point, singular)
     information = information[np.ix_(informed, informed)]
     scales = np.sqrt(np.abs(information.diagonal()).clip(np.finfo(float).tiny))

@@ -1,11 +1,14 @@
 """What a fit holds, and its plain values."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
+from sparselmm.absent import Absent
+from sparselmm.covariance.grouping import lies_within
 from sparselmm.covariance.residual import Residual
 from sparselmm.design import Design
 from sparselmm.design.clusters import all_groups, find_clusters
@@ -108,7 +111,7 @@ class FitCore:
             self._solution.basis.matrix,
             self._options.covariance == "model" and self._options.df != "kenward_roger",
         )
-        working = self._solution.covariance if plain else self._sampling(self._options).covariance
+        working = self._solution.covariance if plain else self._sampling(self._chosen({})).covariance
         return square(basis @ working @ basis.T, "coef_covariance", "term", self._terms)
 
     @property
@@ -122,6 +125,15 @@ class FitCore:
     @property
     def _values(self) -> dict[tuple[str, str], Any]:
         return self._solution.model.parameters.values(self._solution.natural)
+
+    @cached_property
+    def _independent_subjects(self) -> bool:
+        """Whether V is zero between subjects. A saved fit has recorded it."""
+        subject, counts = self._outline.recipe.subject, self._outline.level_counts
+        if isinstance(self._design, Absent):  # in partitions, every group lies within the one with the fewest levels
+            return subject is None or counts.get(subject) == min(counts.values(), default=None)
+        own = self._design.subject
+        return own is None or lies_within(self._solution.observations.components, own.codes)
 
     def _gaussian(self, what: str) -> GaussianSolution:
         if not isinstance(self._solution, GaussianSolution):
