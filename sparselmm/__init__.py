@@ -7,6 +7,7 @@ from sparselmm.covariance import CovarianceStructure, check_structure, register
 from sparselmm.design import to_grid
 from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, SparseLMMError
 from sparselmm.fitting import fit
+from sparselmm.loading import load
 from sparselmm.many import fit_many
 from sparselmm.results.comparison import compare
 from sparselmm.results.fit import Fit
@@ -29,6 +30,7 @@ __all__ = [
     "error_contrasts",
     "fit",
     "fit_many",
+    "load",
     "missing",
     "pool",
     "register",

@@ -131,6 +131,13 @@ def _likelihoods(
     return whole, None if layout.sample is None else replace(whole, source=layout.sample)
 
 
+def likelihood_over(
+    rows: Observations, basis: Basis, model: CovarianceModel, family: Family, beta: Floats, nodes: int, solver: str
+) -> GeneralisedLikelihood:
+    """For a model of G that is bound already."""
+    return _likelihoods(_Layout(rows, basis, model, Source.of(rows, model, solver)), family, beta, nodes)[0]
+
+
 def _with_slot(parameters: Parameters, owner: str, name: str, kind: Kind) -> Parameters:
     return Parameters((*parameters.slots, Slot(owner, name, kind, slice(parameters.size, parameters.size + kind.size))))
 

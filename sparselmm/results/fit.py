@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from sparselmm.inference.options import Overrides
-from sparselmm.results.components import Components
-from sparselmm.results.hypotheses import Hypotheses
-from sparselmm.results.predictions import Predictions
+from sparselmm.results.diagnostics import Diagnostics
 from sparselmm.results.report import Summary
+from sparselmm.results.saving import Saving
+from sparselmm.results.simulations import Simulations
 from sparselmm.results.summary import summarise
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Hypotheses, Components, Predictions):
+class Fit(Saving, Diagnostics, Simulations):
     """A fitted mixed model. It is immutable, and computes each result on first use.
 
     `print(fit)` gives the summary. Arrays are xarray objects; the second axis of a square matrix ends in `_2`.

@@ -8,10 +8,13 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from sparselmm.absent import Absent
 from sparselmm.arrays import Floats
 from sparselmm.design import NewRows, align, encode_rows
 from sparselmm.design.levels import to_factor
 from sparselmm.design.new_rows import random_matrices
+from sparselmm.design.parts import Factor
+from sparselmm.design.wording import few
 from sparselmm.errors import InputError
 from sparselmm.estimation.gaussian import refuse_twins
 from sparselmm.estimation.layout import lay_out, own_rows
@@ -31,7 +34,7 @@ def predict(fit: FitCore, new: Any, random: Any, scale: str, confidence: float |
     groups = _chosen_groups(fit, random)
     rows = encode_rows(fit._outline.recipe, new, random=groups, context=context)
     if groups:
-        fitted = own_rows(fit._design)
+        fitted = _fitted_rows(fit, "Pass random=False for the population's line.")
         joint, predictor = (
             lay_out([fitted, rows], fit._residual, solution.model, solution.basis.transform),
             _predictor(fit),
@@ -60,15 +63,14 @@ def forecast(
 ) -> xr.Dataset:
     solution, options = fit._gaussian("forecast"), fit._options.overridden(confidence=confidence)
     recipe, groups = fit._outline.recipe, range(len(solution.model.effects))
-    rows, pieces = encode_rows(recipe, new, random=groups, axes=True, context=context), [own_rows(fit._design)]
-    kept = np.ones(len(pieces[0].x), bool)
+    rows, given = encode_rows(recipe, new, random=groups, axes=True, context=context), None
     if history is not None:
-        pieces.append(encode_rows(recipe, history, random=groups, axes=True, response=True, context=context))
-        kept = np.r_[~_named_in(fit, pieces[1]), np.ones(len(pieces[1].x), bool)]
+        given = encode_rows(recipe, history, random=groups, axes=True, response=True, context=context)
+    pieces, kept = _observed(fit, rows, given)
     together = lay_out([*pieces, rows], fit._residual, solution.model, solution.basis.transform)
-    if history is not None:
-        if len(pieces[1].x):
-            _check_history(fit, pieces[1], together.take(len(pieces[0].x) + np.arange(len(pieces[1].x))))
+    if given is not None and len(given.x):
+        _check_history(fit, given, together.take(np.arange(len(kept) - len(given.x), len(kept))))
+    if not kept.all():
         together = together.take(np.flatnonzero(np.r_[kept, np.ones(len(rows.x), bool)]))
     found = _predictor(fit)(together, np.arange(len(together)) < kept.sum(), errors=True, noise=noise, joint=joint)
     result = _labelled(_columns(_normal_table(found, options.confidence), rows), rows, options.confidence)
@@ -92,14 +94,45 @@ def _chosen_groups(fit: FitCore, random: Any) -> list[int]:
     return sorted({fit._group(str(name)) for name in ([random] if isinstance(random, str) else random)})
 
 
-def _named_in(fit: FitCore, history: NewRows) -> NDArray[np.bool_]:
-    """The fitted rows of the subjects that a history names, even with no response. With no subjects, all of them."""
-    subject = fit._design.subject
-    if subject is None:
-        return np.ones(fit.n_obs, bool)
-    if subject.name not in history.rows.coordinates:
-        raise InputError(f"The history needs the column {subject.name!r}, to say whose rows it holds.")
-    own, named = align([subject, to_factor(history.rows.coordinates[subject.name].dropna(), subject.name)])
+def _fitted_rows(fit: FitCore, advice: str) -> NewRows:
+    try:
+        return own_rows(fit._design)
+    except InputError as absence:
+        raise InputError(f"{advice} {absence}") from None
+
+
+def _observed(fit: FitCore, new: NewRows, history: NewRows | None) -> tuple[list[NewRows], NDArray[np.bool_]]:
+    """The fitted rows and the history, and which of their rows count. Without the first, the second must be all."""
+    advice = "Pass the subjects' earlier rows as history=."
+    if history is not None and isinstance(fit._design, Absent):
+        if not fit._independent_subjects:
+            advice = "A term of this model crosses subjects, or holds several, so a history alone is not enough."
+        elif not len(unnamed := _unnamed(fit, new, history)):
+            return [history], np.ones(len(history.x), bool)
+        else:  # they may have been fitted, and would be taken for new
+            advice = f"The history does not name {few(unnamed)}. Give a new subject one row there, with no response."
+    fitted = _fitted_rows(fit, advice)
+    if history is None:
+        return [fitted], np.ones(len(fitted.x), bool)
+    replaced = np.ones(fit.n_obs, bool) if fit._design.subject is None else _named_in(history, fit._design.subject)
+    return [fitted, history], np.r_[~replaced, np.ones(len(history.x), bool)]
+
+
+def _unnamed(fit: FitCore, new: NewRows, history: NewRows) -> Collection[Any]:
+    name = fit._outline.recipe.subject
+    if name is None or not len(new.x):
+        return ()
+    if name not in new.rows.coordinates:
+        raise InputError(f"The new rows need the column {name!r}, to say whose they are.")
+    subjects = to_factor(new.rows.coordinates[name].take(new.rows.used).dropna(), name)
+    return subjects.levels[np.unique(subjects.codes[~_named_in(history, subjects)])]
+
+
+def _named_in(history: NewRows, subjects: Factor) -> NDArray[np.bool_]:
+    """The rows of the subjects that a history names, even with no response."""
+    if subjects.name not in history.rows.coordinates:
+        raise InputError(f"The history needs the column {subjects.name!r}, to say whose rows it holds.")
+    own, named = align([subjects, to_factor(history.rows.coordinates[subjects.name].dropna(), subjects.name)])
     return np.isin(own, named)
 
 

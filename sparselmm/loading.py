@@ -1,0 +1,48 @@
+"""The entry point from a file to a `Fit`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from sparselmm.errors import InputError
+from sparselmm.results.core import Attempt
+from sparselmm.results.fit import Fit
+from sparselmm.storage import files
+from sparselmm.storage.reading import read_model
+
+
+def load(path: files.Location, data: Any = None, *, context: Mapping[str, Any] | None = None) -> Fit:
+    """Open what `Fit.save` wrote. No code from the file is run, and nothing is fitted again.
+
+    Without `data` the fit gives its summary, tables, tests and means, `predict(new, random=False)`, and forecasts from
+    a `history`.
+
+    Args:
+        path: A netCDF file, `.nc`, or a Zarr store, `.zarr`.
+        data: The fitted rows, in any order and any container, to restore what concerns rows and subjects too.
+        context: The functions of your own that the formula calls, by name.
+
+    Raises:
+        InputError: The file is damaged, foreign or newer; a structure is not registered or has changed; or the data
+            are not those that were fitted.
+    """
+    if not isinstance(context, Mapping | None):
+        raise InputError('context= maps the names in the formula to your functions, as in context={"half": half}.')
+    model = files.read(path := files.checked_path(path))
+    try:
+        with np.errstate(all="ignore"):
+            saved, design = read_model(model, data, context)
+    except InputError:
+        raise
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise files.damaged(path, repr(error)) from error
+    attempts = tuple(map(Attempt._make, saved.attempts))
+    fit = Fit(saved.outline, design, saved.residual, saved.solution, saved.options, saved.solver, attempts)
+    vars(fit).update(
+        _margins=saved.margins,
+        _shares=saved.shares,
+        _fingerprint=saved.fingerprint,
+        _independent_subjects=saved.independent_subjects,
+    )
+    return fit

@@ -1,0 +1,25 @@
+"""What is written to a file, and what is read from one."""
+
+from dataclasses import dataclass
+
+from sparselmm.covariance.residual import Residual
+from sparselmm.design.margins import Margins
+from sparselmm.design.outline import Outline
+from sparselmm.inference.gaussian import GaussianSolution
+from sparselmm.inference.generalised import GeneralisedSolution
+from sparselmm.inference.options import Options
+from sparselmm.inference.shares import Shares
+
+
+@dataclass(frozen=True)
+class Contents:
+    outline: Outline
+    residual: Residual | None
+    solution: GaussianSolution | GeneralisedSolution
+    options: Options
+    solver: str
+    attempts: tuple[tuple[str, str, str], ...]  # the residual, the outcome and its reason
+    margins: Margins
+    shares: Shares
+    fingerprint: int
+    independent_subjects: bool

@@ -1,0 +1,92 @@
+"""A sandwich without its clusters.
+
+Its degrees of freedom for a contrast are tr² / q, where tr is a quadratic and q a quartic polynomial in the contrast.
+Their coefficients are sums over the clusters, so they show none of them.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import combinations_with_replacement
+from typing import Self
+
+import numpy as np
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.errors import InputError
+from sparselmm.inference.sandwich import Sandwich
+from sparselmm.likelihood.part import Part
+
+MOST_TERMS = 40  # for which the quartic is kept; it then has 123,410 coefficients
+
+
+@dataclass(frozen=True, eq=False)
+class SummedSandwich:
+    covariance: Floats  # of the working coefficients
+    term_df: Floats
+    whitening: Floats  # the polynomials are in a contrast times this
+    quadratic: Floats  # as a symmetric matrix
+    quartic: Floats  # over `monomials`; empty where there are too many
+
+    @classmethod
+    def of(cls, sandwich: Sandwich) -> Self:
+        size = len(sandwich.basis)
+        with np.errstate(all="ignore"):
+            term_df = sandwich.df(np.eye(size))
+        polynomials = _polynomials(sandwich) if size <= MOST_TERMS else (np.zeros((size, size)), np.empty(0))
+        return cls(sandwich.covariance, term_df, sandwich.basis @ sandwich.root[:-1], *polynomials)
+
+    def df(self, contrasts: Floats) -> Floats:
+        if not len(self.quartic):
+            if (np.count_nonzero(contrasts, axis=1) > 1).any():
+                raise InputError(
+                    f"With over {MOST_TERMS} fixed effects, a saved fit has a sandwich's degrees of freedom for single "
+                    "terms only. Choose another df, or open it with load(path, data=...)."
+                )
+            return np.where(contrasts.any(axis=1), self.term_df[np.abs(contrasts).argmax(axis=1)], np.nan)
+        whitened = contrasts @ self.whitening
+        whitened /= np.linalg.norm(whitened, axis=1, keepdims=True)
+        first, second = np.triu_indices(len(self.whitening))
+        pairs = whitened[:, first] * whitened[:, second]
+        trace = np.einsum("lp,lp->l", whitened @ self.quadratic, whitened)
+        return trace**2 / np.einsum("lm,lm->l", pairs @ self._over_pairs, pairs)
+
+    @cached_property
+    def _over_pairs(self) -> Floats:
+        """The quartic as a quadratic form in the products of two entries."""
+        places, (i, j, k, m) = _pair_places(len(self.whitening)), monomials(len(self.whitening))
+        matrix = np.zeros((places.max() + 1,) * 2)
+        matrix[places[i, j], places[k, m]] = self.quartic
+        return matrix
+
+
+@cache
+def monomials(size: int) -> Ints:
+    """A column for each i ≤ j ≤ k ≤ l, in lexicographic order."""
+    return np.array(list(combinations_with_replacement(range(size), 4))).T
+
+
+def _pair_places(size: int) -> Ints:
+    """Where each entry of a symmetric matrix lies in its upper triangle."""
+    places, (first, second) = np.empty((size, size), np.intp), np.triu_indices(size)
+    places[first, second] = places[second, first] = np.arange(len(first))
+    return places
+
+
+def _polynomials(sandwich: Sandwich) -> tuple[Floats, Floats]:
+    """The sums of `Sandwich.df`, with the contrast left open."""
+    size = len(sandwich.basis)
+    (first, second), places = np.triu_indices(size), _pair_places(size)
+    counts = np.where(first == second, 1, 2)
+
+    def sums(part: Part) -> tuple[Floats, Floats, Floats]:
+        _, axes, leverages, inflations = sandwich._clusters(part)
+        spectra = inflations**2 * leverages, (inflations * leverages) ** 2, inflations * leverages
+        own, lengths, pulls = ((axes * spectrum[:, None] @ axes.mT)[:, first, second] for spectrum in spectra)
+        return (own - lengths).sum(axis=0), (counts * own).T @ (counts * (own - 2 * lengths)), pulls.T @ pulls
+
+    trace, squares, pulls = sandwich.source.sum(sums)
+    both_ways = pulls[places[:, None, first], places[:, second]] + pulls[places[:, None, second], places[:, first]]
+    products = (both_ways * counts / 2).reshape(size**2, -1)
+    indices = np.sort(np.broadcast_arrays(first[:, None], second[:, None], first, second), axis=0).reshape(4, -1)
+    monomial = np.unique(np.ravel_multi_index(tuple(indices), (size,) * 4), return_inverse=True)[1]
+    return trace[places], np.bincount(monomial, (squares + products.T @ products).ravel()).astype(float)

@@ -1,0 +1,85 @@
+"""A model as the user stated it, to and from JSON's types. Nothing that is read is evaluated."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from sparselmm.covariance.decay import PerUnit
+from sparselmm.covariance.registry import lookup
+from sparselmm.covariance.residual import Combination, Placement, Product, Residual, Sum
+from sparselmm.covariance.structure import CovarianceStructure
+from sparselmm.design.outline import GroupOutline, TermOutline
+from sparselmm.design.tagged import pack, unpack
+from sparselmm.errors import InputError
+
+Plain = Mapping[str, Any]
+
+_COMBINATIONS = {"sum": Sum, "product": Product}
+
+
+def write_residual(residual: Residual, names: Iterator[str]) -> Plain:
+    """`names` are the structures' at the time of the fit; a notebook may since have registered a class again."""
+    if isinstance(residual, Combination):
+        operation = next(name for name, kind in _COMBINATIONS.items() if isinstance(residual, kind))
+        return {"operation": operation, "parts": [write_residual(part, names) for part in residual.parts]}
+    assert isinstance(residual, Placement)
+    keywords = {name: _write_keyword(name, value) for name, value in vars(residual.structure).items()}
+    return {
+        "structure": next(names),
+        "coordinates": list(residual.coordinates),
+        "group": residual.group,
+        "keywords": keywords,
+    }
+
+
+def read_residual(plain: Plain) -> Residual:
+    if "operation" in plain:
+        return _COMBINATIONS[plain["operation"]](tuple(map(read_residual, plain["parts"])))
+    keywords = {name: _read_keyword(value) for name, value in plain["keywords"].items()}
+    return Placement(_structure(plain["structure"])(**keywords), tuple(plain["coordinates"]), plain["group"])
+
+
+def write_group(group: GroupOutline) -> Plain:
+    terms = [
+        {
+            "structure": term.structure,
+            "keywords": term.options,
+            "columns": list(term.columns),
+            "positions": None if term.positions is None else term.positions.tolist(),
+        }
+        for term in group.terms
+    ]
+    return {"name": group.name, "terms": terms}
+
+
+def read_group(plain: Plain) -> GroupOutline:
+    def term(own: Plain) -> TermOutline:
+        _structure(own["structure"])
+        positions = None if own["positions"] is None else np.array(own["positions"], np.intp)
+        return TermOutline(own["structure"], own["keywords"], tuple(own["columns"]), positions)
+
+    return GroupOutline(plain["name"], tuple(map(term, plain["terms"])))
+
+
+def _structure(name: str) -> type[CovarianceStructure]:
+    try:
+        return lookup(name)
+    except InputError:
+        raise InputError(
+            f"The saved fit uses the covariance structure {name!r}, which is not registered, and a file holds no code. "
+            f"Install the package that has it, or define its class with @register({name!r}), and load again."
+        ) from None
+
+
+def _write_keyword(name: str, value: Any) -> Any:
+    if isinstance(value, PerUnit):  # as a float it may have rounded to 0 or 1
+        return {"signed_range": value.range}
+    try:
+        return pack(value)
+    except TypeError as error:
+        raise InputError(f"In the residual's {name}=, {error}. Give that setting as numbers or text.") from error
+
+
+def _read_keyword(plain: Any) -> Any:
+    return PerUnit(plain["signed_range"]) if isinstance(plain, dict) and "signed_range" in plain else unpack(plain, {})
