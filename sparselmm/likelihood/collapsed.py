@@ -4,9 +4,11 @@ V is then linear in σ² and the Gs together, so all that concerns σ² follows 
 """
 
 from copy import copy
+from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
 from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
@@ -21,8 +23,16 @@ class CrossProducts:
         self.effects, self.rows, self.logdet = incidence.effects, len(data), float(np.log(variances).sum())
         self._precisions = None if np.all(variances == 1) else 1 / variances[:, None]
         self.entries = incidence.cross(1 / variances)
-        self.zz = self.effects.matrix(self.entries)
         self._take(data, incidence)
+
+    @cached_property
+    def zz(self) -> sparse.csr_array:
+        return self.effects.matrix(self.entries)
+
+    def forget(self) -> None:
+        """Free the half that follows from the rest."""
+        for owner, name in ((self, "zz"), (self.effects, "identity"), (self.effects, "pattern")):
+            vars(owner).pop(name, None)
 
     def with_data(self, data: Floats, incidence: Incidence) -> Self:
         other = copy(self)

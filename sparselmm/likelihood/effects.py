@@ -13,7 +13,7 @@ from scipy import sparse
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.random import RandomCovariance
-from sparselmm.linalg import NotPositiveDefinite, analyse
+from sparselmm.linalg import NotPositiveDefinite, SparsePattern, analyse
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,17 @@ class Effects:
     """The analysed pattern of C. A link between two terms stands for its mirror image too."""
 
     def __init__(self, terms: Sequence[Term], links: Sequence[Link], solver: str) -> None:
-        self.terms, self.links, self.size = terms, links, terms[-1].span.stop
-        rows, columns = self._entries()
-        self.identity = np.flatnonzero(rows == columns)
-        separate = len(links[0].row_levels) == len(terms[0].levels)
-        self.pattern = analyse(rows, columns, self.size, solver, (len(terms[0].levels) * separate, terms[0].width))
+        self.terms, self.links, self.size, self._solver = terms, links, terms[-1].span.stop, solver
+
+    @cached_property
+    def identity(self) -> Ints:
+        return np.flatnonzero(np.equal(*self._entries()))
+
+    @cached_property
+    def pattern(self) -> SparsePattern:
+        first = self.terms[0]
+        separate = len(self.links[0].row_levels) == len(first.levels)
+        return analyse(*self._entries(), self.size, self._solver, (len(first.levels) * separate, first.width))
 
     def _entries(self) -> tuple[Ints, Ints]:
         rows, columns = np.empty((2, self.links[-1].span.stop), np.int32)

@@ -93,6 +93,8 @@ class Part:
         self._latest = None
         for name in ("blocks", "data", "incidence"):
             vars(self).pop(name, None)
+        if self._cross_products is not None:
+            self._cross_products.forget()
 
     def remembered(self, key: UUID, make: Callable[[], _Result]) -> _Result:
         """The state for `key`. Only the latest is kept, so that a second pass finds the first one's factors."""
