@@ -56,6 +56,8 @@ nav:
       - simulation.md
       - missing.md
       - xarray.md
+      - dask.md
+      - saving.md
   - Topics:
       - formulas.md
       - structures.md

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import sparselmm
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```python\b.*\n((?:.*\n)*?)\1```", re.MULTILINE)
 PAGES = [
@@ -42,3 +44,10 @@ def test_page(page, tmp_path):
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.name)
 def test_example(script, tmp_path):
     run(script, tmp_path)
+
+
+def test_the_reference_has_every_public_name():
+    listed = {
+        name.rpartition(".")[2] for name in re.findall(r"::: (\S+)", (ROOT / "docs/reference.md").read_text("utf-8"))
+    }
+    assert {*sparselmm.__all__, *sparselmm.covariance.__all__} <= listed

@@ -46,6 +46,7 @@ class FitCore:
 
     @property
     def formula(self) -> str:
+        """The formula, as it was given."""
         return self._outline.recipe.formula_text
 
     @property
@@ -55,6 +56,7 @@ class FitCore:
 
     @property
     def family(self) -> str:
+        """`"gaussian"`, `"binomial"`, `"poisson"` or `"negative_binomial"`."""
         return "gaussian" if isinstance(self._solution, GaussianSolution) else self._solution.family.name
 
     @property
