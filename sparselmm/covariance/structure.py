@@ -55,7 +55,7 @@ class CovarianceStructure(ABC):
     basis_free: ClassVar[bool] = False
     """True where, as G, the family is unchanged by any linear recombination of the random effects."""
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         known = [*declared(type(self), Kind), *declared(type(self), Setting), *OPTIONS]
         for name, value in values.items():
             if name not in known:
@@ -99,7 +99,10 @@ class CovarianceStructure(ABC):
 def _numbers(name: str, value: Any) -> Any:
     if isinstance(value, float):
         return value
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:  # lists of different lengths
+        array = np.asarray(None)
     if array.dtype.kind not in "iuf":
         raise InputError(f"{name} must be a number, to hold it fixed, not {value!r}. Leave it out to estimate it.")
     return array.astype(float)[()]

@@ -30,7 +30,7 @@ class ARMA(CovarianceStructure):
     phi = LagPolynomial("p", 1, 0.5, -0.5, 0.95)
     theta = LagPolynomial("q", -1, -0.2, 0.7, -0.8)
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         orders = {name: values.get(name, 0 if values.keys() & {"p", "q"} else 1) for name in ("p", "q")}
         for name, order in orders.items():
             if isinstance(order, bool) or not isinstance(order, Integral) or not 0 <= int(order) <= HIGHEST_ORDER:
