@@ -11,6 +11,7 @@ from sparselmm.design.columns import is_category, is_dates, is_labels, not_numbe
 from sparselmm.design.expressions import Expression, parse_expression
 from sparselmm.design.formula import Grouping, parse_grouping
 from sparselmm.design.levels import changes_within, find_schedule, locate, recode, reorder
+from sparselmm.design.misread import cure_for_text, refuse_rounding_twins
 from sparselmm.design.parts import Axis, AxisRequest, Factor
 from sparselmm.design.table import Table
 from sparselmm.design.wording import few, listing
@@ -72,6 +73,8 @@ def build_axis(spec: AxisSpec, table: Table) -> tuple[Axis, AxisLevels]:
     else:
         reading = _Reading(np.empty((len(table), 0)), None)
     coordinates, visits, notes, schedule = reading
+    if visits and request.needs_levels:
+        refuse_rounding_twins(visits)
     group, by = _blocks(spec, table)
     levels = AxisLevels(visits.levels if visits else None, schedule, by.levels if by else None)
     return Axis(coordinates, visits, group, by, notes), levels
@@ -183,9 +186,9 @@ def _read_labels(spec: AxisSpec, table: Table) -> _Reading:
 
 
 def _refuse_spaced_numerals(values: pd.Series, visits: Factor) -> None:
-    """Text such as "0", "4", "12" has one set of lags as numbers and another as labels."""
+    """Text such as "0", "4", "12", or dates, has one set of lags as numbers and another as labels."""
     numbers = pd.to_numeric(visits.levels, errors="coerce")
-    if numbers.notna().all() and (np.diff(numbers) != 1).any():
+    if (numbers.notna().all() and (np.diff(numbers) != 1).any()) or cure_for_text(visits.levels.tolist()):
         raise InputError(
             f"{not_numbers(values, f'The time {visits.name!r}')} Or write factor({visits.name}) to count the visits."
         )

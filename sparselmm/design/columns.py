@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from sparselmm.design.misread import cure_for_text
 from sparselmm.design.wording import few
 from sparselmm.errors import InputError
 
@@ -69,7 +70,9 @@ def standardise(values: pd.Series, name: str) -> pd.Series:
             return pd.to_datetime(values, utc=len(zones) > 1)
         case "timedelta" | "timedelta64":
             return pd.to_timedelta(values)
-        case "period" | "interval" | "time":
+        case "period":  # one that no row has still counts as a lag
+            return values.astype(pd.CategoricalDtype(pd.period_range(values.min(), values.max()), ordered=True))
+        case "interval" | "time":
             return values.astype(pd.CategoricalDtype(ordered=True))
         case "complex":
             raise InputError(f"{name!r} holds complex numbers. Use their real part or their modulus.")
@@ -122,8 +125,8 @@ def not_numbers(values: pd.Series, what: str) -> InputError:
     labels = pd.Series(np.asarray(values.unique(), dtype=object))
     strays = labels[pd.to_numeric(labels.map(str), errors="coerce").isna()]
     held = "a category" if is_category(values) else "text"
-    if strays.empty:
-        return InputError(f"{what} must be numbers, but is held as {held}: {few(labels)}. Use pandas.to_numeric.")
+    if cure := "Use pandas.to_numeric" if strays.empty else cure_for_text(labels.map(str).tolist()):
+        return InputError(f"{what} must be numbers, but is held as {held}: {few(labels)}. {cure}.")
     return InputError(
         f"{what} must be numbers, but is held as {held}, with {few(strays)}. Replace those by numbers or NaN, "
         "and convert the column with pandas.to_numeric, or pandas.to_datetime for dates."

@@ -1,7 +1,6 @@
 """Turns terms into the columns of a matrix, with formulaic's coding and labels."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
@@ -14,15 +13,13 @@ from formulaic.materializers.types import FactorValues
 
 from sparselmm.arrays import Floats
 from sparselmm.design.columns import is_category, is_labels
-from sparselmm.design.expressions import Expression, column
+from sparselmm.design.expressions import Expression
 from sparselmm.design.formula import Terms
+from sparselmm.design.misread import refuse_quantities
 from sparselmm.design.table import Table
 from sparselmm.design.wording import few
 from sparselmm.errors import InputError
 from sparselmm.linalg import require_memory
-
-_MAX_NUMERALS = 10  # text with more distinct numbers than this is a measurement, not a set of labels
-_STAND_IN = re.compile(r"\W+|[<>≤≥]=?\s*[-\d.]+|#?n/?a|nan|null|missing", re.IGNORECASE)  # for a number
 
 
 def encode_terms(terms: Terms, table: Table) -> tuple[Floats, ModelSpec]:
@@ -59,12 +56,12 @@ def _prepare(variable: Expression, table: Table) -> Any:
     known = variable.label in table.learnt.levels
     if not (coded or known or is_labels(values)):
         return table.numbers(variable, "predictor")
-    factor = table.coded(variable)
     if not (coded or known):
         # The columns are checked, not the result: twice the text "1.5" is "1.51.5".
         for name in variable.names:
             if name in table.columns and is_labels(table.columns[name]) and not is_category(table.columns[name]):
-                _refuse_numerals(table.factor((column(name),)).levels, name)
+                refuse_quantities(table.columns[name].unique().tolist(), name)
+    factor = table.coded(variable)
     category = pd.Series(pd.Categorical.from_codes(factor.codes, factor.levels))
     return FactorValues(category, metadata=values.__formulaic_metadata__) if coded else category
 
@@ -90,18 +87,6 @@ def _materialise(terms: Terms, values: dict[str, Any], n_rows: int) -> tuple[Flo
         return np.asarray(matrix.__wrapped__, dtype=np.float64), matrix.model_spec
     except Exception as error:  # contrasts that do not suit their factor fail in many ways
         raise InputError(f"Cannot encode the terms {terms.formula}: {error}") from error
-
-
-def _refuse_numerals(labels: pd.Index, name: str) -> None:
-    numeral = pd.to_numeric(labels, errors="coerce").notna()
-    strays = labels[~numeral]
-    stand_ins = any(_STAND_IN.fullmatch(label.strip()) for label in strays)
-    if numeral.mean() >= 0.5 and (stand_ins or numeral.sum() > _MAX_NUMERALS):
-        raise InputError(
-            f"{name!r} looks like numbers held as text, such as {few(strays if len(strays) else labels)}, and would "
-            f'become a factor of {len(labels):,} levels. Convert it with pandas.to_numeric(..., errors="coerce"), '
-            f"or write factor({name}) if the levels are meant."
-        )
 
 
 def _refuse_oversized(terms: Terms, values: dict[str, Any], n_rows: int) -> None:

@@ -17,6 +17,11 @@ from sparselmm.design.transforms import TRANSFORMS
 from sparselmm.errors import InputError
 
 _CALL = "__call_with_state__"
+_FOR_R_USERS = {
+    "cbind": "Give the successes as the response, and name the column of their totals with trials=.",
+    "ifelse": "Write np.where(condition, yes, no).",
+    "relevel": "Write factor(arm, Treatment('B')) to make 'B' the reference.",
+}
 
 
 def run(code: str, namespace: dict[str, Any], states: dict[str, Any]) -> Any:
@@ -51,10 +56,9 @@ def is_function(value: Any) -> bool:
 def find_function(name: str, variable: Expression, context: Mapping[str, Any]) -> Any:
     for function in filter(is_function, (context.get(name), find_constant(name, {}))):
         return function
-    raise InputError(
-        f"{variable.label} calls {name!r}, which is not a known function. Define it before the fit, "
-        f"or use NumPy's functions, as in np.{name if hasattr(np, name) else 'tanh'}(x)."
-    )
+    example = name if hasattr(np, name) else "tanh"
+    cure = _FOR_R_USERS.get(name, f"Define it before the fit, or use NumPy's functions, as in np.{example}(x).")
+    raise InputError(f"{variable.label} calls {name!r}, which is not a known function. {cure}")
 
 
 @lru_cache(maxsize=1024)

@@ -120,6 +120,10 @@ def _parse_terms(text: str) -> Terms:
         formula, tree = Formula(text), DefaultFormulaParser().get_ast(text)
     except Exception as error:  # formulaic lets Python's own errors through for some malformed text
         reason = decode(str(error)).partition("\n")[0]
+        if "as.factor(" in text:
+            reason = "write factor() for R's as.factor()."
+        elif "The `.` operator" in reason:
+            reason = "a dot does not stand for the other columns, so name them."
         raise InputError(f"Cannot read the terms {written!r}: {reason} A formula looks like {_EXAMPLE}.") from error
     if not isinstance(formula, SimpleFormula):
         raise InputError(f"Cannot read the terms {written!r}. A random term stands in brackets, as in {_EXAMPLE}.")

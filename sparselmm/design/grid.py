@@ -10,6 +10,7 @@ from pandas.api.extensions import take
 from sparselmm.arrays import Ints
 from sparselmm.design.columns import find_missing, is_category, standardise, unwrap
 from sparselmm.design.levels import changes_within, find_schedule, representatives, to_factor
+from sparselmm.design.misread import refuse_false_labels
 from sparselmm.design.parts import Factor
 from sparselmm.design.sources import OBS, column_names, declaration, flatten, read_columns
 from sparselmm.design.wording import few, no_such_column
@@ -31,6 +32,8 @@ def to_grid(data: Any, subject: str, visit: str) -> Any:
     long = data.coords.to_dataset() if isinstance(data, xr.DataArray) else data
     available = column_names(long)
     for name in (subject, visit):
+        if not isinstance(name, str):
+            raise InputError(f"The subject and the visit each take a column's name, not a {type(name).__name__}.")
         if name not in available:
             raise no_such_column(name, available)
     if subject == visit:
@@ -72,6 +75,9 @@ class _Grid:
         visit_codes, schedule = _schedule(standardise(visits.take(self.rows), visit), visit)
         self.dims = (subject, visit)
         self.factors = (people, Factor(visit, visit_codes, schedule))
+        for factor, values in zip(self.factors, (subjects, visits), strict=True):
+            if not is_category(values):  # as a coordinate the labels will count as declared
+                refuse_false_labels(factor)
         self.coords: dict[Any, Any] = {subject: (subject, people.levels), visit: (visit, schedule)}
         self.shape = (len(people.levels), len(schedule))
         self.cells = people.codes * len(schedule) + visit_codes
@@ -86,7 +92,10 @@ class _Grid:
         """A column on the fewest dimensions that hold it."""
         present = values.take(self.rows)
         held: Any = present.array if is_category(values) else np.asarray(present)
-        distinct = pd.factorize(present)[0]
+        try:
+            distinct = pd.factorize(present)[0]
+        except TypeError:  # lists and other containers, which are not compared
+            distinct = np.arange(len(present))
         for factor in self.factors:
             if not changes_within(distinct, factor).any():
                 rows = representatives(factor.codes, len(factor.levels))

@@ -1,6 +1,6 @@
 """The random terms gathered by their grouping factor, and the look-up of groups and subjects by name."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +58,8 @@ def subject_rows(design: Design, label: Any) -> Ints:
     subject = design.subject
     if subject is None:
         raise InputError("This fit has no subjects. Name their column with subject= in fit().")
+    if not isinstance(label, Hashable):
+        raise InputError(f"Give one subject's label, not a {type(label).__name__}.")
     for levels, wanted in ((subject.levels, label), (subject.levels.astype(str), str(label))):
         if (code := levels.get_indexer([wanted])[0]) >= 0:
             return np.flatnonzero(subject.codes == code)

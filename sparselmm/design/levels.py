@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -127,11 +128,12 @@ def _order_by_number(labels: Sequence[str]) -> Ints | None:
 
 
 def _refuse_near_duplicates(labels: Sequence[str], name: str) -> None:
-    folded = [label.strip().casefold() for label in labels]
+    folded = [normalize("NFC", label).strip().casefold() for label in labels]
     if len(set(folded)) < len(labels):
         twins = pd.Series(labels, index=folded).sort_index(kind="stable")
         raise InputError(
             f"{name!r} has labels that differ only in case or in outer spaces: "
             f"{few(twins[twins.index.duplicated(keep=False)])}. If they mean the same, clean them with "
-            '.str.strip().str.upper(); if not, declare the column with .astype("category").'
+            '.str.strip().str.upper(), and .str.normalize("NFC") for accents in two encodings; '
+            'if not, declare the column with .astype("category").'
         )

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from sparselmm.arrays import Floats
-from sparselmm.design.columns import is_labels
+from sparselmm.design.columns import is_dates, is_labels
 from sparselmm.design.expressions import Expression, column
 from sparselmm.design.sources import Columns
 from sparselmm.design.table import Table
@@ -64,6 +64,8 @@ def read_trials(name: str, table: Table) -> Floats:
 
 
 def read_weights(name: str, table: Table) -> Floats:
+    if is_dates(table.series(column(name))):
+        raise InputError(f"The weight {name!r} holds dates. Weights are precisions: name a column of numbers.")
     weights = table.numbers(column(name), "weight").copy()
     if len(rows := np.flatnonzero(weights < 0)):
         raise InputError(

@@ -17,6 +17,7 @@ from sparselmm.design.evaluation import find_constant, find_function, run
 from sparselmm.design.expressions import Expression, decode, encode
 from sparselmm.design.formula import Grouping
 from sparselmm.design.levels import cross, recode, to_factor
+from sparselmm.design.misread import refuse_false_labels, refuse_rounding_twins
 from sparselmm.design.parts import Factor
 from sparselmm.design.rows import Rows
 from sparselmm.design.sources import Columns, Dimensions
@@ -119,22 +120,26 @@ class Table:
         key = frozenset(grouping)
         if key not in self._factors:
             first, *others = grouping
-            self._factors[key] = (
-                cross([self.factor((variable,)) for variable in grouping])
-                if others
-                else to_factor(self.series(first), first.label)
-            )
+            self._factors[key] = cross([self.factor((one,)) for one in grouping]) if others else self._levels(first)
         return self._factors[key]
 
     def coded(self, variable: Expression) -> Factor:
         """A factor whose levels the model has parameters for."""
         factor = self.factor((variable,))
+        refuse_rounding_twins(factor)
         levels = self.learnt.levels.setdefault(variable.label, factor.levels)
         return factor if levels is factor.levels else recode(factor, levels)
 
     def origin_notes(self, labels: Iterable[str]) -> tuple[str, ...]:
         dates = {label: self.learnt.origins[label].date for label in labels if label in self.learnt.origins}
         return tuple(f"{label}: dates count in days since {columns.show_date(date)}" for label, date in dates.items())
+
+    def _levels(self, variable: Expression) -> Factor:
+        values = self.series(variable)
+        factor = to_factor(values, variable.label)
+        if not (variable.makes_labels or columns.is_category(values)):
+            refuse_false_labels(factor)
+        return factor
 
     def _days(self, variable: Expression, dated: list[pd.Series]) -> list[pd.Series]:
         if variable.label not in self.learnt.origins:
@@ -146,7 +151,7 @@ class Table:
             with np.errstate(all="ignore"):  # what is not finite is refused below, with its rows
                 result = run(code, self._namespace(variable), self.learnt.transform_states)
             metadata = getattr(result, "__formulaic_metadata__", None)
-            parts = as_columns(result) if np.ndim(result) > 1 or isinstance(result, dict) else None
+            parts = dict(as_columns(result).items()) if np.ndim(result) > 1 or isinstance(result, dict) else None
         except InputError:
             raise
         except Exception as error:  # the user's own code may raise anything
