@@ -14,14 +14,16 @@ from tqdm import tqdm
 from sparselmm.arrays import Floats
 from sparselmm.design import Design
 from sparselmm.design.formula import parse_formula, with_response
-from sparselmm.design.wording import few, no_such_column
+from sparselmm.design.sources import flatten
+from sparselmm.design.wording import few, no_such_column, require_unused
 from sparselmm.errors import InputError, SparseLMMError
 from sparselmm.many.records import Extracted, Standard, unpacked
 from sparselmm.many.responses import Responses
 from sparselmm.results.fit import Fit
 from sparselmm.results.fitter import Fitter
 
-_STAND_IN = "any response"
+# With spaces, so that no name of the user's is the same.
+_STAND_IN, _NUMBERS = "any response", "numbers of a fit"
 
 
 def fit_many(
@@ -61,8 +63,9 @@ def fit_many(
     else:
         record = Extracted.of(extract, _fullest_fit(responses, arrays, dims))
     template, lazy = record.template, any(array.chunks for array in arrays)
-    if clash := {*dims, "status"} & {*template.dims, *template.variables}:
-        raise InputError(f"The result has its own {few(clash)}. Rename that in the dataset, or in what extract gives.")
+    along = [name for name, values in dataset.coords.items() if values.dims and set(values.dims) <= set(dims)]
+    require_unused(dict.fromkeys([*dims, *along]), {*template.dims, *template.variables, "status"})
+    require_unused(template.variables, {"status"})
     width = sum(variable.size for variable in template.values())
     numbers, status = xr.apply_ufunc(
         partial(_fit_block, responses, record, width, progress and not lazy),
@@ -71,10 +74,10 @@ def fit_many(
             for array, own in zip(arrays, responses.varying.values(), strict=True)
         ),
         input_core_dims=list(responses.varying.values()),
-        output_core_dims=[["number"], []],
+        output_core_dims=[[_NUMBERS], []],
         dask="parallelized",
         output_dtypes=[float, object],
-        dask_gufunc_kwargs={"output_sizes": {"number": width}},
+        dask_gufunc_kwargs={"output_sizes": {_NUMBERS: width}},
         keep_attrs=False,
     )
     result = unpacked(numbers, template).assign(status=status)
@@ -86,9 +89,11 @@ def _dimensions(formula: str, dataset: Any, over: Any) -> list[Hashable]:
         raise InputError("fit_many takes a formula and an xarray Dataset, whose response has a dimension for `over`.")
     dims, response = list(over) if isinstance(over, list | tuple) else [over], parse_formula(formula).response
     if not (names := [name for name in response.names if name in dataset]):
-        raise no_such_column(response.names[0], list(map(str, dataset.variables)))
+        raise no_such_column(next(iter(response.names), response.label), list(map(str, dataset.variables)))
     has = {dim: None for name in names for dim in dataset[name].dims}
-    if not dims or not set(dims) < has.keys():
+    if not (
+        all(isinstance(dim, Hashable) and dim in has for dim in dims) and 0 < len(set(dims)) == len(dims) < len(has)
+    ):
         raise InputError(
             f"over={over!r} must name some but not all of the dimensions of {response.label!r}: {few(list(has))}."
         )
@@ -107,9 +112,15 @@ def _survey(
     }
     rows = dict.fromkeys(dim for name in formula.response.names for dim in varying.get(name, ()))
     shape = [dataset.sizes[dim] for dim in rows]
+    factors = {
+        name
+        for variable in formula.fixed.variables
+        for name in variable.names
+        if name in varying and (variable.makes_labels or dataset[name].dtype.kind in "OSUT")
+    }
     shared = dataset.drop_dims(dims).compute()
     stand_ins = {
-        name: (own, random.integers(1, 9, [dataset.sizes[dim] for dim in own]))
+        name: (own, _stand_in(dataset[name], [dataset.sizes[dim] for dim in own], name in factors, random))
         for name, own in varying.items()
         if set(own) <= rows.keys()
     }
@@ -124,6 +135,13 @@ def _survey(
         if context and name in context and name not in dataset
     }
     return designs, Responses(fitter, shared, {name: varying[name] for name in used if name in varying}, borrowed)
+
+
+def _stand_in(variable: xr.DataArray, shape: list[int], is_factor: bool, random: np.random.Generator) -> NDArray[Any]:
+    """Values for a variable that differs between responses. A factor's are its own, since they name the terms."""
+    if not is_factor:
+        return random.integers(1, 9, shape)
+    return random.permuted(np.resize(flatten(variable).dropna().unique(), shape))
 
 
 def _fullest_fit(responses: Responses, arrays: list[xr.DataArray], dims: list[Hashable]) -> Fit:

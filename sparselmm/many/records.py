@@ -44,6 +44,8 @@ class Standard:
                 )
         table = np.full((len(Estimates._fields), len(self.terms)), np.nan)
         sampling, terms = fit._sampling(fit._chosen({})), fit._terms
+        if unknown := [term for term in terms if term not in self.terms]:
+            raise InputError(f"Only this response has the term {unknown[0]!r}. Fit it on its own.")
         table[:, [self.terms[term] for term in terms]] = sampling.table(np.eye(len(terms)), fit._options.confidence)
         parameters, estimates = fit._solution.model.parameters, np.full(len(self.parameters), np.nan)
         if unknown := [label for label in parameters.labels if label not in self.parameters]:
