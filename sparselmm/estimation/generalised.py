@@ -55,6 +55,8 @@ def choose_family(name: Any, link: Any) -> Family | None:
 
 
 def solve_generalised(design: Design, family: Family, nodes: int | None, settings: Settings) -> GeneralisedSolution:
+    if family.parameters and len(design.response) == len(design.fixed.columns):
+        raise InputError(f"A {family.name} fit needs more rows than columns. Drop terms, or use family='poisson'.")
     first_nodes = _first_nodes(nodes, [len(group.columns) for group in groups_of(design.random)])
     layout = _lay_out(design, settings)
     informed = np.r_[_informed(layout, family), np.ones(len(family.parameters), bool)]

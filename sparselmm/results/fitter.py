@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from sparselmm.covariance.residual import Residual
 from sparselmm.design import Design
 from sparselmm.design.outline import Outline
-from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError
+from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, did_you_mean
 from sparselmm.estimation.plan import Plan
 from sparselmm.estimation.settings import Settings
 from sparselmm.inference.options import Options
@@ -40,7 +39,7 @@ class Fitter:
     @classmethod
     def of(cls, formula: str, given: Mapping[str, Any]) -> Self:
         for name in given.keys() - _KNOWN:
-            guess = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, _KNOWN, 1))
+            guess = did_you_mean(name, _KNOWN)
             raise InputError(f"There is no option {name!r}.{guess} The options are {', '.join(_KNOWN)}.")
         if not isinstance(start := given.get("start"), Fit | None):
             raise InputError(f"start takes an earlier Fit, not a {type(start).__name__}.")
