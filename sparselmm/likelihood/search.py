@@ -118,6 +118,7 @@ def search(
     elif sample is not None:
         pilot = _Climber(sample, tick)
         contenders = [found for found in pilot.explore(starts) if found.converged]
+        contenders[1:] = [found for found in contenders[1:] if _is_sharp(found, parameters, 1.0)]  # no plateaus
         if contenders and likelihood.rough:
             missed = hessian(pilot, contenders[0].point) - contenders[0].point.curvature
             best = replace(climber, missed=missed * likelihood.rows / sample.rows).finish(contenders, _CONTENDS)
@@ -140,9 +141,9 @@ def refine(likelihood: Likelihood[_Point], near: Maximum[_Point], tick: Callable
     return climber.settle(climber.ascend(near.point, roughly=False))
 
 
-def _is_sharp(found: Maximum[_Point], parameters: Parameters) -> bool:
+def _is_sharp(found: Maximum[_Point], parameters: Parameters, error: float = 0.3) -> bool:
     """Whether the data pin down each parameter that can have several maxima. If not, a sample may have misled."""
     if not parameters.searched.any():
         return True
     values, axes = np.linalg.eigh(found.curvature)
-    return bool((axes**2 @ (1 / np.maximum(values, 1e-8)))[parameters.searched].max() < 0.3**2)
+    return bool((axes**2 @ (1 / np.maximum(values, 1e-8)))[parameters.searched].max() < error**2)

@@ -14,7 +14,8 @@ from sparselmm.design import NewRows, align, encode_rows
 from sparselmm.design.levels import to_factor
 from sparselmm.design.new_rows import random_matrices
 from sparselmm.design.parts import Factor
-from sparselmm.design.wording import few
+from sparselmm.design.sources import column_names
+from sparselmm.design.wording import few, no_such_column, require_unused
 from sparselmm.errors import InputError
 from sparselmm.estimation.gaussian import refuse_twins
 from sparselmm.estimation.layout import lay_out, own_rows
@@ -32,6 +33,8 @@ def predict(fit: FitCore, new: Any, random: Any, scale: str, confidence: float |
     if scale not in ("response", "link"):
         raise InputError(f"scale must be 'response' or 'link', not {scale!r}.")
     groups = _chosen_groups(fit, random)
+    if random is True:
+        _require_groups(fit, new)
     rows = encode_rows(fit._outline.recipe, new, random=groups, context=context)
     if groups:
         fitted = _fitted_rows(fit, "Pass random=False for the population's line.")
@@ -128,6 +131,13 @@ def _unnamed(fit: FitCore, new: NewRows, history: NewRows) -> Collection[Any]:
     return subjects.levels[np.unique(subjects.codes[~_named_in(history, subjects)])]
 
 
+def _require_groups(fit: FitCore, new: Any) -> None:
+    recipe, available = fit._outline.recipe, column_names(new)
+    for name in (name for spec in recipe.formula.random for variable in spec.group for name in variable.names):
+        if name in recipe.kinds and name not in available:
+            raise InputError(f"{no_such_column(name, available)} To leave out random effects, pass random=False.")
+
+
 def _named_in(history: NewRows, subjects: Factor) -> NDArray[np.bool_]:
     """The rows of the subjects that a history names, even with no response."""
     if subjects.name not in history.rows.coordinates:
@@ -172,8 +182,9 @@ def _columns(found: Estimates, rows: NewRows) -> dict[str, Floats]:
 
 
 def _labelled(columns: Mapping[str, Floats], rows: NewRows, confidence: float) -> xr.Dataset:
-    stacked = rows.rows.label(np.column_stack(list(columns.values())), "", {"column": list(columns)})
-    return stacked.to_dataset("column").assign_attrs(confidence=confidence)
+    require_unused({*rows.rows.dimensions, *rows.rows.coordinates}, columns)
+    stacked = rows.rows.label(np.column_stack(list(columns.values())), "", {"result column": list(columns)})
+    return stacked.to_dataset("result column").assign_attrs(confidence=confidence)
 
 
 def _square(covariance: Floats, rows: NewRows) -> xr.DataArray:

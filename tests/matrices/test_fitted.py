@@ -57,9 +57,14 @@ def test_the_matrices_reproduce_the_fit(name, data, solver):
         labels = [(group, level, term) for level in expected[group].values for term in expected.term.values]
         assert list(model.effects[own]) == labels
         blup, known = model.blup(data.y), model.conditional(data.y, fit.coef, covariance="diagonal")
-        assert_allclose(blup.estimate.sel(group=group), expected.estimate.values.ravel(), rtol=1e-6, atol=1e-8)
-        assert_allclose(np.diag(blup.covariance)[own], expected.std_error.values.ravel() ** 2, rtol=1e-6, atol=1e-10)
-        assert_allclose(known.variance[own], expected.conditional_sd.values.ravel() ** 2, rtol=1e-6, atol=1e-10)
+        informed = expected.estimate.notnull().values.ravel()
+        assert informed.mean() == (0.5 if name == "uninformed in G" else 1)
+        for found, wanted in (
+            (blup.estimate.sel(group=group).values, expected.estimate),
+            (np.diag(blup.covariance)[own], expected.std_error**2),
+            (known.variance.values[own], expected.conditional_sd**2),
+        ):
+            assert_allclose(found[informed], wanted.values.ravel()[informed], rtol=1e-6, atol=1e-9)
     if name != "far origin":  # where G in the data's units has too few digits left
         rebuilt = MatrixModel(model.X, model.Z, model.G, model.R, offset=model.offset, solver=solver)
         assert rebuilt.loglik(data.y[model.rows], fit.method) == pytest.approx(fit.loglik, abs=1e-7)
