@@ -57,9 +57,10 @@ def on_cluster(name: str, folder: Path) -> tuple[float, int, float, float]:
     from distributed import Client, LocalCluster
 
     options = {"n_workers": WORKERS, "threads_per_worker": 1, "memory_limit": MEMORY}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}  # with no dashboard it still takes a port
     with LocalCluster(host="127.0.0.1", dashboard_address=None, **options) as cluster, Client(cluster) as client:
         workers = set(client.nthreads())
-        timed_fit(name, dd.from_pandas(datasets.load(name, 0.01), WORKERS))  # imports are left out
+        timed_fit(name, dd.from_pandas(datasets.load(name, 0.01).set_index("subject"), WORKERS))  # to warm up
         seconds, rows = timed_fit(name, dd.read_parquet(folder))
         peaks = client.run(peak_megabytes)
         if set(peaks) != workers:

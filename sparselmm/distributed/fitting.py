@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xarray as xr
@@ -49,7 +49,7 @@ def fit_lazily(fitter: Fitter, data: Any, context: Mapping[str, Any] | None, tic
             return DaskSource.over(subjects.frames, encoder, rows)
 
         solution = plan.solve(pilot, residual, Settings(fitter.solver, fitter.start, tick, everything))
-        assert isinstance(source := solution.point.likelihood.source, DaskSource)
+        source = cast(DaskSource, solution.point.likelihood.source)
         left_out = sum((census.left_out for census in source.censuses), Counter[str]())
         levels = sum((census.levels for census in source.censuses), Counter[str]())
         keys = keys_of(reading.table(pilot.original.data), subjects.outermost)

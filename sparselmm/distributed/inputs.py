@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 import dask
@@ -18,7 +18,7 @@ from dask.highlevelgraph import HighLevelGraph
 from sparselmm.design.columns import is_category
 from sparselmm.design.rows import plain_labels
 from sparselmm.design.sources import OBS, read_columns
-from sparselmm.distributed.reading import Reading
+from sparselmm.distributed.reading import Reading, name_of
 from sparselmm.distributed.tasks import Pieces, each, reduced
 from sparselmm.errors import InputError
 
@@ -76,9 +76,9 @@ def _union(categories: list[pd.Index]) -> pd.Index:
 def joined(pieces: Pieces, shapes: Sequence[tuple[int, ...]], dtype: Any) -> da.Array:
     """An array with a chunk for each piece, the empty ones too."""
     name, inner = f"joined-{uuid4().hex}", shapes[0][1:]
-    layer = {(name, number, *[0] * len(inner)): piece.key for number, piece in enumerate(pieces)}
+    layer: dict[Any, Any] = {(name, number, *[0] * len(inner)): piece.key for number, piece in enumerate(pieces)}
     chunks = (tuple(shape[0] for shape in shapes), *((size,) for size in inner))
-    return da.Array(HighLevelGraph.from_collections(name, layer, pieces), name, chunks, dtype)
+    return da.Array(HighLevelGraph.from_collections(name, layer, cast(Any, pieces)), name, chunks, dtype)
 
 
 def plain_type(dtype: Any) -> np.dtype[Any]:
@@ -89,7 +89,9 @@ def grid_roles(data: Any, reading: Reading) -> dict[str, str]:
     """The subject and the visit of a plain grid, which its rows alone would not show."""
     if not isinstance(data, xr.Dataset) or len(dims := _dimensions(data, reading)) != 2:
         return {}
-    return {} if "subject" in reading.named else {"subject": str(dims[0]), "visit": str(dims[1])}
+    subject = name_of(reading.named.get("subject", ())) or str(dims[0])
+    roles = {"subject": subject} | ({"visit": str(dims[subject == dims[0]])} if subject in dims else {})
+    return {role: name for role, name in roles.items() if role not in reading.named}
 
 
 def _dimensions(data: xr.Dataset, reading: Reading) -> list[Hashable]:

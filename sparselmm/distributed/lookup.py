@@ -8,12 +8,13 @@ import xarray as xr
 from dask.dataframe.dispatch import concat
 
 from sparselmm.arrays import Ints
+from sparselmm.design import Factor, align
 from sparselmm.design.formula import Grouping
 from sparselmm.design.groups import subject_rows
 from sparselmm.design.sources import column_names, read_columns
 from sparselmm.design.table import Table
 from sparselmm.distributed.pilot import collect
-from sparselmm.distributed.reading import Reading, keys_of
+from sparselmm.distributed.reading import Reading
 from sparselmm.distributed.source import Encoder
 from sparselmm.distributed.subjects import Subjects
 from sparselmm.distributed.tasks import reduced
@@ -38,21 +39,21 @@ def rows_of_subject(encoder: Encoder, subjects: Subjects, label: Any) -> pd.Data
 
 def rows_named_in(reading: Reading, subjects: Subjects, new: Any, spare: pd.DataFrame) -> pd.DataFrame:
     """All the fitted rows with which the new ones covary; or, since a fit needs some, the `spare` ones."""
-    wanted = {grouping: keys for grouping in reading.groups if len(keys := _keys_in(new, grouping, reading))}
+    wanted = {grouping: own for grouping in reading.groups if (own := _levels_in(new, grouping, reading))}
 
     def named(table: Table) -> Ints:
-        found = [pd.Index(keys_of(table, grouping)).isin(keys) for grouping, keys in wanted.items()]
+        found = [np.isin(*align([table.factor(grouping), own])) for grouping, own in wanted.items()]
         return np.flatnonzero(np.any(found, axis=0))
 
     found = collect(reading, subjects, named) if wanted else None
     return spare if found is None else found
 
 
-def _keys_in(new: Any, grouping: Grouping, reading: Reading) -> Ints:
+def _levels_in(new: Any, grouping: Grouping, reading: Reading) -> Factor | None:
     names = reading.columns_of(grouping)
     if not set(names) <= set(column_names(new)):
-        return np.zeros(0, np.intp)
+        return None
     if isinstance(new, xr.Dataset):  # where the labels may lie on different dimensions, or on none
         new = dict(zip(names, (own.values.ravel() for own in xr.broadcast(*(new[one] for one in names))), strict=True))
-    frame = pd.DataFrame(read_columns(new, names)[0])
-    return np.unique(keys_of(reading.table(frame, grouping), grouping))
+    table = reading.table(pd.DataFrame(read_columns(new, names)[0]).drop_duplicates(), grouping)
+    return table.factor(grouping) if len(table) else None

@@ -128,7 +128,11 @@ def _keys(values: pd.Series) -> Ints:
     if is_category(values) and (labels := labels.categories[labels.codes]).dtype.kind in "iubfMm":
         return _keys(pd.Series(labels))[codes]
     # Labels that differ only in case or in outer spaces must meet, to be refused.
-    text = labels.astype(str) if is_category(values) else labels.astype(str).str.strip().str.casefold()
+    text = (
+        labels.astype(str)
+        if is_category(values)
+        else labels.astype(str).str.normalize("NFC").str.strip().str.casefold()
+    )
     return pd.util.hash_array(text.to_numpy(object), categorize=False).view(np.int64)[codes]
 
 

@@ -82,9 +82,10 @@ def _outermost(data: Input, reading: Reading, groupings: Sequence[Grouping]) -> 
         if not set(outer) <= set(inner) and count((*outer, *inner)) > counts[inner]:
             first, second = name_of(outer), name_of(inner)
             raise InputError(
-                f"The groups {first} and {second} cross: some level of {second} has rows in several of {first}. On Dask "
-                f"all random terms, residual blocks and clusters must be nested. If {second} is numbered within "
-                f"{first}, write {first}:{second}. Otherwise make one a fixed term, or fit in memory after .compute()."
+                f"The groups {first} and {second} cross: some level of {second} has rows in several of {first}. "
+                f"On Dask all random terms, residual blocks and clusters must be nested. If {second} is numbered "
+                f"within {first}, write {first}:{second}. Otherwise make one a fixed term, or fit in memory after "
+                ".compute()."
             )
     return outer
 

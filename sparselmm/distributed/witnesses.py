@@ -44,7 +44,9 @@ def _of_values(reading: Reading, table: Table) -> Iterator[Sequence[int] | Ints]
         values = table.evaluate(variable)
         yield [] if isinstance(values, dict) else extremes(table.series(variable))
     # Means count the rows by the columns themselves, whatever the terms make of them.
-    cells = [(column(name),) for name in margin_columns(reading.formula, table.columns)[0]]
+    cells: list[tuple[Expression, ...]] = [
+        (column(name),) for name in margin_columns(reading.formula, table.columns)[0]
+    ]
     cells += [(reading.formula.response,)] * _is_factor(reading.formula.response, table)
     for terms in reading.terms:
         factors = {variable.label: variable for variable in terms.variables if _is_factor(variable, table)}
@@ -64,8 +66,8 @@ def _of_cells(variables: tuple[Expression, ...], table: Table) -> Ints:
         codes = meet(codes, other)
     if (count := int(codes.max()) + 1) > MOST_LEVELS:
         raise InputError(
-            f"{name_of(variables)} has more than {MOST_LEVELS:,} levels, and on Dask a factor, a visit or a stratum may "
-            "have no more. Merge its levels, make it the group of a random term, or convert it to numbers."
+            f"{name_of(variables)} has more than {MOST_LEVELS:,} levels, and on Dask a factor, a visit or a stratum "
+            "may have no more. Merge its levels, make it the group of a random term, or convert it to numbers."
         )
     return representatives(codes, count)
 

@@ -74,12 +74,12 @@ def _pair_places(size: int) -> Ints:
 
 def _polynomials(sandwich: Sandwich) -> tuple[Floats, Floats]:
     """The sums of `Sandwich.df`, with the contrast left open."""
-    size = len(sandwich.basis)
+    size, clusters = len(sandwich.basis), sandwich._clusters
     (first, second), places = np.triu_indices(size), _pair_places(size)
     counts = np.where(first == second, 1, 2)
 
     def sums(part: Part) -> tuple[Floats, Floats, Floats]:
-        _, axes, leverages, inflations = sandwich._clusters(part)
+        _, axes, leverages, inflations = clusters(part)
         spectra = inflations**2 * leverages, (inflations * leverages) ** 2, inflations * leverages
         own, lengths, pulls = ((axes * spectrum[:, None] @ axes.mT)[:, first, second] for spectrum in spectra)
         return (own - lengths).sum(axis=0), (counts * own).T @ (counts * (own - 2 * lengths)), pulls.T @ pulls

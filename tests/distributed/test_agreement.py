@@ -57,7 +57,7 @@ def test_a_column_that_one_row_saves_from_aliasing(cohort, split, assert_same_fi
 )
 def test_a_gap_that_one_subject_has(cohort, split, residual, times):
     rows = cohort[cohort.visit < 3].assign(when=times, y=lambda rows: rows.y * (-1) ** rows.visit)
-    rows, lazy = split(rows)
+    rows, lazy = split(rows, "one")
     found, expected = (sparselmm.fit("y ~ 1", data, residual=residual) for data in (lazy, rows))
     assert found.loglik == pytest.approx(expected.loglik, rel=1e-8)
     assert list(found.covariance_parameters().parameter) == list(expected.covariance_parameters().parameter)
@@ -88,3 +88,11 @@ def test_parquet_with_categories_and_text_subjects(cohort, assert_same_fit, tmp_
 def test_subjects_in_the_index(cohort, assert_same_fit):
     rows = cohort.set_index("id")
     assert_same_fit(sparselmm.fit(LINE, dd.from_pandas(rows, 3)), sparselmm.fit(LINE, rows))
+
+
+def test_a_grid_with_text_labels_and_a_third_dimension(cohort, assert_same_fit):
+    rows = pd.concat([cohort.assign(eye="left"), cohort.assign(eye="right", y=cohort.y + np.sin(cohort.time * 99))])
+    grid = rows.assign(id="S" + rows.id.astype(str)).set_index(["eye", "id", "week"])[["y"]].to_xarray()
+    found, expected = (sparselmm.fit("y ~ eye + week + (1 | id)", data) for data in (grid.chunk(id=50), grid))
+    assert_same_fit(found, expected)
+    np.testing.assert_allclose(found.fitted().transpose(*expected.fitted().dims), expected.fitted(), atol=1e-4)

@@ -11,17 +11,17 @@ import xarray as xr
 from distributed import Client, LocalCluster
 
 import sparselmm
-from sparselmm.covariance import Length, Variance
+from sparselmm.covariance import Variance
 from sparselmm.distributed.source import DaskSource
 
 
 def test_a_worker_dies_during_the_fit(cohort, split, monkeypatch):
     class Decay(sparselmm.CovarianceStructure):
         variance = Variance()
-        reach = Length()
+        noise = Variance()
 
         def covariance(self, points):
-            return self.variance * np.exp(-points.distance / self.reach)
+            return self.variance * np.exp(-points.distance) + self.noise * (points.distance == 0)
 
     def halved(values):
         return values / 2
@@ -29,6 +29,7 @@ def test_a_worker_dies_during_the_fit(cohort, split, monkeypatch):
     (rows, lazy), formula, residual = split(cohort, "scattered"), "y ~ halved(time) + (1 | id)", Decay().on("time | id")
     expected, passes, original = sparselmm.fit(formula, rows, residual=residual), [], DaskSource.sum
     options = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": 2, "threads_per_worker": 2}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}  # with no dashboard it still takes a port
     with dask.config.set(scheduler=None), LocalCluster(**options) as cluster, Client(cluster) as client:
         processes = client.run(os.getpid)
 
@@ -43,7 +44,7 @@ def test_a_worker_dies_during_the_fit(cohort, split, monkeypatch):
         found = sparselmm.fit(formula, lazy, residual=residual)
         assert len(passes) > 4 and set(client.run(os.getpid).values()) != set(processes.values())
         assert found.loglik == pytest.approx(expected.loglik, rel=1e-8)
-        assert found.residual_structure.reach == pytest.approx(expected.residual_structure.reach, rel=1e-4)
+        assert found.residual_structure.variance == pytest.approx(expected.residual_structure.variance, rel=1e-4)
         np.testing.assert_allclose(found.fitted(), expected.fitted(), atol=1e-4)
 
 

@@ -66,6 +66,7 @@ def test_named_subjects_are_fetched(fits, cohort):
     history = cohort[cohort.id == 5].assign(id=999)
     assert_close(found.marginal_covariance(77), expected.marginal_covariance(77))
     assert_close(found.predict(new), expected.predict(new))
+    assert_close(found.predict(new.astype({"id": str})).estimate.variable, expected.predict(new).estimate.variable)
     assert_close(found.predict(new[2:]), expected.predict(new[2:]))
     assert_close(found.predict(new, random=False), expected.predict(new, random=False))
     assert_close(found.forecast(new, history, joint=True), expected.forecast(new, history, joint=True))
@@ -75,6 +76,15 @@ def test_a_fit_pickles(fits):
     found, expected, _ = fits
     again = pickle.loads(pickle.dumps(found))
     assert_close(again.fixed_effects(covariance="empirical"), expected.fixed_effects(covariance="empirical"))
+
+
+def test_a_saved_fit_knows_its_data(cohort, split, tmp_path):
+    (rows, lazy), formula = split(cohort, "split"), "y ~ center(time) + arm + (1 | id)"
+    expected = sparselmm.fit(formula, rows)
+    sparselmm.fit(formula, lazy).save(tmp_path / "fit.nc")
+    alone, whole = (sparselmm.load(tmp_path / "fit.nc", data) for data in (None, rows))
+    assert_close(alone.fixed_effects(covariance="bias_reduced"), expected.fixed_effects(covariance="bias_reduced"))
+    assert_close(whole.fitted(), expected.fitted())
 
 
 def test_clusters_larger_than_subjects(cohort, split):
