@@ -42,8 +42,8 @@ def rows_named_in(reading: Reading, subjects: Subjects, new: Any, spare: pd.Data
     wanted = {grouping: own for grouping in reading.groups if (own := _levels_in(new, grouping, reading))}
 
     def named(table: Table) -> Ints:
-        found = [np.isin(*align([table.factor(grouping), own])) for grouping, own in wanted.items()]
-        return np.flatnonzero(np.any(found, axis=0))
+        pairs = (align([table.factor(grouping), own]) for grouping, own in wanted.items())
+        return np.flatnonzero(np.any([np.isin(fitted, asked) for fitted, asked in pairs], axis=0))
 
     found = collect(reading, subjects, named) if wanted else None
     return spare if found is None else found
