@@ -70,4 +70,6 @@ nav:
       - theory.md
       - engine.md
       - validation.md
+      - performance.md
+      - architecture.md
   - reference.md

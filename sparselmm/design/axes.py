@@ -160,7 +160,7 @@ def _read_lags(spec: AxisSpec, table: Table) -> _Reading:
         codes, levels = pd.factorize(whole[:, 0], sort=True)
         visits = Factor(variable.label, codes, pd.Index(levels))
     unit = ", in days" if values.dtype.kind in "Mm" else ""
-    note = f"lags are differences of {variable.label}{unit}"
+    note = f"Lags are differences of {variable.label}{unit}"
     return _Reading(whole, visits, (note, *table.origin_notes([variable.label])))
 
 
@@ -181,7 +181,7 @@ def _read_labels(spec: AxisSpec, table: Table) -> _Reading:
     if (np.diff(positions) < 0).any():
         visits, positions = reorder(visits, np.argsort(positions)), np.sort(positions)
     steps = (f"{label} = {position}" for label, position in zip(visits.levels, positions, strict=True))
-    note = f"lags are differences of {variable.label}'s positions: {listing(steps, len(positions), _VISITS_SHOWN)}"
+    note = f"Lags are differences of {variable.label}'s positions: {listing(steps, len(positions), _VISITS_SHOWN)}"
     return _Reading(coordinates, visits, (note,) if ordered else (), schedule)
 
 

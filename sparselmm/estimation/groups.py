@@ -14,6 +14,7 @@ from sparselmm.covariance.residual import place
 from sparselmm.design import Design, RandomTerm
 from sparselmm.design.groups import Group, groups_of
 from sparselmm.design.outline import GroupOutline, TermOutline
+from sparselmm.design.wording import few
 from sparselmm.errors import InputError
 from sparselmm.likelihood.observations import Grouping
 from sparselmm.linalg.triangle import triangle
@@ -37,7 +38,15 @@ def stated_terms(group: Group | GroupOutline) -> Iterator[Term]:
         stated = place(lookup(term.structure), term.options, {})
         if stated.coordinates or stated.group:
             raise InputError(f"After the group of a random term come only options such as rho=0.3: {term.options}")
-        if term.positions is None and needs(stated.structure, 1).reads in ("lags", "distances"):
+        structure, ordered = stated.structure, needs(stated.structure, 1).reads in ("lags", "distances")
+        contrasts = any("[T." in column for column in term.columns) and not structure.basis_free
+        if "Intercept" in term.columns and (ordered or (contrasts and structure.bandwidth != 0)):
+            raise InputError(
+                f"In the formula, {term.structure} is the covariance of the random effects {few(term.columns)}, and "
+                f'an intercept is no visit. For correlated errors pass residual="{term.structure}(visit | '
+                f'{group.name})"; for an effect at each visit write {term.structure}(0 + factor(visit) | {group.name}).'
+            )
+        if term.positions is None and ordered:
             raise InputError(
                 f"{term.structure} needs the effects {', '.join(term.columns[:4])} in order, and their labels show "
                 "none. Make that column an ordered category."

@@ -24,7 +24,7 @@ _COLUMNS = ("dispersion", "weights", "trials", "subject", "visit", "cluster")
 _TESTS = ("df", "information", "covariance", "cluster", "confidence")
 _KNOWN = tuple(dict.fromkeys([*_MODEL, *_COLUMNS, *_TESTS, "start", "solver", "progress"]))
 _NO_MAXIMUM = (
-    "The likelihood has no maximum that could be reached. Usually it keeps rising as V becomes singular, because the "
+    "The likelihood has no maximum that could be reached. Usually it rises as V or R becomes singular, because the "
     "covariance has too many parameters for these data: choose a simpler structure or fewer random effects."
 )
 

@@ -137,7 +137,7 @@ def _notes(fit: "Fit", parameters: xr.Dataset) -> Iterator[str]:
         yield f"No rows inform {'; '.join(names[unknown])}."
     if fit._outline.aliased:
         yield f"Dropped as zero, or aliased with earlier columns: {', '.join(fit._outline.aliased)}."
-    yield from fit._outline.notes
+    yield from (note if note.endswith(".") else f"{note}." for note in fit._outline.notes)
 
 
 def _number(value: float, error: float = np.nan) -> str:

@@ -31,7 +31,7 @@ def checked_path(path: Location) -> Path:
     if "://" in str(path):
         raise InputError(f"A saved fit's path is a local one, unlike {path!r}. Copy the file to or from there.")
     if lacking := [name for name in _PACKAGES[Path(path).suffix] if not find_spec(name)]:
-        raise InputError(f"Saved fits need {' and '.join(lacking)} here. Install with: pip install 'sparselmm[io]'")
+        raise InputError(f"Saved fits need {' and '.join(lacking)} here. Install sparselmm with its `io` extra.")
     return Path(path).expanduser().absolute()
 
 

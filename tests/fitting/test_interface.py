@@ -163,3 +163,9 @@ def test_the_bar_appears_only_on_long_fits(progress, slow, monkeypatch, capsys):
     printed = capsys.readouterr()
     assert not printed.out
     assert "Fitting" in printed.err if progress and slow else not printed.err
+
+
+@pytest.mark.parametrize("term", ["ar1(t | id)", "toeplitz(factor(v) | id)", "compound_symmetry(factor(v) | id)"])
+def test_a_residual_structure_written_in_the_formula_is_not_taken_for_g(term):
+    with pytest.raises(InputError, match="For correlated errors pass residual="):
+        sparselmm.fit(f"y ~ t + {term}", DATA)

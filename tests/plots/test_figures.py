@@ -237,5 +237,5 @@ def test_matplotlib_is_needed_only_to_draw(fit, monkeypatch):
     code = "import sys, sparselmm.missing; assert 'matplotlib' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
-    with pytest.raises(ImportError, match=r"sparselmm\[plot\]"):
+    with pytest.raises(ImportError, match="`plot` extra"):
         fit.plot.qq()

@@ -106,7 +106,7 @@ def test_a_newer_format(fit, tmp_path, monkeypatch):
 def test_the_missing_extra(fit, originals, monkeypatch, suffix):
     monkeypatch.setattr(files, "find_spec", lambda name: None)
     for action in (fit.save, load):
-        with pytest.raises(InputError, match=r"sparselmm\[io\]"):
+        with pytest.raises(InputError, match=r"`io` extra"):
             action(originals / f"fit{suffix}")
 
 

@@ -28,7 +28,7 @@ def axes(ax: Target, x: str, y: str, note: str = "") -> Axes:
     try:
         import matplotlib.axes
     except ImportError as error:
-        raise ImportError("Plots need matplotlib. Install the plot extra: pip install 'sparselmm[plot]'.") from error
+        raise ImportError("Plots need matplotlib. Install sparselmm with its `plot` extra.") from error
     if ax is None:
         from matplotlib import pyplot
 
