@@ -15,17 +15,13 @@ from .report import figure, machine, markdown
 from .workloads import MEAN, WORKLOADS
 
 READ = "import pandas; data = pandas.read_csv('small.csv')"
+OURS = f"sparselmm.fit({WORKLOADS['small'].model.formula!r}, data).coef_covariance"
+THEIRS = f"api.mixedlm({MEAN!r}, data, groups='subject', re_formula='~time').fit().bse"
 PROGRAMS = {
     ("sparselmm", "import"): "import sparselmm",
     ("statsmodels", "import"): "import statsmodels.formula.api",
-    (
-        "sparselmm",
-        "first fit",
-    ): f"import sparselmm; {READ}; sparselmm.fit({WORKLOADS['small'].model.formula!r}, data).coef_covariance",
-    (
-        "statsmodels",
-        "first fit",
-    ): f"from statsmodels.formula.api import mixedlm; {READ}; mixedlm({MEAN!r}, data, groups='subject', re_formula='~time').fit().bse",
+    ("sparselmm", "first fit"): f"import sparselmm; {READ}; {OURS}",
+    ("statsmodels", "first fit"): f"from statsmodels.formula import api; {READ}; {THEIRS}",
 }
 
 

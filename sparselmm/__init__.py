@@ -11,8 +11,8 @@ from sparselmm.loading import load
 from sparselmm.many import fit_many
 from sparselmm.results.comparison import compare
 from sparselmm.results.fit import Fit
-from sparselmm.results.matrix_model import MatrixModel, error_contrasts
 from sparselmm.results.pooling import pool
+from sparselmm.results.tables.matrix_model import MatrixModel, error_contrasts
 from sparselmm.simulating import simulate
 
 __version__ = version("sparselmm")

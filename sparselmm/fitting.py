@@ -8,8 +8,8 @@ from tqdm import tqdm
 
 from sparselmm.covariance.residual import Residual
 from sparselmm.distributed import is_lazy
+from sparselmm.fitter import Fitter
 from sparselmm.results.fit import Fit
-from sparselmm.results.fitter import Fitter
 
 
 def fit(

@@ -9,15 +9,15 @@ import xarray as xr
 from formulaic.utils.context import capture_context
 
 from sparselmm.covariance.residual import Residual, as_residual
-from sparselmm.design.formula import parse_formula, with_response
-from sparselmm.design.response import read_trials
-from sparselmm.design.table import Table
+from sparselmm.design.formulas.formula import parse_formula, with_response
+from sparselmm.design.terms.response import read_trials
+from sparselmm.design.terms.table import Table
 from sparselmm.errors import InputError
 from sparselmm.estimation.gaussian import assemble
 from sparselmm.estimation.plan import Plan
 from sparselmm.estimation.stated import PLACEHOLDER, fixed_part, require_stated, stated_family, with_g, with_placeholder
 from sparselmm.inference.basis import Basis
-from sparselmm.inference.simulation import responses
+from sparselmm.inference.rows.simulation import responses
 from sparselmm.linalg import NotPositiveDefinite, choose_solver
 from sparselmm.results.draws import Seed, generator, on_rows
 

@@ -12,13 +12,13 @@ import numpy as np
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import UNIT, Binder, Scale, variances
 from sparselmm.covariance.context import Context
-from sparselmm.covariance.grouping import join, lies_within, meet
 from sparselmm.covariance.kernels import Added, Kernel, Leaf, Multiplied, product
 from sparselmm.covariance.options import Dispersion, KnownScale
 from sparselmm.covariance.parameters import Centring
 from sparselmm.covariance.points import Site
 from sparselmm.covariance.residual import Combination, Placement, Product, Residual
 from sparselmm.covariance.structure import CovarianceStructure, option
+from sparselmm.partitions import join, lies_within, meet
 
 
 @dataclass(frozen=True)

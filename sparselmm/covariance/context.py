@@ -9,8 +9,8 @@ import numpy as np
 from scipy import sparse
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.covariance.grouping import sorted_order
 from sparselmm.covariance.points import Site
+from sparselmm.partitions import sorted_order
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """A formula and a user's table become checked arrays, with their labels."""
 
-from sparselmm.design.alignment import align
-from sparselmm.design.build import Design, build_design
-from sparselmm.design.columns import Origin
-from sparselmm.design.fixed import FixedDesign
-from sparselmm.design.grid import to_grid
-from sparselmm.design.new_rows import NewRows, encode_rows, estimable_rows, fixed_matrix
+from sparselmm.design.data.alignment import align
+from sparselmm.design.data.columns import Origin
+from sparselmm.design.data.grid import to_grid
+from sparselmm.design.data.rows import Rows
+from sparselmm.design.model.build import Design, build_design
+from sparselmm.design.model.new_rows import NewRows, encode_rows, estimable_rows, fixed_matrix
+from sparselmm.design.model.recipe import Recipe
 from sparselmm.design.parts import Axis, AxisRequest, Factor, RandomTerm
-from sparselmm.design.recipe import Recipe
-from sparselmm.design.rows import Rows
+from sparselmm.design.terms.fixed import FixedDesign
 
 __all__ = [
     "Axis",

@@ -12,8 +12,8 @@ from sparselmm.absent import absent
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.residual import Residual
 from sparselmm.design import Design
-from sparselmm.design.outline import Outline
-from sparselmm.design.sources import column_names
+from sparselmm.design.data.sources import column_names
+from sparselmm.design.model.outline import Outline
 from sparselmm.distributed.inputs import Input, grid_roles
 from sparselmm.distributed.pilot import pilot_design
 from sparselmm.distributed.reading import Reading, keys_of
@@ -23,9 +23,9 @@ from sparselmm.distributed.subjects import Subjects
 from sparselmm.distributed.transforms import with_global_states
 from sparselmm.estimation.plan import Plan
 from sparselmm.estimation.settings import Settings
+from sparselmm.fitter import Fitter
 from sparselmm.likelihood.observations import Observations
 from sparselmm.results.fit import Fit
-from sparselmm.results.fitter import Fitter
 
 
 @dataclass(frozen=True)

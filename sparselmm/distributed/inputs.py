@@ -15,9 +15,9 @@ import xarray as xr
 from dask.dataframe.utils import clear_known_categories
 from dask.highlevelgraph import HighLevelGraph
 
-from sparselmm.design.columns import is_category
-from sparselmm.design.rows import plain_labels
-from sparselmm.design.sources import OBS, read_columns
+from sparselmm.design.data.columns import is_category
+from sparselmm.design.data.rows import plain_labels
+from sparselmm.design.data.sources import OBS, read_columns
 from sparselmm.distributed.reading import Reading, name_of
 from sparselmm.distributed.tasks import Pieces, each, reduced
 from sparselmm.errors import InputError

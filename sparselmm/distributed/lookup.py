@@ -9,10 +9,10 @@ from dask.dataframe.dispatch import concat
 
 from sparselmm.arrays import Ints
 from sparselmm.design import Factor, align
-from sparselmm.design.formula import Grouping
-from sparselmm.design.groups import subject_rows
-from sparselmm.design.sources import column_names, read_columns
-from sparselmm.design.table import Table
+from sparselmm.design.data.sources import column_names, read_columns
+from sparselmm.design.formulas.formula import Grouping
+from sparselmm.design.model.groups import subject_rows
+from sparselmm.design.terms.table import Table
 from sparselmm.distributed.pilot import collect
 from sparselmm.distributed.reading import Reading
 from sparselmm.distributed.source import Encoder

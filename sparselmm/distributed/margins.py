@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from dask.dataframe.dispatch import concat
 
-from sparselmm.design.margins import FEW_VALUES, Margins, margin_columns, margin_levels
+from sparselmm.design.means.margins import FEW_VALUES, Margins, margin_columns, margin_levels
 from sparselmm.distributed.source import Encoder
 from sparselmm.distributed.tasks import Pieces, each, reduced, total
 

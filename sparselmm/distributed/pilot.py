@@ -9,20 +9,20 @@ from dask.dataframe.dispatch import concat
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.design import Design, build_design
-from sparselmm.design.columns import is_category
-from sparselmm.design.encoding import encode_terms
-from sparselmm.design.expressions import column
-from sparselmm.design.fixed import fixed_design
-from sparselmm.design.formula import Terms
-from sparselmm.design.row_space import RowSpace
-from sparselmm.design.table import Table
-from sparselmm.design.wording import few
+from sparselmm.design.data.columns import is_category
+from sparselmm.design.formulas.expressions import column
+from sparselmm.design.formulas.formula import Terms
+from sparselmm.design.terms.encoding import encode_terms
+from sparselmm.design.terms.fixed import fixed_design
+from sparselmm.design.terms.row_space import RowSpace
+from sparselmm.design.terms.table import Table
 from sparselmm.distributed.reading import Reading, keys_of, scrambled
 from sparselmm.distributed.subjects import Subjects
 from sparselmm.distributed.tasks import reduced
 from sparselmm.distributed.witnesses import witnesses
 from sparselmm.errors import InputError
 from sparselmm.estimation.plan import Plan
+from sparselmm.wording import few
 
 SAMPLE_ROWS = 2**16  # about so many are drawn at random; the witnesses come besides
 

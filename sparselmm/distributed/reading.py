@@ -9,15 +9,15 @@ import pandas as pd
 
 from sparselmm.arrays import Ints
 from sparselmm.covariance.residual import Combination, Placement, Product, Residual
-from sparselmm.design.axes import AxisSpec, parse_axis
-from sparselmm.design.borrowed import borrow
-from sparselmm.design.build import grouping_of, require_text
-from sparselmm.design.columns import is_category, unwrap
-from sparselmm.design.expressions import Expression
-from sparselmm.design.formula import Grouping, ModelFormula, Terms, parse_dispersion, parse_formula
-from sparselmm.design.response import absent_rows
-from sparselmm.design.sources import read_columns
-from sparselmm.design.table import Learnt, Table, columns_used, select_rows
+from sparselmm.design.data.columns import is_category, unwrap
+from sparselmm.design.data.sources import read_columns
+from sparselmm.design.formulas.borrowed import borrow
+from sparselmm.design.formulas.expressions import Expression
+from sparselmm.design.formulas.formula import Grouping, ModelFormula, Terms, parse_dispersion, parse_formula
+from sparselmm.design.model.build import grouping_of, require_text
+from sparselmm.design.terms.axes import AxisSpec, parse_axis
+from sparselmm.design.terms.response import absent_rows
+from sparselmm.design.terms.table import Learnt, Table, columns_used, select_rows
 from sparselmm.errors import InputError
 from sparselmm.estimation.gaussian import axis_request
 from sparselmm.estimation.plan import Plan

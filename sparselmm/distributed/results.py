@@ -12,9 +12,9 @@ from formulaic.utils.context import capture_context
 
 from sparselmm.absent import absent
 from sparselmm.arrays import Floats
-from sparselmm.design.clusters import all_groups
-from sparselmm.design.margins import Margins
-from sparselmm.design.outline import Outline
+from sparselmm.design.means.margins import Margins
+from sparselmm.design.model.clusters import all_groups
+from sparselmm.design.model.outline import Outline
 from sparselmm.distributed import is_lazy
 from sparselmm.distributed.inputs import joined
 from sparselmm.distributed.lookup import rows_named_in, rows_of_subject
@@ -24,10 +24,10 @@ from sparselmm.distributed.source import ELSEWHERE, DaskSource, Encoder
 from sparselmm.distributed.subjects import Subjects
 from sparselmm.distributed.tasks import each, total
 from sparselmm.errors import InputError
-from sparselmm.inference.between_within import Strata
+from sparselmm.inference.distributions.between_within import Strata
 from sparselmm.likelihood.part import Source
-from sparselmm.results import forecasting
 from sparselmm.results.fit import Fit
+from sparselmm.results.rows import forecasting
 from sparselmm.storage.fingerprint import combined, fingerprint
 
 

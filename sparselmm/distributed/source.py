@@ -16,8 +16,8 @@ from sparselmm.covariance.faults import require_dense_blocks
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.residual import Residual
 from sparselmm.design import Design
-from sparselmm.design.clusters import all_groups, find_clusters
-from sparselmm.design.outline import Outline
+from sparselmm.design.model.clusters import all_groups, find_clusters
+from sparselmm.design.model.outline import Outline
 from sparselmm.distributed.partition import Census, Partition, RowsNeeded
 from sparselmm.distributed.reading import Reading
 from sparselmm.distributed.tasks import Pieces, each, gathered, guarded, persisted, reduced

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.design.formula import Grouping
+from sparselmm.design.formulas.formula import Grouping
 from sparselmm.distributed.inputs import Input, as_table
 from sparselmm.distributed.reading import Reading, distinct, keys_of, name_of, scrambled
 from sparselmm.distributed.tasks import Pieces, each, gathered, persisted

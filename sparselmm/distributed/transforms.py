@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from sparselmm.arrays import Floats
-from sparselmm.design.columns import Origin, is_dates
-from sparselmm.design.evaluation import calls_in, find_constant, find_function, is_stateful, run
-from sparselmm.design.expressions import Expression, encode
-from sparselmm.design.transforms import TRANSFORMS
+from sparselmm.design.data.columns import Origin, is_dates
+from sparselmm.design.formulas.evaluation import calls_in, find_constant, find_function, is_stateful, run
+from sparselmm.design.formulas.expressions import Expression, encode
+from sparselmm.design.formulas.transforms import TRANSFORMS
 from sparselmm.distributed.column import Column
 from sparselmm.distributed.inputs import Input
 from sparselmm.distributed.reading import Reading

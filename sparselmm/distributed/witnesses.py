@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.covariance.grouping import meet, sorted_order
-from sparselmm.design.axes import AxisSpec
-from sparselmm.design.columns import is_dates, is_labels
-from sparselmm.design.expressions import Expression, column
-from sparselmm.design.levels import representatives
-from sparselmm.design.margins import margin_columns
-from sparselmm.design.table import Table
+from sparselmm.design.data.columns import is_dates, is_labels
+from sparselmm.design.data.levels import representatives
+from sparselmm.design.formulas.expressions import Expression, column
+from sparselmm.design.means.margins import margin_columns
+from sparselmm.design.terms.axes import AxisSpec
+from sparselmm.design.terms.table import Table
 from sparselmm.distributed.reading import Reading, keys_of, name_of
 from sparselmm.errors import InputError
+from sparselmm.partitions import meet, sorted_order
 
 MOST_LEVELS = 10_000
 

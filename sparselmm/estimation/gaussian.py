@@ -10,7 +10,6 @@ from sparselmm.covariance.binding import Binder, variances
 from sparselmm.covariance.composition import bind_residual, residual_rows
 from sparselmm.covariance.context import Context
 from sparselmm.covariance.faults import refuse, refuse_duplicates, require_dense_blocks, spot_check
-from sparselmm.covariance.grouping import lies_within
 from sparselmm.covariance.kinds import Variance
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.needs import needs
@@ -18,18 +17,19 @@ from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.residual import Placement, Residual
 from sparselmm.covariance.structure import option
 from sparselmm.design import AxisRequest, Design
-from sparselmm.design.groups import Group, groups_of
+from sparselmm.design.model.groups import Group, groups_of
 from sparselmm.errors import InputError
 from sparselmm.estimation.groups import bind_groups, refuse_faulty_effects
 from sparselmm.estimation.layout import ground, with_absorbed
 from sparselmm.estimation.settings import Settings
 from sparselmm.inference.basis import Basis
-from sparselmm.inference.gaussian import GaussianSolution
+from sparselmm.inference.solutions.gaussian import GaussianSolution
 from sparselmm.likelihood.gaussian import GaussianLikelihood
 from sparselmm.likelihood.identifiability import informed_parameters
 from sparselmm.likelihood.observations import Observations
 from sparselmm.likelihood.part import Source
 from sparselmm.likelihood.search import search
+from sparselmm.partitions import lies_within
 
 _WIDEST_LINEAR = 16  # effects for each level, since the closed form takes their fourth power
 _SMALL_BLOCK = 32  # rows, up to which a dense block costs little more than a band

@@ -16,12 +16,12 @@ from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters, Slot
 from sparselmm.covariance.points import Site
 from sparselmm.design import Design
-from sparselmm.design.groups import groups_of
+from sparselmm.design.model.groups import groups_of
 from sparselmm.errors import InputError
 from sparselmm.estimation.groups import bind_groups, refuse_faulty_effects
 from sparselmm.estimation.settings import Settings
 from sparselmm.inference.basis import Basis
-from sparselmm.inference.generalised import GeneralisedSolution
+from sparselmm.inference.solutions.generalised import GeneralisedSolution
 from sparselmm.likelihood.generalised.families import FAMILIES, Family
 from sparselmm.likelihood.generalised.mode import outcomes
 from sparselmm.likelihood.generalised.nodes import FIRST_NODES, add_nodes

@@ -12,12 +12,12 @@ from sparselmm.covariance.random import RandomCovariance, Term, bind_random
 from sparselmm.covariance.registry import lookup
 from sparselmm.covariance.residual import place
 from sparselmm.design import Design, RandomTerm
-from sparselmm.design.groups import Group, groups_of
-from sparselmm.design.outline import GroupOutline, TermOutline
-from sparselmm.design.wording import few
+from sparselmm.design.model.groups import Group, groups_of
+from sparselmm.design.model.outline import GroupOutline, TermOutline
 from sparselmm.errors import InputError
 from sparselmm.likelihood.observations import Grouping
 from sparselmm.linalg.triangle import triangle
+from sparselmm.wording import few
 
 
 def bind_groups(

@@ -11,7 +11,7 @@ from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.points import Site
 from sparselmm.covariance.residual import Residual
 from sparselmm.design import Axis, Design, NewRows, align
-from sparselmm.design.groups import groups_of
+from sparselmm.design.model.groups import groups_of
 from sparselmm.likelihood.observations import Grouping, Observations
 
 

@@ -9,15 +9,15 @@ import numpy as np
 from sparselmm.covariance.binding import Binder
 from sparselmm.covariance.residual import Residual, as_residual
 from sparselmm.design import Design, build_design
-from sparselmm.design.groups import groups_of
+from sparselmm.design.model.groups import groups_of
 from sparselmm.errors import InputError
 from sparselmm.estimation.gaussian import assemble, axis_request, solve_gaussian
 from sparselmm.estimation.generalised import choose_family, solve_generalised
 from sparselmm.estimation.groups import bind_groups
 from sparselmm.estimation.settings import Settings
 from sparselmm.inference.basis import Basis
-from sparselmm.inference.gaussian import GaussianSolution
-from sparselmm.inference.generalised import GeneralisedSolution
+from sparselmm.inference.solutions.gaussian import GaussianSolution
+from sparselmm.inference.solutions.generalised import GeneralisedSolution
 from sparselmm.likelihood.generalised.families import Family
 
 

@@ -16,11 +16,11 @@ from sparselmm.covariance.matrix import CovarianceMatrix
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Site
 from sparselmm.design import Design, RandomTerm
-from sparselmm.design.groups import Group, find_group, groups_of
-from sparselmm.design.sources import OBS, column_names, read_columns
-from sparselmm.design.wording import few
+from sparselmm.design.data.sources import OBS, column_names, read_columns
+from sparselmm.design.model.groups import Group, find_group, groups_of
 from sparselmm.errors import InputError
 from sparselmm.likelihood.generalised.families import Family, NegativeBinomial
+from sparselmm.wording import few
 
 PLACEHOLDER = "simulated_response"
 

@@ -6,9 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.covariance.grouping import lies_within, renumber
 from sparselmm.likelihood.effects import Effects, Link, Term
 from sparselmm.likelihood.observations import Grouping
+from sparselmm.partitions import lies_within, renumber
 
 Pairs = tuple[Ints, Ints] | tuple[slice, slice]
 DIAGONAL = (slice(None), slice(None))

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.covariance.grouping import join, sorted_order
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Site
+from sparselmm.partitions import join, sorted_order
 
 
 @dataclass(frozen=True)

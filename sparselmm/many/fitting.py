@@ -13,14 +13,14 @@ from tqdm import tqdm
 
 from sparselmm.arrays import Floats
 from sparselmm.design import Design
-from sparselmm.design.formula import parse_formula, with_response
-from sparselmm.design.sources import flatten
-from sparselmm.design.wording import few, no_such_column, require_unused
+from sparselmm.design.data.sources import flatten
+from sparselmm.design.formulas.formula import parse_formula, with_response
 from sparselmm.errors import InputError, SparseLMMError
+from sparselmm.fitter import Fitter
 from sparselmm.many.records import Extracted, Standard, unpacked
 from sparselmm.many.responses import Responses
 from sparselmm.results.fit import Fit
-from sparselmm.results.fitter import Fitter
+from sparselmm.wording import few, no_such_column, require_unused
 
 # With spaces, so that no name of the user's is the same.
 _STAND_IN, _NUMBERS = "any response", "numbers of a fit"

@@ -9,9 +9,9 @@ import xarray as xr
 
 from sparselmm.arrays import Floats
 from sparselmm.design import Design
-from sparselmm.design.formula import parse_formula
+from sparselmm.design.formulas.formula import parse_formula
+from sparselmm.fitter import Fitter
 from sparselmm.results.fit import Fit
-from sparselmm.results.fitter import Fitter
 
 _REMEMBERED = 16  # sets of observed rows
 

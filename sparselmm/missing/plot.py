@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from sparselmm.missing.observed import patterns
-from sparselmm.results.plots import canvas
-from sparselmm.results.plots.canvas import Axes, Target
+from sparselmm.results.display.plots import canvas
+from sparselmm.results.display.plots.canvas import Axes, Target
 
 _MOST_PATTERNS, _MOST_RULED = 20, 60
 

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sparselmm.design.columns import find_missing, standardise, unwrap
-from sparselmm.design.levels import find_schedule, locate, to_factor
-from sparselmm.design.missed import row_numbers
-from sparselmm.design.sources import column_names, flatten, read_columns
-from sparselmm.design.wording import few, no_such_column
+from sparselmm.design.data.columns import find_missing, standardise, unwrap
+from sparselmm.design.data.levels import find_schedule, locate, to_factor
+from sparselmm.design.data.sources import column_names, flatten, read_columns
+from sparselmm.design.model.missed import row_numbers
 from sparselmm.errors import InputError
+from sparselmm.wording import few, no_such_column
 
 _CELL_BYTES = 50.0
 

@@ -6,9 +6,9 @@ import numpy as np
 import xarray as xr
 
 from sparselmm.errors import InputError
-from sparselmm.inference.generalised import GeneralisedSolution
-from sparselmm.inference.likelihood_ratio import NOT_NESTED, RatioTest, ratio_test
-from sparselmm.inference.nesting import boundaries, spans
+from sparselmm.inference.assessment.likelihood_ratio import NOT_NESTED, RatioTest, ratio_test
+from sparselmm.inference.assessment.nesting import boundaries, spans
+from sparselmm.inference.solutions.generalised import GeneralisedSolution
 from sparselmm.results.fit import Fit
 
 

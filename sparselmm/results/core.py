@@ -8,19 +8,19 @@ import numpy as np
 import xarray as xr
 
 from sparselmm.absent import Absent
-from sparselmm.covariance.grouping import lies_within
 from sparselmm.covariance.residual import Residual
 from sparselmm.design import Design
-from sparselmm.design.clusters import all_groups, find_clusters
-from sparselmm.design.groups import find_group
-from sparselmm.design.outline import Outline
+from sparselmm.design.model.clusters import all_groups, find_clusters
+from sparselmm.design.model.groups import find_group
+from sparselmm.design.model.outline import Outline
 from sparselmm.errors import InputError
-from sparselmm.inference.between_within import Strata
-from sparselmm.inference.gaussian import GaussianSolution
-from sparselmm.inference.generalised import GeneralisedSolution
+from sparselmm.inference.distributions.between_within import Strata
+from sparselmm.inference.distributions.sampling import Sampling
 from sparselmm.inference.options import Options, Overrides
-from sparselmm.inference.sampling import Sampling
+from sparselmm.inference.solutions.gaussian import GaussianSolution
+from sparselmm.inference.solutions.generalised import GeneralisedSolution
 from sparselmm.likelihood.part import Source
+from sparselmm.partitions import lies_within
 from sparselmm.results.labels import labelled, square
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from sparselmm.inference.options import Overrides
-from sparselmm.results.diagnostics import Diagnostics
-from sparselmm.results.report import Summary
-from sparselmm.results.saving import Saving
-from sparselmm.results.simulations import Simulations
-from sparselmm.results.summary import summarise
+from sparselmm.results.display.report import Summary
+from sparselmm.results.display.summary import summarise
+from sparselmm.results.methods.diagnostics import Diagnostics
+from sparselmm.results.methods.saving import Saving
+from sparselmm.results.methods.simulations import Simulations
 
 
 @dataclass(frozen=True, eq=False, repr=False)

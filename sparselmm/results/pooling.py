@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 
 from sparselmm.errors import InputError
-from sparselmm.inference.imputation import rubin
 from sparselmm.inference.options import Options
+from sparselmm.inference.rows.imputation import rubin
 from sparselmm.inference.tables import t_table
 from sparselmm.results.draws import DRAW
 from sparselmm.results.fit import Fit

@@ -15,7 +15,7 @@ from sparselmm.covariance.points import Site
 from sparselmm.covariance.random import RandomCovariance, bind_random
 from sparselmm.covariance.residual import Residual
 from sparselmm.design import Design, Recipe
-from sparselmm.design.outline import Outline
+from sparselmm.design.model.outline import Outline
 from sparselmm.estimation.groups import stated_terms
 from sparselmm.estimation.layout import ground
 from sparselmm.likelihood.generalised.families import Family

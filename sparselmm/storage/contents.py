@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from sparselmm.covariance.residual import Residual
-from sparselmm.design.margins import Margins
-from sparselmm.design.outline import Outline
-from sparselmm.inference.gaussian import GaussianSolution
-from sparselmm.inference.generalised import GeneralisedSolution
+from sparselmm.design.means.margins import Margins
+from sparselmm.design.model.outline import Outline
+from sparselmm.inference.assessment.shares import Shares
 from sparselmm.inference.options import Options
-from sparselmm.inference.shares import Shares
+from sparselmm.inference.solutions.gaussian import GaussianSolution
+from sparselmm.inference.solutions.generalised import GeneralisedSolution
 
 
 @dataclass(frozen=True)

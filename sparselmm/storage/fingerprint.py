@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from sparselmm.design.columns import is_category, is_dates, is_labels, standardise
+from sparselmm.design.data.columns import is_category, is_dates, is_labels, standardise
 
 Words = NDArray[np.uint64]
 

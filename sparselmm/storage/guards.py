@@ -5,9 +5,9 @@ import re
 import numpy as np
 
 from sparselmm.design import Recipe
-from sparselmm.design.build import grouping_of
-from sparselmm.design.expressions import Expression, encode
-from sparselmm.design.vetting import unknown_part
+from sparselmm.design.formulas.expressions import Expression, encode
+from sparselmm.design.formulas.vetting import unknown_part
+from sparselmm.design.model.build import grouping_of
 from sparselmm.errors import InputError
 
 

@@ -11,20 +11,19 @@ import xarray as xr
 from sparselmm.absent import absent
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.design import Design, Recipe
-from sparselmm.design.clusters import all_groups
-from sparselmm.design.encoding import encode_terms
-from sparselmm.design.margins import Margins
-from sparselmm.design.outline import Outline
-from sparselmm.design.table import Table
-from sparselmm.design.wording import few
+from sparselmm.design.means.margins import Margins
+from sparselmm.design.model.clusters import all_groups
+from sparselmm.design.model.outline import Outline
+from sparselmm.design.terms.encoding import encode_terms
+from sparselmm.design.terms.table import Table
 from sparselmm.errors import InputError
 from sparselmm.estimation.generalised import choose_family
 from sparselmm.estimation.layout import lay_out, own_rows
+from sparselmm.inference.assessment.shares import Shares
 from sparselmm.inference.basis import Basis
-from sparselmm.inference.gaussian import GaussianSolution
-from sparselmm.inference.generalised import GeneralisedSolution
 from sparselmm.inference.options import Options
-from sparselmm.inference.shares import Shares
+from sparselmm.inference.solutions.gaussian import GaussianSolution
+from sparselmm.inference.solutions.generalised import GeneralisedSolution
 from sparselmm.linalg import choose_solver
 from sparselmm.storage.binding import bind_gaussian, bind_generalised
 from sparselmm.storage.contents import Contents
@@ -32,6 +31,7 @@ from sparselmm.storage.fingerprint import fingerprint
 from sparselmm.storage.guards import refuse_code
 from sparselmm.storage.solutions import NO_ROWS, gaussian_solution, generalised_solution
 from sparselmm.storage.statement import Plain, read_group, read_residual
+from sparselmm.wording import few
 
 _CHANGED = "A covariance structure has changed since the fit was saved: {}. Register it as it was then, or fit again."
 

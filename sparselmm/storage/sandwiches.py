@@ -13,7 +13,7 @@ import numpy as np
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.errors import InputError
-from sparselmm.inference.sandwich import Sandwich
+from sparselmm.inference.distributions.sandwich import Sandwich
 from sparselmm.likelihood.part import Part
 
 MOST_TERMS = 40  # for which the quartic is kept; it then has 123,410 coefficients

@@ -13,9 +13,9 @@ from sparselmm.covariance.parameters import Parameters
 from sparselmm.errors import InputError
 from sparselmm.estimation.generalised import likelihood_over
 from sparselmm.inference.basis import Basis
-from sparselmm.inference.gaussian import GaussianSolution
-from sparselmm.inference.generalised import GeneralisedSolution
-from sparselmm.inference.sensitivity import Sensitivity
+from sparselmm.inference.distributions.sensitivity import Sensitivity
+from sparselmm.inference.solutions.gaussian import GaussianSolution
+from sparselmm.inference.solutions.generalised import GeneralisedSolution
 from sparselmm.likelihood.gaussian import GaussianLikelihood
 from sparselmm.likelihood.generalised.families import Family
 from sparselmm.likelihood.generalised.nodes import Stillness

@@ -9,8 +9,8 @@ from sparselmm.covariance.decay import PerUnit
 from sparselmm.covariance.registry import lookup
 from sparselmm.covariance.residual import Combination, Placement, Product, Residual, Sum
 from sparselmm.covariance.structure import CovarianceStructure
-from sparselmm.design.outline import GroupOutline, TermOutline
-from sparselmm.design.tagged import pack, unpack
+from sparselmm.design.data.tagged import pack, unpack
+from sparselmm.design.model.outline import GroupOutline, TermOutline
 from sparselmm.errors import InputError
 
 Plain = Mapping[str, Any]

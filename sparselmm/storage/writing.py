@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from sparselmm.inference.gaussian import GaussianSolution
-from sparselmm.inference.generalised import GeneralisedSolution
+from sparselmm.inference.solutions.gaussian import GaussianSolution
+from sparselmm.inference.solutions.generalised import GeneralisedSolution
 from sparselmm.storage.contents import Contents
 from sparselmm.storage.guards import refuse_code, refuse_subject_labels, refuse_unrepeatable
 from sparselmm.storage.sandwiches import SummedSandwich

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from sparselmm import InputError
 from sparselmm.design import AxisRequest, Origin, build_design, encode_rows, estimable_rows, fixed_matrix, to_grid
-from sparselmm.design.new_rows import random_matrices
+from sparselmm.design.model.new_rows import random_matrices
 
 
 def recipe_of(formula, data, **options):

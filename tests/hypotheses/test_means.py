@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import sparselmm
 from sparselmm.design import Recipe
-from sparselmm.design.margins import Margins, margin_levels
+from sparselmm.design.means.margins import Margins, margin_levels
 
 
 def agrees(found, rtol=3e-4, **expected):

@@ -4,7 +4,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from sparselmm.inference.multiplicity import adjusted_table
+from sparselmm.inference.distributions.multiplicity import adjusted_table
 from sparselmm.inference.tables import t_table
 
 

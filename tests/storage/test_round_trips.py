@@ -15,7 +15,7 @@ from storage.saved import OVERRIDES, assert_alike, assert_same_tables, reloaded,
 import sparselmm
 from sparselmm import InputError
 from sparselmm.covariance import SpatialPower
-from sparselmm.results import saving
+from sparselmm.results.methods import saving
 from sparselmm.storage import sandwiches
 from sparselmm.storage.fingerprint import combined, fingerprint
 

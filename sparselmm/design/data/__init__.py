@@ -1,0 +1,1 @@
+"""A user's containers, columns and labels, and the way back to them."""

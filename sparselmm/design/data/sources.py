@@ -1,0 +1,139 @@
+"""Reads chosen columns from each kind of data that a user may bring."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from sparselmm.design.data.columns import find_missing, is_category
+from sparselmm.design.data.tagged import pack, unpack
+from sparselmm.errors import InputError
+
+Columns = dict[str, pd.Series]  # all on one RangeIndex
+Dimensions = dict[str, pd.Index]  # `obs` for a long table; a grid's cells are its rows, in C order
+
+OBS = "obs"
+# xarray holds a category on one dimension only, so on more its declaration travels in these attributes.
+LEVELS, ORDERED = "category_levels", "category_ordered"
+
+
+class Original:
+    """The caller's data, shared and never written to, for a column that is named only after the fit.
+
+    A pickle leaves it behind, since it holds columns that the model has no business with.
+    """
+
+    def __init__(self, data: Any = None) -> None:
+        self.data = data.copy(deep=False) if isinstance(data, pd.DataFrame | xr.Dataset) else data
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Original, ()
+
+
+def column_names(data: Any) -> list[str]:
+    """Every name that a model may use: also an index's levels, and a Dataset's coordinates and dimensions."""
+    if isinstance(data, xr.Dataset):
+        names = [*data.variables, *data.dims]
+    elif isinstance(data, pd.DataFrame):
+        names = [*data.columns.tolist(), *data.index.names]
+    elif isinstance(data, Mapping):
+        names = list(data)
+    else:
+        names = list(_other_frame(data).columns)
+    return list(dict.fromkeys(name for name in names if isinstance(name, str)))
+
+
+def read_columns(data: Any, names: Sequence[str], response: Sequence[str] = ()) -> tuple[Columns, Dimensions]:
+    """The named columns, which may be views of the data. In a Dataset they broadcast against those in `response`."""
+    if isinstance(data, xr.Dataset):
+        return _read_dataset(data, names, response)
+    if isinstance(data, Mapping):
+        data = _from_mapping(data, names)
+    elif not isinstance(data, pd.DataFrame):
+        frame = _other_frame(data)
+        data = pd.DataFrame({name: _from_other_series(frame[name]) for name in names}, copy=False)
+    return {name: _read_frame(data, name) for name in names}, {OBS: data.index.copy(deep=True)}
+
+
+def flatten(variable: xr.DataArray) -> pd.Series:
+    """A variable's values in C order, in a pandas type where it has one."""
+    if variable.ndim != 1:
+        return _as_declared(pd.Series(variable.to_numpy().ravel()), variable.attrs)
+    values = variable.variable.to_index_variable().to_index()
+    if variable.dims == (variable.name,) and values.inferred_type == "string" and values.is_unique:
+        return pd.Series(pd.Categorical(values, categories=values.dropna()))
+    return _as_declared(pd.Series(values.to_flat_index()), variable.attrs)
+
+
+def declaration(values: pd.Series) -> dict[str, Any]:
+    """Attributes from which `flatten` makes a category again, with its levels as JSON, since netCDF 3 takes no list."""
+    if not is_category(values):
+        return {}
+    try:
+        return {LEVELS: json.dumps(pack(values.array.categories.tolist())), ORDERED: int(values.array.ordered)}
+    except TypeError:  # labels of a user's own class
+        return {}
+
+
+def _as_declared(values: pd.Series, attrs: Mapping[Any, Any]) -> pd.Series:
+    if LEVELS not in attrs or is_category(values):
+        return values
+    levels = pd.Index(unpack(json.loads(attrs[LEVELS]), {}), tupleize_cols=False)
+    codes = levels.get_indexer(values)
+    if not find_missing(values[codes < 0], LEVELS).all():  # the values were changed, and the attributes stayed
+        return values
+    return pd.Series(pd.Categorical.from_codes(codes, levels, bool(attrs.get(ORDERED))))
+
+
+def _read_frame(frame: pd.DataFrame, name: str) -> pd.Series:
+    values = frame[name] if name in frame.columns else pd.Series(frame.index.get_level_values(name))
+    if values.ndim > 1:
+        raise InputError(f"The data have {values.shape[1]} columns named {name!r}. Rename or drop all but one.")
+    return values.reset_index(drop=True)
+
+
+def _from_mapping(data: Mapping[str, Any], names: Sequence[str]) -> pd.DataFrame:
+    try:
+        return pd.DataFrame({name: data[name] for name in names}, copy=False)
+    except (TypeError, ValueError) as error:
+        shapes = ", ".join(f"{name!r} has shape {np.asarray(data[name], dtype=object).shape}" for name in names)
+        raise InputError(f"The columns must be one-dimensional, of one length and on one index: {shapes}.") from error
+
+
+def _other_frame(data: Any) -> "nw.DataFrame[Any]":
+    try:
+        return nw.from_native(data, eager_only=True)
+    except TypeError as error:
+        raise InputError(
+            "The data must be a pandas or Polars frame (collect a lazy one), an Arrow table, a mapping of arrays "
+            f"or an xarray Dataset, not {type(data).__name__}."
+        ) from error
+
+
+def _from_other_series(series: "nw.Series[Any]") -> pd.Series:
+    values = series.to_pandas()
+    if series.implementation.is_polars() and series.dtype == nw.Categorical:
+        # Polars keeps these in the order in which it met them. Only its Enum declares an order.
+        return values.cat.reorder_categories(values.cat.categories.sort_values())
+    return values
+
+
+def _read_dataset(data: xr.Dataset, names: Sequence[str], response: Sequence[str]) -> tuple[Columns, Dimensions]:
+    sizes = {dim: size for name in response for dim, size in data[name].sizes.items()}
+    if not sizes:
+        raise InputError(f"{response[0]!r} is a single value. It needs at least one dimension.")
+    columns = {}
+    for name in names:
+        variable = data[name]
+        if extra := [dim for dim in variable.dims if dim not in sizes]:
+            raise InputError(
+                f"{name!r} lies along {extra[0]!r}, but the response does not. Select one {extra[0]!r} with .sel()."
+            )
+        cells = xr.Variable(variable.dims, np.arange(variable.size).reshape(variable.shape)).set_dims(sizes)
+        columns[name] = flatten(variable).take(cells.to_numpy().ravel()).reset_index(drop=True)
+    dimensions = {str(dim): data.get_index(dim).copy(deep=True) for dim in sizes}
+    return columns, dimensions if len(sizes) > 1 else {OBS: next(iter(dimensions.values()))}

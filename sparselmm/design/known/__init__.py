@@ -1,0 +1,1 @@
+"""A user's own X, Z, G and R, read and checked."""

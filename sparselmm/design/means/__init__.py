@@ -1,0 +1,1 @@
+"""The contrasts behind least-squares means and type III tests."""

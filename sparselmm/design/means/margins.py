@@ -1,0 +1,137 @@
+"""All that least-squares means and type III tests take from the rows: cell counts, means and the coding."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.design.data.columns import is_labels
+from sparselmm.design.data.levels import to_factor
+from sparselmm.design.data.tagged import pack, unpack
+from sparselmm.design.formulas.expressions import encode
+from sparselmm.design.formulas.formula import ModelFormula
+from sparselmm.design.means.type3 import Coding
+from sparselmm.design.model.recipe import Recipe
+
+FEW_VALUES = 12  # a covariate with no more has levels, as a 0/1 arm or a dose has
+DAY = pd.Timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Covariate:
+    """A numeric column's moments. Durations are in days, and dates in days since 1970."""
+
+    dtype: str  # "float64", or that of the dates or durations
+    mean: float
+    variance: float
+    positive: bool  # in every row
+
+    @classmethod
+    def of(cls, values: pd.Series) -> Self:
+        dtype = str(values.dtype) if values.dtype.kind in "Mm" else "float64"
+        numbers = cls(dtype, 0, 0, False).to_numbers(pd.Index(values))
+        return cls(dtype, float(numbers.mean()), float(numbers.var()), bool(numbers.min() > 0))
+
+    def pooled(self, other: Self, share: float) -> "Covariate":
+        """`share` is the other's part of the rows."""
+        gap = other.mean - self.mean
+        variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
+        return Covariate(self.dtype, self.mean + share * gap, variance, self.positive and other.positive)
+
+    def to_numbers(self, values: pd.Index) -> Floats:
+        if self.dtype == "float64":
+            return np.asarray(values, dtype=float)
+        return np.asarray((values - self._zero) / DAY)
+
+    def to_values(self, numbers: Floats) -> pd.Index:
+        return pd.Index(numbers) if self.dtype == "float64" else self._zero + pd.to_timedelta(numbers, unit="D")
+
+    @property
+    def _zero(self) -> Any:
+        return pd.Index([0]).astype(self.dtype)[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Margins:
+    """Those of partitions add up with `+`, once all count by the same `levels`."""
+
+    levels: Mapping[str, pd.Index]  # of the factors, and of the covariates with few values
+    covariates: Mapping[str, Covariate]
+    cells: Mapping[tuple[int, ...], int]  # a position in each of the levels -> rows, where there are any
+    coding: Coding
+
+    @classmethod
+    def of(cls, recipe: Recipe, table: pd.DataFrame, levels: Mapping[str, pd.Index]) -> Self:
+        """Of one row or more, with the recipe as the fit made it."""
+        covariates = {name: Covariate.of(table[name]) for name in margin_columns(recipe.formula, table)[1]}
+        codes = pd.DataFrame({name: labels.get_indexer(table[name]) for name, labels in levels.items()})
+        cells = codes.value_counts().items() if levels else [((), len(table))]
+        counts = {tuple(map(int, cell)): int(count) for cell, count in cells}
+        return cls(levels, covariates, counts, Coding.of(recipe.fixed_spec))
+
+    def __add__(self, other: Self) -> Self:
+        share = other.n_rows / (self.n_rows + other.n_rows)
+        covariates = {name: own.pooled(other.covariates[name], share) for name, own in self.covariates.items()}
+        return replace(self, covariates=covariates, cells=dict(Counter(self.cells) + Counter(other.cells)))
+
+    @property
+    def n_rows(self) -> int:
+        return sum(self.cells.values())
+
+    def counts(self, kept: Mapping[str, pd.Index], by: list[str]) -> Ints:
+        """Of the rows at the `kept` levels, how many lie in each cell of some of those columns."""
+        codes, sizes = dict(zip(self.levels, self._array, strict=False)), self._array[-1]
+        places = {name: labels.get_indexer(self.levels[name])[codes[name]] for name, labels in kept.items()}
+        inside = np.all([sizes > 0, *(place >= 0 for place in places.values())], axis=0)
+        counts = np.zeros((1, *(len(kept[name]) for name in by)), np.int64)
+        index = (np.zeros(inside.sum(), np.intp), *(places[name][inside] for name in by))
+        np.add.at(counts, index, sizes[inside])
+        return counts.reshape(counts.shape[1:])
+
+    @cached_property
+    def _array(self) -> Ints:
+        """A column for each cell: its positions, then its rows."""
+        return np.array([[*cell, count] for cell, count in sorted(self.cells.items())]).T
+
+    def to_json(self) -> str:
+        cells = self._array.T.tolist()
+        plain = {"levels": pack(self.levels), "covariates": pack(self.covariates), "cells": cells}
+        return json.dumps(plain | {"coding": vars(self.coding)}, allow_nan=False)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        plain = json.loads(text)
+        levels, covariates = (unpack(plain[name], {"Covariate": Covariate}) for name in ("levels", "covariates"))
+        cells = {tuple(cell): count for *cell, count in plain["cells"]}
+        return cls(levels, covariates, cells, Coding(**plain["coding"]))
+
+
+def margin_levels(recipe: Recipe, table: pd.DataFrame, subjects: Ints | None) -> dict[str, pd.Index]:
+    """The levels to count by. A covariate gets none if one of its values is a single subject's own."""
+    factors, covariates = margin_columns(recipe.formula, table)
+    levels = {name: to_factor(table[name], name).levels for name in factors}
+    for name in covariates:
+        if table[name].nunique() <= FEW_VALUES:
+            found = to_factor(table[name], name)
+            holders = pd.Series(np.arange(len(table)) if subjects is None else subjects).groupby(found.codes).nunique()
+            if holders.min() > 1:
+                levels[name] = found.levels
+    return levels
+
+
+def margin_columns(formula: ModelFormula, table: Mapping[str, pd.Series]) -> tuple[list[str], list[str]]:
+    """The factors and the covariates among the columns that the fixed terms and the offsets read."""
+    variables = (*formula.fixed.variables, *formula.offsets)
+    names = list(dict.fromkeys(name for variable in variables for name in variable.names if name in table))
+    declared = " ".join(variable.code or "" for variable in variables if variable.makes_labels)
+    factors = [
+        name for name in names if is_labels(table[name]) or re.search(rf"\b(C|factor)\({encode(name)}[,)]", declared)
+    ]
+    return factors, [name for name in names if name not in factors]

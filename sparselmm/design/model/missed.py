@@ -1,0 +1,128 @@
+"""The whole grid of a fit's subjects and visits, and the model's columns at the cells that lack a response."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from pandas.api.extensions import take
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.design.data.columns import find_missing, unwrap
+from sparselmm.design.data.grid import to_grid
+from sparselmm.design.data.levels import representatives
+from sparselmm.design.data.rows import Rows
+from sparselmm.design.data.sources import OBS, Columns, read_columns
+from sparselmm.design.model.build import Design
+from sparselmm.design.model.new_rows import NewRows, encode_rows
+from sparselmm.design.model.reader import Reader
+from sparselmm.design.model.recipe import Recipe
+from sparselmm.errors import InputError
+from sparselmm.linalg import require_memory
+
+
+@dataclass(frozen=True)
+class Missed:
+    observed: xr.DataArray  # the response on the grid, as the model sees it
+    rows: NewRows  # the cells at which that is NaN, in its C order
+
+
+def missed_cells(design: Design, context: Mapping[str, Any] | None) -> Missed:
+    recipe, places, columns = design.recipe, _places(design), _input_columns(design)
+    observed = places.copy(data=np.r_[_responses(design, columns, context), np.nan][places.values])
+    dimensions = {str(dim): places.get_index(dim) for dim in places.dims}
+    cells = Rows(dimensions, np.flatnonzero(observed.isnull()), {})
+    frame = pd.DataFrame(index=range(len(cells.used)))
+    for name in _needed(recipe):
+        frame[name] = _at_cells(columns[name], name, places.values.ravel(), cells)
+    if recipe.weights and len(weightless := np.flatnonzero(frame[recipe.weights] == 0)):
+        raise InputError(
+            f"The weight {recipe.weights!r} is zero at the missed {cells.describe(weightless)}, so the response has "
+            "no law there. Give each missed visit the weight that it would have had."
+        )
+    try:
+        groups = range(len({term.group.name for term in design.random}))
+        rows = encode_rows(recipe, frame, random=groups, axes=True, context=context)
+    except InputError as error:
+        raise InputError(f"The model does not reach every missed visit. {error}") from error
+    if len(unknown := np.flatnonzero(~rows.estimable)):
+        raise InputError(
+            f"The fit has no estimate of the mean at the missed {cells.describe(unknown)}, as when a whole arm lacks "
+            "a visit. Simplify the fixed terms, or leave that visit out of the data."
+        )
+    return Missed(observed.rename(design.response_name), replace(rows, rows=cells))
+
+
+def row_numbers(labels: Columns, subject: str, visit: str, cell_bytes: float) -> xr.DataArray:
+    """Each cell's row in a long table, or -1. Times that are all different would make a vast grid, which is refused."""
+    people, visits = labels[subject], labels[visit]
+    require_memory(
+        cell_bytes * people.nunique() * visits.nunique(),
+        f"A grid of {people.nunique():,} values of {subject!r} by {visits.nunique():,} of {visit!r}",
+        "Name a column of scheduled visits with visit=.",
+    )
+    coordinates = {subject: (OBS, unwrap(people).array), visit: (OBS, unwrap(visits).array)}
+    return to_grid(xr.DataArray(np.arange(len(people)), coordinates, OBS), subject, visit).fillna(-1).astype(int)
+
+
+def _places(design: Design) -> xr.DataArray:
+    """Each cell's row in the input, or -1."""
+    rows = design.rows
+    if rows.is_grid:
+        return replace(rows, used=np.arange(rows.n_input)).label(np.arange(float(rows.n_input)), "").astype(int)
+    if rows.subject is None or rows.visit is None:
+        raise InputError('impute() completes a grid. Name its columns in fit(), as in subject="id", visit="week".')
+    return row_numbers(dict(rows.coordinates), rows.subject, rows.visit, 1000 + 40.0 * len(design.fixed.columns))
+
+
+def _input_columns(design: Design) -> Columns:
+    """The model's columns over all the input's rows. An unpickled fit has the fitted rows' values alone."""
+    recipe, data = design.recipe, design.original.data
+    if data is None:
+        rows = representatives(design.rows.used, design.rows.n_input)
+        return {name: pd.Series(take(values.array, rows, allow_fill=True)) for name, values in design.table.items()}
+    response = [name for name in recipe.formula.response.names if name in recipe.kinds]
+    return {name: unwrap(values) for name, values in read_columns(data, list(recipe.kinds), response)[0].items()}
+
+
+def _responses(design: Design, columns: Columns, context: Mapping[str, Any] | None) -> Floats:
+    """Over the input's rows. One that the fit left out for want of a covariate was observed all the same."""
+    variable, values = design.recipe.formula.response, np.full(design.rows.n_input, np.nan)
+    values[design.rows.used] = design.response
+    own = {name: columns[name] for name in variable.names if name in columns}
+    present = ~np.any([find_missing(column, name) for name, column in own.items()], axis=0)
+    if len(rows := np.flatnonzero(present & np.isnan(values))):
+        table = Reader(design.recipe, pd.DataFrame(own).take(rows), [variable], context).table([variable])
+        values[rows] = table.numbers(variable, "response")
+    return values
+
+
+def _needed(recipe: Recipe) -> list[str]:
+    variables = [*recipe.formula.variables[1:], *(variable for axis in recipe.axes for variable in axis.variables)]
+    variables += recipe.dispersion.variables if recipe.dispersion else ()
+    names = [*(name for variable in variables for name in variable.names), recipe.weights]
+    return [name for name in recipe.kinds if name in names]
+
+
+def _at_cells(values: pd.Series, name: str, places: Ints, cells: Rows) -> Any:
+    """A cell's own value; else its subject's or its visit's, if the column never changes within those."""
+    along = dict(zip(cells.dimensions, np.unravel_index(np.arange(len(places)), cells.shape), strict=True))
+    if name in along and (places < 0).any():
+        return cells.dimensions[name].take(along[name][cells.used]).array
+    source = np.where(np.r_[find_missing(values, name), True][places], -1, places)
+    known, distinct = np.flatnonzero(source >= 0), pd.factorize(values)[0]
+    wanted = source[cells.used]
+    for dim, codes in along.items():
+        chosen = np.r_[source[known], -1][representatives(codes[known], len(cells.dimensions[dim]))]
+        repeats = len(known) > np.count_nonzero(chosen >= 0)  # one value for each level shows no constancy
+        if repeats and np.array_equal(distinct[source[known]], distinct[chosen[codes[known]]]):
+            wanted = np.where(wanted < 0, chosen[codes[cells.used]], wanted)
+    if len(unknown := np.flatnonzero(wanted < 0)):
+        raise InputError(
+            f"{name!r} is unknown at the missed {cells.describe(unknown)}: neither the subject nor the visit "
+            "settles it. Give those visits a row with its value and a missing response, and fit again; or take it out "
+            "of the model."
+        )
+    return values.array.take(wanted)

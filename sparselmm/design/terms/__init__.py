@@ -1,0 +1,1 @@
+"""Each part of a model, encoded and checked on the used rows."""

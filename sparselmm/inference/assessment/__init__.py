@@ -1,0 +1,1 @@
+"""Judging the covariance model: intervals, comparisons and diagnostics."""

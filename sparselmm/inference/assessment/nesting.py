@@ -1,0 +1,87 @@
+"""Whether one model lies within another, and whether on its boundary.
+
+No structure is asked. A typical V of the smaller model is matched by the larger one, by least squares on a sample of
+its entries. If it can be, the models are nested, and the parameters that match it are those of the null hypothesis.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.parameters import Parameters
+from sparselmm.covariance.points import Batch
+from sparselmm.inference.solutions.solution import Solution
+
+_PAIRS = 1000  # of each kind
+
+
+def spans(larger: Solution[Any], columns: Floats) -> bool:
+    """Whether these columns are combinations of a model's X."""
+    basis = larger.observations.x @ larger.basis.matrix
+    left = columns - basis @ np.linalg.solve(basis.T @ basis, basis.T @ columns)
+    return bool(np.all(np.linalg.norm(left, axis=0) <= 1e-6 * np.linalg.norm(columns, axis=0)))
+
+
+def boundaries(smaller: Solution[Any], larger: Solution[Any]) -> int | None:
+    """On how many of the larger model's limits the smaller's V lies; None if it is not among the larger's at all.
+
+    A parameter that loses all effect there, such as the range of a part with no variance, counts as one more.
+    """
+    from scipy.optimize import least_squares  # slow to import
+
+    random, parameters = np.random.default_rng(0), larger.model.parameters
+    pairs = np.concatenate([_pairs(one, random) for one in (smaller, larger)])
+    # Not at the estimates, which may be special by chance: a variance of zero lies within anything.
+    typical = smaller.model.parameters.starts()[0]
+    target = _entries(smaller, typical + random.uniform(0.05, 0.2, len(typical)), pairs)
+    sizes = np.sqrt(target[:, 0] * target[:, 2])[:, None]
+    sizes = np.maximum(sizes, 1e-6 * sizes.mean())
+
+    def misfit(free: Floats) -> Floats:
+        return ((_entries(larger, free, pairs) - target) / sizes).ravel()
+
+    if not parameters.size:
+        return 0 if np.abs(misfit(np.empty(0))).max() < 1e-6 else None
+    for start in parameters.starts():
+        found = least_squares(misfit, start, ftol=1e-6, xtol=1e-8, gtol=1e-15, max_nfev=100)
+        if np.abs(found.fun).max() < 1e-6:
+            limits = _limits_reached(parameters, found.x)
+            usual = least_squares(misfit, start + random.uniform(0.05, 0.2, len(start)), max_nfev=1).jac
+            scale = 1e-5 * np.linalg.norm(usual, axis=0).max(initial=0)
+            lost = np.linalg.matrix_rank(usual, scale) - np.linalg.matrix_rank(found.jac, scale)
+            return limits and max(limits, int(lost))
+    return None
+
+
+def _limits_reached(parameters: Parameters, free: Floats) -> int:
+    """The map from the free form reaches a limit with zero slope, so its Jacobian loses one rank for each."""
+    usual, there = (parameters.natural(point)[1] for point in (parameters.starts()[0], parameters.snapped(free)))
+    return len(free) - int(np.linalg.matrix_rank(there / np.linalg.norm(usual, axis=1, keepdims=True), 1e-12))
+
+
+def _pairs(solution: Solution[Any], random: np.random.Generator) -> Ints:
+    """Pairs of rows that the model may correlate: neighbours in time, and any two of one group."""
+    rows = solution.observations
+    groups = [*(grouping.codes for grouping in rows.groupings), *([] if rows.blocks is None else [rows.blocks])]
+    kinds = [np.column_stack([rows.order, np.roll(rows.order, 1)])]
+    for codes in groups:
+        order = np.lexsort((random.random(len(codes)), codes))
+        pairs = np.column_stack([order[:-1], order[1:]])
+        kinds.append(pairs[codes[pairs[:, 0]] == codes[pairs[:, 1]]])
+    return np.concatenate([random.permutation(pairs)[:_PAIRS] for pairs in kinds])
+
+
+def _entries(solution: Solution[Any], free: Floats, pairs: Ints) -> Floats:
+    """For each pair, V's entries: the first row's variance, the covariance, and the second row's variance."""
+    rows, model = solution.observations, solution.model.at(solution.model.parameters.natural(free)[0])
+
+    def together(codes: Ints) -> Any:
+        return codes[:, :, None] == codes[:, None, :]
+
+    blocks = pairs if rows.blocks is None else rows.blocks[pairs]
+    matrices = np.where(together(blocks), model.residual.covariance(Batch(rows.sites, pairs)), 0)
+    for grouping, effects in zip(rows.groupings, model.effects, strict=True):
+        z = grouping.take(pairs.ravel()).z.reshape(len(pairs), 2, -1)
+        matrices += z @ effects.matrix @ z.mT * together(grouping.codes[pairs])
+    return matrices[:, [0, 0, 1], [0, 1, 1]]

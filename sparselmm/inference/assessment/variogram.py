@@ -1,0 +1,118 @@
+"""The semivariogram of marginal residuals, beside what the fitted V says of the same pairs of rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.points import Batch
+from sparselmm.errors import InputError
+from sparselmm.inference.solutions.gaussian import GaussianSolution
+from sparselmm.partitions import sorted_order
+
+MOST_PAIRS = 1_000_000
+_BATCH = 2**16
+_LONG, _STEPS = 100, 40  # a series of more distinct times is long, and is followed for this many steps
+_MOST_DISCRETE, _MOST_BINS = 100, 15
+
+
+class Variogram(NamedTuple):
+    lag: Floats
+    empirical: Floats
+    model: Floats
+    n_pairs: Ints
+    binned: bool
+    sampled_share: float  # of the pairs within `max_lag`
+    max_lag: float
+
+
+def variogram(
+    solution: GaussianSolution, places: Floats, series: Ints, bins: int | None, max_lag: float | None
+) -> Variogram:
+    """Over pairs of rows of one series. `places` is (rows, d), and a lag is the distance between two of them."""
+    order = sorted_order([series, places[:, 0]])
+    keys = series[order] + 1j * places[order, 0]  # complex numbers sort by their real part, then by the other
+    if max_lag is None:
+        max_lag = _default_reach(keys) if places.shape[1] == 1 else np.inf
+    rounding = 8 * np.finfo(float).eps * np.abs(places).max()
+    pairs, share = _pairs(keys, min(max_lag, np.ptp(keys.imag)) + rounding)
+    pairs = order[pairs]
+    lags = np.linalg.norm(places[pairs[:, 0]] - places[pairs[:, 1]], axis=1)
+    pairs, lags = pairs[lags <= max_lag + rounding], lags[lags <= max_lag + rounding]
+    if not len(lags):
+        raise InputError(
+            f"No two rows of a subject lie within max_lag={max_lag:g} of each other. Raise max_lag."
+            if np.isfinite(max_lag)
+            else "No subject has two rows, so there are no pairs. Name a coarser subject= in fit()."
+        )
+    codes, centres, binned = _classes(lags, bins, rounding)
+    residuals, counts = solution.residuals("marginal"), np.bincount(codes)
+    empirical = (residuals[pairs[:, 0]] - residuals[pairs[:, 1]]) ** 2 / 2
+    batches = np.split(pairs, range(_BATCH, len(pairs), _BATCH))
+    model = np.concatenate([_semivariances(solution, batch) for batch in batches])
+    empirical, model = (np.bincount(codes, values) / counts for values in (empirical, model))
+    return Variogram(centres, empirical, model, counts, binned, share, float(max_lag))
+
+
+def _default_reach(keys: np.ndarray) -> float:
+    """Nearly all pairs of a long series are far apart, and would drown the short lags that show its correlation."""
+    distinct = keys[np.r_[True, keys[1:] != keys[:-1]]]
+    series = distinct.real.astype(np.intp)
+    if np.median(np.bincount(series)[series]) <= _LONG:
+        return np.inf
+    spans = distinct[_STEPS:] - distinct[:-_STEPS]
+    return float(np.median(spans.imag[spans.real == 0]))
+
+
+def _pairs(keys: np.ndarray, reach: float) -> tuple[Ints, float]:
+    """Sorted rows paired with the later ones within reach, and what share of all such pairs these are.
+
+    The pairs are numbered and never listed: where there are too many, one is drawn from each equal run of numbers.
+    """
+    partners = np.searchsorted(keys, keys + 1j * reach, side="right") - np.arange(1, len(keys) + 1)
+    ends = np.cumsum(partners)
+    total = int(ends[-1])
+    if total <= MOST_PAIRS:
+        numbers = np.arange(total)
+    else:
+        runs = np.linspace(0, total, MOST_PAIRS + 1).astype(np.int64)
+        numbers = np.random.default_rng(0).integers(runs[:-1], runs[1:])
+    first = np.searchsorted(ends, numbers, side="right")
+    return np.column_stack([first, first + ends[first] - numbers]), MOST_PAIRS / max(total, MOST_PAIRS)
+
+
+def _classes(lags: Floats, bins: int | None, rounding: float) -> tuple[Ints, Floats, bool]:
+    """Each pair's class, the classes' lags, and whether they are bins. Equal lags are never parted."""
+    distinct, codes = np.unique(lags, return_inverse=True)
+    starts = np.r_[True, np.diff(distinct) > rounding + 1e-9 * distinct[-1]]
+    distinct, codes = distinct[starts], (np.cumsum(starts) - 1)[codes]
+    if len(distinct) <= (bins or np.clip(len(lags) // 3, 5, _MOST_DISCRETE)):
+        return codes, np.array([float(f"{lag:.10g}") for lag in distinct]), False  # 0.3, not 0.30000000000000004
+    bins = bins or int(np.clip(np.sqrt(len(lags)) / 2, 3, _MOST_BINS))
+    codes = equal_bins(np.bincount(codes), bins)[codes]
+    return codes, np.bincount(codes, lags) / np.bincount(codes), True
+
+
+def equal_bins(counts: Ints, bins: int) -> NDArray[np.intp]:
+    """The bin of each of some sorted values with these counts. After a common value the rest are shared out anew."""
+    lasts: list[np.intp] = []
+    totals, done = np.cumsum(counts), 0
+    while done < totals[-1]:
+        share = -((done - totals[-1]) // (bins - len(lasts)))
+        lasts.append(np.searchsorted(totals, done + share))
+        done = totals[lasts[-1]]
+    return np.searchsorted(lasts, np.arange(len(counts)))
+
+
+def _semivariances(solution: GaussianSolution, pairs: Ints) -> Floats:
+    """Half the variance of each pair's difference: (Vᵢᵢ + Vⱼⱼ) / 2 − Vᵢⱼ."""
+    rows, model = solution.observations, solution.model
+    with np.errstate(all="ignore"):  # across blocks a structure may give NaN
+        own = model.residual.covariance(Batch(rows.sites, pairs))
+    terms = [(own, pairs if rows.blocks is None else rows.blocks[pairs])]
+    for grouping, effects in zip(rows.groupings, model.effects, strict=True):
+        z = grouping.values[pairs] @ grouping.standardiser
+        terms.append((z @ effects.matrix @ z.mT, grouping.codes[pairs]))
+    halves = [(v[:, 0, 0] + v[:, 1, 1]) / 2 - np.where(ids[:, 0] == ids[:, 1], v[:, 0, 1], 0) for v, ids in terms]
+    return np.sum(halves, axis=0)

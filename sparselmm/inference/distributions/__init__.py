@@ -1,0 +1,1 @@
+"""The sampling distribution of the fixed effects."""

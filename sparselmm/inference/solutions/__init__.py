@@ -1,0 +1,1 @@
+"""A maximum of each kind of likelihood, with what is computed from it on first use."""

@@ -1,0 +1,78 @@
+"""A maximum of the likelihood of a binary or counted response."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.inference.distributions.sampling import Sampling, constant_df
+from sparselmm.inference.distributions.sensitivity import inverse_root
+from sparselmm.inference.options import Options
+from sparselmm.inference.solutions.posterior import Posterior
+from sparselmm.inference.solutions.solution import Clusters, Groups, Solution
+from sparselmm.likelihood.generalised.families import Family
+from sparselmm.likelihood.generalised.nodes import Stillness
+from sparselmm.likelihood.generalised.objective import GeneralisedPoint
+from sparselmm.likelihood.maximise import probes
+from sparselmm.likelihood.part import Part
+from sparselmm.likelihood.search import FEW_ROWS
+
+
+@dataclass(frozen=True)
+class GeneralisedSolution(Solution[GeneralisedPoint]):
+    stillness: Stillness | None  # None where the number of nodes was not chosen by it
+
+    @property
+    def family(self) -> Family:
+        return self.point.family
+
+    @property
+    def nodes(self) -> int:
+        return self.point.likelihood.nodes
+
+    @cached_property
+    def _root(self) -> Floats:
+        """A square root of the inverse of minus the Hessian in all parameters, by differences of the gradient."""
+        point = self.point
+        # On many rows the likelihood is so nearly quadratic over these steps that one side is enough.
+        central = point.likelihood.rows <= FEW_ROWS
+        steps = probes(self.maximum.curvature) / (1 if central else 10)
+        with np.errstate(all="ignore"):
+            up = np.array([point.likelihood(point.free + step).gradient for step in steps.T])
+            down = np.array([point.likelihood(point.free - s).gradient for s in steps.T]) if central else point.gradient
+        return point.jacobian @ steps @ inverse_root((down - up).reshape(steps.shape) @ steps / (1 + central))
+
+    @property
+    def covariance(self) -> Floats:
+        root = self._root[len(self.informed) :]
+        return root @ root.T
+
+    def sampling(self, options: Options, groups: Groups, clusters: Clusters) -> Sampling:
+        return Sampling(self.coefficients, self.basis.matrix, self.covariance, partial(constant_df, df=np.inf))
+
+    def parameter_root(self, information: str) -> Floats:
+        return self._root[: len(self.informed)]
+
+    def _noise(self) -> float:
+        return 1.0
+
+    def _posterior(self, grouping: int) -> Posterior:
+        conditions = self.point.conditions
+
+        def of_part(part: Part) -> tuple[Ints, Floats, Floats]:
+            mode = conditions.mode(part)
+            return mode.factor.posterior(grouping, np.hstack([mode.x_spherical, mode.spherical]))
+
+        return Posterior.gathered(self.point.likelihood.source.map(of_part), np.eye(len(self.basis.transform))[-1])
+
+    def _residuals(self, kind: str) -> Floats:
+        rows = self.observations
+        assert rows.trials is not None
+        eta = rows.x @ self.coefficients + (0 if rows.offset is None else rows.offset)
+        mean = self.family.link.mean(eta if kind == "marginal" else eta + self.random_part())
+        residuals = rows.y / rows.trials - mean
+        if kind in ("response", "marginal"):
+            return residuals
+        variances = self.family.variance(rows.trials, mean)
+        return np.divide(residuals, np.sqrt(variances), out=np.zeros(len(rows)), where=residuals != 0)

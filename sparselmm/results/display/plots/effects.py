@@ -1,0 +1,43 @@
+"""Random effects in rising order: the caterpillar."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.special import ndtri
+
+from sparselmm.design.data.levels import as_text
+from sparselmm.errors import InputError
+from sparselmm.results.display.plots import canvas
+from sparselmm.results.display.plots.canvas import Axes, Target
+from sparselmm.wording import nearest
+
+if TYPE_CHECKING:
+    from sparselmm.results.fit import Fit
+
+_MOST_NAMED, _MOST_DRAWN = 30, 400
+
+
+def draw(fit: "Fit", group: str | None, term: str | None, ax: Target) -> Axes:
+    found, confidence = fit.random_effects(group), fit._options.confidence
+    terms = found["term"].values.tolist()
+    term = terms[0] if term is None else term
+    if term not in terms:
+        raise InputError(f"This group has no random term {term!r}. {nearest(term, terms)}")
+    found = found.sel(term=term)
+    (name,) = found["estimate"].dims
+    estimates = found["estimate"].values
+    order = np.argsort(estimates)[: np.isfinite(estimates).sum()]
+    ranks = canvas.evenly(len(order), _MOST_DRAWN)
+    shown, named = found.isel({name: order[ranks]}), len(order) <= _MOST_NAMED
+    note = f"{len(ranks)} of {len(order):,} levels, evenly by rank" if len(ranks) < len(order) else ""
+    label = f"random effect of {term}, with {100 * confidence:g}% interval"
+    ax = canvas.axes(ax, label, str(name) if named else f"{name}, by rank", note)
+    centre, half = shown["estimate"].values, ndtri((1 + confidence) / 2) * shown["std_error"].values
+    heights = ranks if named else ranks + 1
+    ax.hlines(heights, centre - half, centre + half, color="C0", alpha=1 if named else 0.35, linewidth=1)
+    ax.plot(centre, heights, "o", color="C0", markersize=5 if named else 2)
+    ax.axvline(0, **canvas.GUIDE)
+    if named and len(order):
+        canvas.ticks(ax.yaxis, [as_text(level) for level in shown.indexes[name]], _MOST_NAMED)
+        ax.tick_params("y", labelsize="small")
+    return ax

@@ -1,0 +1,1 @@
+"""The methods of `Fit`, a few lines each, by subject."""

@@ -1,0 +1,1 @@
+"""Labelled predictions, draws and imputations."""

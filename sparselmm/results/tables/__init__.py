@@ -1,0 +1,1 @@
+"""Labelled tables and matrices."""

@@ -1,0 +1,95 @@
+"""Tests of contrasts: a user's own, and the type III ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from sparselmm.arrays import Floats
+from sparselmm.design.means.type3 import Coding, type3_contrasts
+from sparselmm.design.terms.row_space import RowSpace
+from sparselmm.errors import InputError
+from sparselmm.inference.distributions.sampling import JointTest, Sampling
+from sparselmm.inference.options import Options, Overrides
+from sparselmm.results.labels import table
+from sparselmm.wording import nearest
+
+_FORMS = "Give a mapping from terms to weights, a DataArray with a `term` dimension, or one or two axes of numbers."
+
+
+def refuse_confidence(options: Overrides) -> None:
+    if options.get("confidence") is not None:
+        raise InputError("An F test has no interval, so confidence does not apply. Leave it out.")
+
+
+def estimable_contrasts(space: RowSpace, rows: Floats) -> Floats:
+    """Rows over all columns become rows over the fit's terms, and NaN where they are not estimable."""
+    known = space.contains(rows) & ~np.isnan(rows).any(axis=1)
+    return np.where(known[:, None], rows[:, list(space.kept)], np.nan)
+
+
+def type3_table(coding: Coding, space: RowSpace, sampling: Sampling, chosen: Options) -> xr.Dataset:
+    tests = {name: sampling.joint(estimable_contrasts(space, rows)) for name, rows in type3_contrasts(coding, space)}
+    columns = np.array(list(tests.values()), dtype=float).reshape(-1, len(JointTest._fields)).T
+    return table(dict(zip(JointTest._fields, columns, strict=True)), {"effect": list(tests)}, **chosen.record)
+
+
+def contrast_table(
+    space: RowSpace, sampling: Sampling, chosen: Options, given: Any, value: Any, joint: bool
+) -> xr.Dataset:
+    weights = _read_weights(given, [space.columns[place] for place in space.kept], space.columns)
+    layout = weights.sum("term")
+    rows = estimable_contrasts(space, weights.values.reshape(layout.size, weights.sizes["term"]))
+    null = _read_values(value, layout).ravel()
+    if joint:
+        return xr.Dataset(sampling.joint(rows, null)._asdict(), attrs=chosen.record)
+    found = sampling.table(rows, chosen.confidence, null)._asdict()
+    columns = {name: (layout.dims, column.reshape(layout.shape)) for name, column in found.items()}
+    return xr.Dataset(columns, layout.coords, chosen.record)
+
+
+def _read_weights(given: Any, terms: list[str], columns: tuple[str, ...]) -> xr.DataArray:
+    """Over all columns of X, which come last. A NaN stays: it marks a mean that is not estimable."""
+    try:
+        weights = _as_array(given).astype(float).transpose(..., "term")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Cannot read the contrast: {error}. {_FORMS}") from error
+    if np.isinf(weights).any() or not weights.size:
+        raise InputError(f"A contrast needs finite weights, and at least one. {_FORMS}")
+    if "term" not in weights.coords:
+        size = weights.sizes["term"]
+        if size not in (len(terms), len(columns)):
+            raise InputError(f"The contrast has {size} weights for {len(terms)} terms. Give one each, or name them.")
+        weights = weights.assign_coords(term=list(terms if size == len(terms) else columns))
+    labels = weights.indexes["term"]
+    for label in labels.difference(columns, sort=False):
+        raise InputError(f"The fit has no term {label!r}. {nearest(label, columns)}")
+    if not labels.is_unique:
+        raise InputError(f"The contrast names {labels[labels.duplicated()][0]!r} twice. Add up its weights.")
+    return weights.reindex(term=list(columns), fill_value=0)
+
+
+def _as_array(given: Any) -> xr.DataArray:
+    if isinstance(given, xr.DataArray):
+        return given
+    if isinstance(given, pd.DataFrame):
+        return xr.DataArray(given.to_numpy(), {"contrast": np.asarray(given.index), "term": list(given.columns)})
+    labels = {}
+    if isinstance(given, Mapping | pd.Series):
+        labels = {"term": list(given.keys())}
+        given = np.stack(np.broadcast_arrays(*(weight for _, weight in given.items())), axis=-1)
+    return xr.DataArray(np.asarray(given), labels, ("contrast", "term")[-np.ndim(given) :])
+
+
+def _read_values(value: Any, layout: xr.DataArray) -> Floats:
+    try:
+        if isinstance(value, xr.DataArray):
+            value = value.reindex_like(layout).broadcast_like(layout).transpose(*layout.dims)
+        values = np.broadcast_to(np.asarray(value, dtype=float), layout.shape)
+        if np.isfinite(values).all():
+            return values
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"value must be a finite number, or one for each contrast: they lie on {dict(layout.sizes)}.")

@@ -1,0 +1,166 @@
+"""Least-squares means, their slopes and their differences."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.design.means.margins import Margins
+from sparselmm.design.means.reference_grid import ReferenceGrid, require_columns
+from sparselmm.design.model.recipe import Recipe
+from sparselmm.errors import InputError
+from sparselmm.inference.distributions.multiplicity import ADJUSTMENTS, adjusted_table
+from sparselmm.inference.distributions.sampling import Sampling
+from sparselmm.inference.options import Options
+from sparselmm.inference.tables import Estimates
+from sparselmm.likelihood.generalised.links import Link, Log
+from sparselmm.results.tables.contrasts import estimable_contrasts
+from sparselmm.wording import few, show
+
+_CHOICES = {"weights": ("equal", "proportional"), "adjust": (None, *ADJUSTMENTS), "scale": ("link", "response")}
+
+
+@dataclass(frozen=True)
+class MeansRequest:
+    """The arguments of `Fit.marginal_means`, checked against each other."""
+
+    named: str | Sequence[str]
+    at: Mapping[str, Any]
+    weights: str
+    difference: str | None
+    reference: Any
+    slope: str | None
+    adjust: str | None
+    scale: str
+    link: Link | None
+
+    @property
+    def factors(self) -> list[str]:
+        named = [self.named] if isinstance(self.named, str) else list(self.named)
+        return named if self.difference in (None, *named) else [*named, str(self.difference)]
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if not isinstance(value := getattr(self, name), str | None) or value not in choices:
+                raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        if not (isinstance(self.named, Sequence) and all(isinstance(name, str) for name in self.named)):
+            raise InputError(f'factors takes a column or a list, as in ["arm", "visit"], not {self.named!r}.')
+        if not (isinstance(self.difference, str | None) and isinstance(self.slope, str | None)):
+            raise InputError("difference and slope each take the name of one column.")
+        if not isinstance(self.at, Mapping):
+            raise InputError('at maps columns to values, as in at={"age": [40, 60]}.')
+        if len(set(self.factors)) < len(self.factors):
+            raise InputError(f"factors names a column twice: {few(self.factors, 12)}.")
+        for name in set(self.factors) & {*Estimates._fields, "n", "L", "term"}:
+            raise InputError(f"The result has its own {name!r}, so no factor can go by that name. Rename the column.")
+        if self.difference is None and self.reference is not None:
+            raise InputError("reference is a level of the factor in difference=. Name that factor, or leave it out.")
+        if self.adjust == "tukey" and (self.difference is None or self.reference is not None):
+            raise InputError("Tukey's adjustment is for all pairs: give difference= without reference=, or use Holm's.")
+        if self.adjust == "dunnett" and self.reference is None:
+            raise InputError("Dunnett's adjustment is for a control: give difference= and reference=, or use Holm's.")
+        if self.scale == "response":
+            self._require_response_scale()
+
+    def _require_response_scale(self) -> None:
+        if self.link is None:
+            raise InputError("A Gaussian fit has no link, and its response is never transformed back. Leave out scale.")
+        if self.slope is not None:
+            raise InputError("Slopes are given on the link scale only. Leave out scale.")
+        if self.difference is not None and self.link.ratio is None:
+            raise InputError(f"Under a {self.link.name} link a difference is no ratio. Leave out scale.")
+
+
+def means_table(
+    recipe: Recipe, margins: Margins, sampling: Sampling, chosen: Options, request: MeansRequest
+) -> xr.Dataset:
+    factors, difference, slope = request.factors, request.difference, request.slope
+    if slope is not None and slope not in margins.covariates:
+        require_columns([slope], margins)
+        raise InputError(f"{slope!r} is a factor, and has no slope. Compare its levels with difference={slope!r}.")
+    grid = ReferenceGrid.of(recipe, margins, factors, request.at)
+    rows, counts = grid.averages(request.weights == "proportional", slope), grid.counts()
+    coords: dict[str, Any] = {name: np.array(grid.values[name]) for name in factors}
+    families = np.arange(counts.size).reshape(1, -1)
+    if difference is not None:  # before estimability is judged: a difference may be estimable where its means are not
+        axis, levels = factors.index(difference), grid.values[difference]
+        first, second = _pairs(levels, request)
+        rows = rows.take(first, axis) - rows.take(second, axis)
+        counts = counts.take(first, axis) + counts.take(second, axis)
+        sign = "/" if request.scale == "response" else "-"
+        coords[difference] = [f"{levels[one]} {sign} {levels[other]}" for one, other in zip(first, second, strict=True)]
+        families = np.moveaxis(np.arange(counts.size).reshape(counts.shape), axis, -1).reshape(-1, len(first))
+    rows = rows.reshape(counts.size, -1)
+    terms = [recipe.row_space.columns[place] for place in recipe.row_space.kept]
+    contrasts = estimable_contrasts(recipe.row_space, rows[:, :-1])
+    found = _tests(sampling, contrasts, rows[:, -1], families, chosen.confidence, request.adjust)
+    if request.link is not None and request.scale == "response":
+        found = _through(request.link if difference is None else Log(), found)
+    columns = {name: (factors, column.reshape(counts.shape)) for name, column in found._asdict().items()}
+    columns["n"] = (factors, np.array(counts))
+    columns["L"] = ([*factors, "term"], contrasts.reshape(*counts.shape, len(terms)))
+    return xr.Dataset(columns, coords | {"term": terms}, chosen.record | _record(request, grid))
+
+
+def _pairs(levels: Any, request: MeansRequest) -> tuple[Ints, Ints]:
+    """Each level less the reference, or else each less every later one."""
+    if len(levels) < 2:
+        raise InputError(f"A difference needs two levels of {request.difference!r}, and has only {few(levels)}.")
+    if request.reference is None:
+        first, second = np.triu_indices(len(levels), 1)
+        return first, second
+    chosen = np.array([np.ndim(request.reference) == 0 and level == request.reference for level in levels])
+    if not chosen.any():
+        raise InputError(f"reference must be one of {few(levels, 12)}, not {show(request.reference)}.")
+    return np.flatnonzero(~chosen), np.full(len(levels) - 1, chosen.argmax())
+
+
+def _tests(
+    sampling: Sampling, contrasts: Floats, offsets: Floats, families: Ints, confidence: float, adjust: str | None
+) -> Estimates:
+    """Tests that Lβ + offset is zero."""
+    columns = np.array(sampling.table(contrasts, confidence, -offsets))
+    if adjust is not None:
+        for family in families:
+            plain = Estimates(*columns[:, family])
+            columns[:, family] = adjusted_table(
+                plain, sampling.contrast_covariance(contrasts[family]), confidence, adjust
+            )
+    found = Estimates(*columns)
+    return found._replace(estimate=found.estimate + offsets, lower=found.lower + offsets, upper=found.upper + offsets)
+
+
+def _through(link: Link, found: Estimates) -> Estimates:
+    """The standard error is the delta method's. The test stays that of the link scale, as the interval does."""
+    return found._replace(
+        estimate=link.mean(found.estimate),
+        std_error=link.mean_slope(found.estimate) * found.std_error,
+        lower=link.mean(found.lower),
+        upper=link.mean(found.upper),
+    )
+
+
+def _record(request: MeansRequest, grid: ReferenceGrid) -> dict[str, str]:
+    """Text only, which any file can hold."""
+    held = [name for name in grid.values if name in request.at or name in grid.margins.covariates]
+    at = [f"{name} = {', '.join(map(str, grid.values[name]))}" for name in held if name not in request.factors]
+    others = [name for name in request.factors if name != request.difference]
+    family = "all rows of the table"
+    if request.difference is not None:
+        family = f"the differences in {request.difference}" + (f" within each {' and '.join(others)}" if others else "")
+    ratio = request.link.ratio if request.link and request.difference and request.scale == "response" else None
+    record = {
+        "weights": request.weights,
+        "at": "; ".join(at),
+        "difference": request.difference,
+        "slope": request.slope,
+        "scale": request.link and request.scale,
+        "kind": ratio,
+        "adjust": request.adjust or "none",
+        "family": request.adjust and family,
+        "intervals": "bonferroni" if request.adjust == "holm" else request.adjust,
+    }
+    return {name: str(value) for name, value in record.items() if value}
