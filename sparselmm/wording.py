@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from sparselmm.errors import InputError, closest, did_you_mean
 
 FEW = 4
@@ -51,3 +53,16 @@ def require_unused(names: Iterable[Any], own: Collection[Any]) -> None:
     """Refuse a name of the user's that a result needs for one of its `own` variables or dimensions."""
     if taken := [name for name in names if name in own]:
         raise InputError(f"The result has its own {few(taken)}, so nothing else can go by that name. Rename yours.")
+
+
+def require_choice(name: str, value: Any, choices: Collection[str | None]) -> None:
+    """Refuse anything but one of these words. An array is refused before it is compared."""
+    if not isinstance(value, str | None) or value not in choices:
+        *others, last = map(repr, choices)
+        allowed = f"one of {', '.join(others)}, {last}" if len(others) > 1 else " or ".join([*others, last])
+        raise InputError(f"{name} must be {allowed}, not {value!r}.")
+
+
+def require_switch(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be True or False, not {value!r}.")
