@@ -9,6 +9,7 @@ from tqdm import tqdm
 from sparselmm.covariance.residual import Residual
 from sparselmm.distributed import is_lazy
 from sparselmm.fitter import Fitter
+from sparselmm.linalg import one_thread
 from sparselmm.results.fit import Fit
 
 
@@ -71,7 +72,7 @@ def fit(
     """
     given = {name: value for name, value in locals().items() if name not in ("formula", "data", "unknown")}
     fitter, context = Fitter.of(formula, given | unknown), capture_context(1)
-    with tqdm(desc="Fitting", unit=" evaluations", delay=2, leave=False, disable=not progress) as bar:
+    with one_thread(), tqdm(desc="Fitting", unit=" evaluations", delay=2, leave=False, disable=not progress) as bar:
         if is_lazy(data):
             from sparselmm.distributed.fitting import fit_lazily  # Dask is optional, and slow to import
 

@@ -38,6 +38,7 @@ class Binder:
     slots: list[Slot] = field(default_factory=list)
     carriers: list[Slot] = field(default_factory=list)  # the variances that are in the response's units
     scalable: bool = True  # whether scaling the carriers together scales the whole covariance
+    _sized: list[Kind] = field(default_factory=list)  # the variances that took their size from a `Scale`
 
     @property
     def size(self) -> int:
@@ -51,8 +52,10 @@ class Binder:
                 label = f"{name_of(type(structure))}'s {name}"
                 fixed[name] = kind.adapted(context, structure, 1.0).checked(label, given[name])
                 continue
-            variance = scale.variance if variances[:1] == [name] else scale.variance or 1.0
-            kind = kind.adapted(context, structure, variance)
+            held = scale.variance is None and kind.is_variance and name == variances[0]
+            kind = kind.adapted(context, structure, None if held else scale.variance or 1.0)
+            if kind.is_variance and scale.variance is not None:
+                self._sized.append(kind)
             slots.append(Slot(owner, name, kind, slice(self.size, self.size + kind.size)))
             self.slots.append(slots[-1])
         if self.size > MOST_PARAMETERS:
@@ -65,14 +68,12 @@ class Binder:
             self.scalable &= bool(variances) and not fixed.keys() & set(variances)
         return Leaf(structure.replace(**fixed), site, tuple(slots))
 
-    def with_options(
+    def _with_options(
         self, structure: CovarianceStructure, site: int, context: Context, owner: str, scale: Scale
     ) -> Kernel:
         """The structure times a factor for each of `heterogeneous` and `nugget`."""
-        name, heterogeneous, nugget = (
-            name_of(type(structure)),
-            *map(option, [structure] * 2, ["heterogeneous", "nugget"]),
-        )
+        name = name_of(type(structure))
+        heterogeneous, nugget = option(structure, "heterogeneous"), option(structure, "nugget")
         if heterogeneous not in (True, False):
             raise InputError(f"heterogeneous must be True or False in {name}, not {heterogeneous!r}.")
         if heterogeneous:
@@ -93,16 +94,23 @@ class Binder:
         return product(factors)
 
     def calibrated(
-        self, bind: Callable[["Binder", Scale], Kernel], scale: Scale, measure: Callable[[Kernel], float]
+        self,
+        structure: CovarianceStructure,
+        site: int,
+        context: Context,
+        owner: str,
+        scale: Scale,
+        measure: Callable[[Kernel], float],
     ) -> Kernel:
-        """Bind a kernel so that it starts with the size asked for, whatever its variances mean (per day, say)."""
-        if scale.variance is None:
-            return bind(self, scale)
-        trial = Binder()
-        kernel, parameters = bind(trial, Scale(1.0)), Parameters(tuple(trial.slots))
-        with np.errstate(all="ignore"):
-            size = measure(kernel.at(parameters.natural(parameters.starts()[0])[0]))
-        return bind(self, Scale(scale.variance / size, scale.relative) if 0 < size < np.inf else scale)
+        """A structure with its options, starting at the size asked for whatever its variances mean (per day, say)."""
+        self._sized = []
+        kernel = self._with_options(structure, site, context, owner, scale)
+        if scale.variance is not None:
+            with np.errstate(all="ignore"):
+                size = measure(kernel.at(Parameters(tuple(self.slots)).typical))
+            for kind in self._sized if 0 < size < np.inf else ():
+                kind.rescale(scale.variance / size)
+        return kernel
 
 
 def variances(kernel: Kernel, sites: list[Site] | tuple[Site, ...], rows: np.ndarray) -> Floats:

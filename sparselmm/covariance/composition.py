@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from itertools import count
 from typing import Any
 
@@ -17,7 +17,7 @@ from sparselmm.covariance.options import Dispersion, KnownScale
 from sparselmm.covariance.parameters import Centring
 from sparselmm.covariance.points import Site
 from sparselmm.covariance.residual import Combination, Placement, Product, Residual
-from sparselmm.covariance.structure import CovarianceStructure, option
+from sparselmm.covariance.structure import option
 from sparselmm.partitions import join, lies_within, meet
 
 
@@ -73,7 +73,10 @@ def bind_residual(
         index = next(first_sites)
         kernels = [
             binder.calibrated(
-                partial(_bind, placements[index].structure, index, contexts[index], owner),
+                placements[index].structure,
+                index,
+                contexts[index],
+                owner,
                 scale,
                 lambda kernel: float(variances(kernel, sites, some_rows).mean()),
             )
@@ -93,12 +96,6 @@ def bind_residual(
         # Uncentred, a calendar year's coefficient and the variance would lie along a ridge.
         centring = Centring(binder.slots[-1], columns.mean(axis=0) * binder.scalable, tuple(binder.carriers))
     return ResidualCovariance(product(factors), _bandwidth(residual), owners, centring)
-
-
-def _bind(
-    structure: CovarianceStructure, site: int, context: Context, owner: str, into: Binder, scale: Scale
-) -> Kernel:
-    return into.with_options(structure, site, context, owner, scale)
 
 
 def _combine(residual: Residual, place: Callable[[Scale], Kernel], scale: Scale) -> Kernel:

@@ -45,6 +45,10 @@ class Kind(ABC):
     @abstractmethod
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None: ...
 
+    def rescale(self, factor: float) -> None:
+        """Multiply the size that an adapted variance starts at."""
+        raise NotImplementedError
+
     @abstractmethod
     def starts(self) -> list[Floats]:
         """Free forms from which to search, the likeliest first."""
@@ -159,6 +163,9 @@ class Variance(Elementwise):
         super()._adapt(context, structure, variance)
         relative = context.variances if self.per == "level" else np.ones(len(self._suffixes))
         self._scale = relative[1:] / relative[0] if variance is None else relative * variance
+
+    def rescale(self, factor: float) -> None:
+        self._scale = self._scale * factor
 
     def starts(self) -> list[Floats]:
         return self._all_at(2 * np.arcsinh(0.5))

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.linalg import lapack
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.context import Context
@@ -44,7 +45,7 @@ class CovarianceMatrix(Kind):
                 f"limit is {MOST_LEVELS} levels. Use scheduled visits, or a structure over time such as spatial_power."
             )
         self.held = int(variance is None)
-        self._rows, self._columns = (index[self.held :] for index in np.tril_indices(count))
+        self._rows, self._columns = (index[self.held :] for index in np.nonzero(np.tri(count)))
         self.shape, self.size = (count, count), len(self._rows)
         self.lower = np.where(self._rows == self._columns, 0, -np.inf)
         deviations = np.sqrt(context.variances * (1 / context.variances[0] if variance is None else variance))
@@ -64,12 +65,15 @@ class CovarianceMatrix(Kind):
         return root
 
     def _root_of(self, relative: Floats) -> Floats:
-        spectrum, axes = np.linalg.eigh(relative)
+        spectrum, axes = lapack.dsyev(relative)[:2]
         root = (axes * np.sqrt(np.maximum(spectrum, 0))) @ axes.T
         if self.held:
             root = np.transpose(np.linalg.qr(root)[1])
             root = root / root[0, 0]
         return root[self._rows, self._columns]
+
+    def rescale(self, factor: float) -> None:
+        self._scale = self._scale * factor
 
     def starts(self) -> list[Floats]:
         return [self._start]
@@ -112,7 +116,7 @@ class CovarianceMatrix(Kind):
         return [f"var({self._levels[i]})" if i == j else f"cov({self._levels[j]}, {self._levels[i]})" for i, j in pairs]
 
     def snapped(self, free: Floats) -> Floats:
-        spectrum, axes = np.linalg.eigh(self._root(free))
+        spectrum, axes, _ = lapack.dsyev(self._root(free))
         small = np.abs(spectrum) < NEAR
         if self.held or not small.any():
             return free

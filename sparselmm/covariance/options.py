@@ -68,6 +68,9 @@ class _Deviations(Variance):
         super()._adapt(context, structure, variance)
         self._scale = np.sqrt(self._scale)
 
+    def rescale(self, factor: float) -> None:
+        super().rescale(np.sqrt(factor))
+
     def value(self, natural: Floats) -> Floats:
         return super().value(natural) ** 2
 

@@ -1,7 +1,8 @@
 """All of a model's covariance parameters as one vector, to and from the structures."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -78,6 +79,18 @@ class Parameters:
         for slot in self._used:
             curvature[slot.span, slot.span] = slot.kind.curvature(free[slot.span], gradient[slot.span])
         return curvature
+
+    @property
+    def typical(self) -> Floats:
+        """The natural form of the likeliest start."""
+        return self._joined(slot.kind.natural(slot.kind.starts()[0])[0] for slot in self._used)
+
+    def rescaled(self, factors: Floats) -> "Parameters":
+        """For variances that should start at other sizes: each times its factor."""
+        slots = tuple(replace(slot, kind=copy(slot.kind)) for slot in self.slots)
+        for slot in slots:
+            slot.kind.rescale(factors[slot.span.start])
+        return Parameters(slots)
 
     def starts(self) -> list[Floats]:
         """The likeliest start, then each other start of each parameter in turn."""

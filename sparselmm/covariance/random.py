@@ -127,7 +127,8 @@ def bind_random(binder: Binder, terms: Sequence[Term], root: Floats, variance: f
     for term in terms:
         columns = slice(first, first := first + len(term.columns))
         share = variance * len(term.columns) / len(root)
-        pieces.append(_bind_term(binder, term, root[:, columns], to_standard[:, columns], share))
+        own = standardiser if len(terms) == 1 else _orthonormaliser(root[:, columns])[0]
+        pieces.append(_bind_term(binder, term, root[:, columns], own, to_standard[:, columns], share))
     return RandomCovariance(tuple(pieces), standardiser, slice(start, binder.size), total, root)
 
 
@@ -143,7 +144,9 @@ def _orthonormaliser(root: Floats) -> tuple[Floats, Floats]:
     return np.linalg.inv(upper) / lengths[:, None], upper * lengths
 
 
-def _bind_term(binder: Binder, term: Term, root: Floats, to_standard: Floats, variance: float) -> _Piece:
+def _bind_term(
+    binder: Binder, term: Term, root: Floats, standardiser: Floats, to_standard: Floats, variance: float
+) -> _Piece:
     structure, size = term.structure, len(term.columns)
     if option(structure, "by"):
         raise InputError(
@@ -155,7 +158,7 @@ def _bind_term(binder: Binder, term: Term, root: Floats, to_standard: Floats, va
     site, levels = Site(term.positions[:, None].astype(float), np.argsort(order)), tuple(term.columns[i] for i in order)
     batch = Batch([site], np.arange(size)[None])
     if structure.basis_free and not vars(structure):
-        basis = _orthonormaliser(root)[0]
+        basis = standardiser
         context = Context(site, term.columns, basis=basis)
     else:
         basis, squares = np.eye(size), np.square(root).sum(axis=0)[order]
@@ -165,7 +168,5 @@ def _bind_term(binder: Binder, term: Term, root: Floats, to_standard: Floats, va
     def explained(kernel: Kernel) -> float:
         return float(np.trace(to_standard @ kernel.covariance(batch)[0] @ to_standard.T))
 
-    kernel = binder.calibrated(
-        lambda into, scale: into.with_options(structure, 0, context, term.owner, scale), Scale(variance), explained
-    )
+    kernel = binder.calibrated(structure, 0, context, term.owner, Scale(variance), explained)
     return _Piece(kernel, batch, basis, to_standard)

@@ -60,9 +60,8 @@ def solve_gaussian(
         source = settings.source(rows, model, settings.solver)
         informed = informed_parameters(source, model, restricted)
     else:
-        rows, bound = _bind(design, residual, basis)
-        rows, informed = replace(like.observations, y=rows.y, transform=rows.transform), like.informed
-        model = replace(like.model, parameters=bound.parameters, effects=bound.effects, residual=bound.residual)
+        rows, informed = replace(like.observations, y=_target(design), transform=basis.transform), like.informed
+        model = _rebind(like.point.likelihood.model, design, residual, basis)
         source = Source(tuple(part.with_response(rows) for part in like.point.likelihood.source.parts))
     likelihood, sample = GaussianLikelihood(source, model, restricted), None
     if (some := rows.sample(model.parameters, source.rows)) is not None:
@@ -82,14 +81,32 @@ def solve_gaussian(
 def assemble(design: Design, residual: Residual, basis: Basis) -> tuple[Observations, CovarianceModel]:
     """The engine's plain arrays, and its model of V, checked and in the form that suits them."""
     rows, model = _bind(design, residual, basis)
-    start = model.at(model.parameters.natural(model.parameters.starts()[0])[0])
+    start = model.at(model.parameters.typical)
     refuse_twins(start, rows, residual, design.rows.describe)
     _refuse_faults(start, rows, design, residual, "at its starting values")
     return _with_savings(rows, model, start, design, residual)
 
 
+def _target(design: Design) -> Floats:
+    return design.response if design.offset is None else design.response - design.offset
+
+
+def _rebind(model: CovarianceModel, design: Design, residual: Residual, basis: Basis) -> CovarianceModel:
+    """The same form of V, with the starts and scales that suit another response."""
+    if not model.linear or design.weights is not None:
+        bound = _bind(design, residual, basis)[1]
+        return replace(model, parameters=bound.parameters, effects=bound.effects, residual=bound.residual)
+    # A linear model has only variances, and takes nothing from the response but their two sizes.
+    residuals = _target(design) + design.fixed.matrix @ basis.transform[:-1, -1]
+    (share, left), start = _variance_shares(groups_of(design.random), residuals), model.parameters.typical
+    factors = np.full(len(start), share / model.effects[0].at(start).matrix.trace())
+    factors[-1] = left / start[-1]
+    effects = (replace(model.effects[0], scale=share + left),)
+    return replace(model, parameters=model.parameters.rescaled(factors), effects=effects)
+
+
 def _bind(design: Design, residual: Residual, basis: Basis) -> tuple[Observations, CovarianceModel]:
-    x, y = design.fixed.matrix, design.response if design.offset is None else design.response - design.offset
+    x, y = design.fixed.matrix, _target(design)
     residuals, binder, groups = y + x @ basis.transform[:-1, -1], Binder(), groups_of(design.random)
     *shares, left = _variance_shares(groups, residuals)
     effects, groupings = bind_groups(binder, groups, shares, left + sum(shares))
@@ -134,7 +151,7 @@ def _variance_shares(groups: Sequence[Group], residuals: Floats) -> list[float]:
             if other is not group and lies_within(group.factor.codes, other.factor.codes)
         ]
         least = 0.02 if len(group.columns) == 1 else 0.3
-        shares.append(float(np.clip(correlation - max(around, default=0), least, 0.9)))
+        shares.append(float(min(max(correlation - max(around, default=0), least), 0.9)))
     shrink = min(0.9 / max(sum(shares), 0.1), 1)
     return [total * share * shrink for share in shares] + [total * (1 - sum(shares) * shrink)]
 
@@ -173,6 +190,8 @@ def _with_savings(
 
 def _is_linear(start: CovarianceModel) -> bool:
     if len(start.effects) != 1 or len(start.effects[0].matrix) > _WIDEST_LINEAR or start.natural is None:
+        return False
+    if not all(slot.kind.is_variance and slot.kind.size for slot in start.parameters.slots):
         return False
     natural = start.natural * np.linspace(0.7, 0.9, len(start.natural))
     there, derivatives = start.effects[0].at(natural).matrix, start.effects[0].derivatives

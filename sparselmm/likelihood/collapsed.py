@@ -70,14 +70,26 @@ class Collapsed:
         gradient[-1] = ((np.vdot(mixture, self._gram @ mixture) - self._products.rows) / 2 - growth) / self._variance
         return gradient
 
+    @cached_property
+    def _scores(self) -> Floats:
+        """ZᵀV⁻¹[X y]."""
+        return self.factor.scores(self.spherical)
+
+    def _through(self, directions: Floats) -> Floats:
+        """ZᵀV⁻¹Z times columns."""
+        factor = self.factor
+        if self._model.linear:  # with one grouping that matrix is block-diagonal
+            blocks = factor.level_products
+            columns = directions.reshape(len(blocks), blocks.shape[2], -1)
+            return np.einsum("abl,blm->alm", blocks, columns).reshape(directions.shape)
+        return factor.scores(factor.solve(factor.loads(self._products.zz @ directions / self._variance)))
+
     def information(self, residual: Floats) -> tuple[Floats, Floats]:
         """Each working variate is Z · direction, but for σ²'s, which is (r − Zb) / σ²."""
-        factor, spherical = self.factor, self.spherical @ residual[:, None]
         size, share = self._model.parameters.size, residual / self._variance
-        directions = self._products.effects.directions(self._model.effects, factor.scores(spherical), size)
-        directions[:, -1:] = -factor.effects(spherical) / self._variance
-        scores = factor.scores(factor.solve(factor.loads(self._products.zz @ directions / self._variance)))
-        with_data, with_itself = factor.scores(self.spherical).T @ directions, directions.T @ scores
+        directions = self._products.effects.directions(self._model.effects, self._scores @ residual, size)
+        directions[:, -1:] = self.factor.effects(self.spherical @ -share[:, None])
+        with_data, with_itself = self._scores.T @ directions, directions.T @ self._through(directions)
         with_itself[-1] += share @ with_data
         with_data[:, -1] += self._gram @ share
         with_itself[:, -1] += share @ with_data
@@ -88,9 +100,9 @@ class Collapsed:
 
         They are tr(V⁻¹V′ⱼV⁻¹V′ₖ) less twice the cross term with X, and each Φ^½XᵀV⁻¹V′ⱼV⁻¹XΦ^½.
         """
-        (effects,), products = self._model.effects, self.factor.level_products()
+        (effects,), products = self._model.effects, self.factor.level_products
         width, _, levels = products.shape
-        fixed = (self.factor.scores(self.spherical) @ coefficient_root).reshape(width, levels, -1)
+        fixed = (self._scores @ coefficient_root).reshape(width, levels, -1)
         less = products - 2 * np.einsum("alp,blp->abl", fixed, fixed) if restricted else products
         pairs = (products.reshape(-1, levels) @ less.reshape(-1, levels).T).reshape((width,) * 4)
         derivatives = effects.derivatives.reshape(-1, width**2)

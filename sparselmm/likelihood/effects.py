@@ -147,6 +147,7 @@ class EffectsFactor:
         """The entries of ΛC⁻¹Λᵀ: the covariance of the effects given y and β."""
         return self._each_link(self.inverse, transposed=True)
 
+    @cached_property
     def level_products(self) -> Floats:
         """The (q, q, levels) blocks of ZᵀV⁻¹Z, which are all of it where a single grouping's levels do not meet."""
         (link,) = self._effects.links

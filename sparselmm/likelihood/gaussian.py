@@ -70,7 +70,8 @@ class GaussianPasses:
 
     @property
     def _mixture(self) -> Floats:
-        return np.column_stack([self.coefficient_root] * self.likelihood.restricted + [self.residual])
+        mixture = np.concatenate([self.coefficient_root, self.residual[:, None]], axis=1)
+        return mixture if self.likelihood.restricted else mixture[:, -1:]
 
     @cached_property
     def natural_gradient(self) -> Floats:
@@ -83,7 +84,8 @@ class GaussianPasses:
         model, mixture, residual = self.model, self._mixture, self.residual
 
         def second_pass(part: Part) -> tuple[Floats, Floats, Floats]:
-            return part.at(model).gradient(mixture), *part.at(model).information(residual)
+            state = part.at(model)
+            return state.gradient(mixture), *state.information(residual)
 
         self.natural_gradient, with_data, with_itself = self.likelihood.source.sum(second_pass)
         fixed = self.coefficient_root.T @ with_data
@@ -117,9 +119,8 @@ class GaussianPasses:
         """−½ tr(PV′), the gradient's part that does not depend on y; and Φ."""
         model, mixture = self.model, self._mixture
         mixture[:, -1] = 0
-        return self.likelihood.source.sum(lambda part: (part.at(model).gradient(mixture),))[
-            0
-        ], self.coefficient_covariance
+        (gradient,) = self.likelihood.source.sum(lambda part: (part.at(model).gradient(mixture),))
+        return gradient, self.coefficient_covariance
 
 
 class GaussianPoint(GaussianPasses):

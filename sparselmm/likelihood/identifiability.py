@@ -38,7 +38,7 @@ def informed_parameters(source: Source, model: CovarianceModel, restricted: bool
             if probes == 1:
                 break
     if failure:
-        raise failure
+        raise IdentifiabilityError(failure)
     return informed
 
 
@@ -59,7 +59,7 @@ def _grams(source: Source, model: CovarianceModel, probes: int, restricted: bool
         return x.T @ x, noise(part) @ x
 
     xx, noise_x = source.sum(regression)
-    inverse = np.linalg.pinv(xx, rtol=1e-13, hermitian=True) * restricted
+    inverse = np.linalg.pinv(xx, rtol=1e-13, hermitian=True) if restricted else np.zeros_like(xx)
 
     def products(part: Part) -> tuple[Floats, Floats, Floats]:
         x, marginal = part.data[:, :-1], part.marginal(model)
@@ -76,13 +76,14 @@ def _grams(source: Source, model: CovarianceModel, probes: int, restricted: bool
     if not np.isfinite(plain.sum()):
         raise FloatingPointError
     assert model.natural is not None
-    scales = np.outer(*[np.subtract(*model.parameters.neighbours(model.natural))] * 2)
+    below, above = model.parameters.neighbours(model.natural)
+    scales = np.outer(above - below, above - below)
     return plain * scales, (projected - (with_x.mT @ inverse @ with_x).sum(axis=0)) * scales
 
 
 def _trade_off(
     gram: Floats, plain: Floats, informed: NDArray[np.bool_], model: CovarianceModel, when: str
-) -> IdentifiabilityError | None:
+) -> str | None:
     lengths = np.sqrt(plain.diagonal()[informed])
     values, axes = np.linalg.eigh(gram[np.ix_(informed, informed)] / np.outer(lengths, lengths))
     involved = np.linalg.norm(axes[:, values < _DEPENDENT], axis=1) > 1e-4
@@ -91,11 +92,11 @@ def _trade_off(
     names = [model.parameters.labels[index] for index in np.flatnonzero(informed)[involved]]
     listed = "; ".join(names[:12]) + (f"; and {len(names) - 12} more" if len(names) > 12 else "")
     if len(names) == 1:
-        return IdentifiabilityError(
+        return (
             f"The data say nothing about {listed}{when}. Drop that random term or structure, or the fixed term "
             "that has the same levels."
         )
-    return IdentifiabilityError(
+    return (
         f"These covariance parameters trade off exactly on this design{when}, so the data cannot tell them apart: "
         f"{listed}. Drop one of the terms that they belong to, choose a simpler structure, or hold one of them fixed."
     )

@@ -1,5 +1,6 @@
 """Newton's method in a trust region. It knows nothing of models, only that their numbers are of order one."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
@@ -61,25 +62,34 @@ def maximise(
     correction: Floats = np.zeros((len(point.free),) * 2) if missed is None else missed
     if not len(point.free) or not _is_smooth(point):
         return Maximum(point, not len(point.free), 0, correction)
-    radius, promised, stuck_at = 1.0, 0.0, -np.inf
+    radius = 1.0
+    promised = 0.0  # by the last step's model
+    stuck_at = -np.inf  # the value at which the Hessian last came to the rescue
+    measured = False  # whether the correction rests on a Hessian
     values: list[float] = []  # since the Hessian was last taken
     for iteration in range(1, MOST_ITERATIONS + 1):
-        if 0 < promised < 10 and (exact := getattr(point, "exact_curvature", None)) is not None:
+        exact = getattr(point, "exact_curvature", None) if 0 < promised < 10 else None
+        if exact is not None:
             correction, confirm = exact - point.curvature, False
         model = _Quadratic(point.gradient, point.curvature + correction)
         promise = model.promise
         values.append(point.value)
+
         stuck = radius < 1e-7 or (len(values) > 6 and values[-1] - values[-7] < _NEGLIGIBLE + noise)
         if stuck and point.value - stuck_at < 10 * _NEGLIGIBLE + noise:
             # Rounding hides every step from the value, as far out on a ridge. The gradient is the better judge.
             promise = min(promise, _Quadratic(point.gradient, point.curvature).promise)
             return Maximum(point, promise < 100 * _NEGLIGIBLE, iteration, model.curvature)
-        if stuck or len(values) > 15 + len(point.free) or (confirm and promise < _NEGLIGIBLE):
-            correction, confirm = hessian(objective, point) - point.curvature, confirm and promise >= _NEGLIGIBLE
-            radius, promised, values, stuck_at = max(radius, 0.1), 0.0, [], point.value if stuck else stuck_at
+        slow, confirming = len(values) > 15 + len(point.free), confirm and promise < _NEGLIGIBLE
+        if stuck or slow or confirming:
+            correction, measured = hessian(objective, point) - point.curvature, True
+            confirm = confirm and not confirming
+            stuck_at = point.value if stuck else stuck_at
+            radius, promised, values = max(radius, 0.1), 0.0, []
             continue
-        if promise < 1e-3 * tolerance:
+        if promise < (tolerance if exact is not None else 1e-3 * tolerance):
             return Maximum(point, True, iteration, model.curvature)
+
         # At the rate of the last two promises, this step may leave nothing to gain. It then needs no gradient.
         left = promise * min(promise / (promised or promise), 1)
         last = not confirm and promise < 0.01 and left < tolerance and model.reach < 0.99 * min(radius, 1)
@@ -89,17 +99,26 @@ def maximise(
         if trial is None or not _is_smooth(trial):
             if promise < 100 * noise and not confirm:
                 return Maximum(point, True, iteration, model.curvature)
-            radius, correction = 0.3 * model.length(step), correction * (len(values) < iteration)
+            radius = 0.3 * model.length(step)
+            correction = correction if measured else np.zeros_like(correction)
             continue
-        ratio = (trial.value - point.value + noise) / (model.gain(step) + noise)
-        if ratio < 0.25 or not whole:
-            radius = model.length(step) * (0.5 if ratio < 0.25 else 1)
-        elif ratio > 0.6:
-            radius = min(max(radius, 2 * model.length(step)), _LARGEST_RADIUS)
-        near = model.gain(step) < 1 or missed is not None
-        correction = _secant(correction, point, trial) if near else np.zeros_like(correction)
+
+        gain = model.gain(step)
+        radius = _next_radius(radius, model.length(step), (trial.value - point.value + noise) / (gain + noise), whole)
+        if exact is None:
+            near = gain < 1 or missed is not None
+            correction = _secant(correction, point, trial) if near else np.zeros_like(correction)
         point, promised = trial, promise
     return Maximum(point, False, MOST_ITERATIONS, point.curvature)
+
+
+def _next_radius(radius: float, length: float, ratio: float, whole: bool) -> float:
+    """After a step of this length that gained `ratio` of what was promised."""
+    if ratio < 0.25:
+        return length / 2
+    if not whole:
+        return length
+    return min(max(radius, 2 * length), _LARGEST_RADIUS) if ratio > 0.6 else radius
 
 
 def _backtrack(
@@ -147,7 +166,7 @@ class _Quadratic:
         self.promise = float(self._unit @ (self._slopes - self._values * self._unit / 2))  # within a radius of one
 
     def length(self, step: Floats) -> float:
-        return float(np.linalg.norm(step * self._scales))
+        return math.hypot(*(step * self._scales))
 
     def gain(self, step: Floats) -> float:
         return float(step @ (self._gradient - self.curvature @ step / 2))

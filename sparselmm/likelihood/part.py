@@ -19,6 +19,7 @@ from sparselmm.likelihood.dense import Stacks, by_block_size
 from sparselmm.likelihood.incidence import DIAGONAL, Incidence
 from sparselmm.likelihood.marginal import Marginal
 from sparselmm.likelihood.observations import Observations
+from sparselmm.linalg import one_thread
 
 _Result = TypeVar("_Result")
 
@@ -152,7 +153,10 @@ class Source:
         return Source(tuple(Part(one.observations, np.arange(len(one.rows)), model, one.solver) for one in self.parts))
 
     def map(self, function: Callable[[Part], _Result]) -> Iterator[_Result]:
-        return map(function, self.parts)
+        for part in self.parts:
+            with one_thread():
+                result = function(part)
+            yield result
 
     def sum(self, function: Callable[[Part], tuple[Any, ...]]) -> tuple[Any, ...]:
         results = self.map(function)

@@ -43,6 +43,7 @@ class _Climber(Generic[_Point]):
     likelihood: Likelihood[_Point]
     tick: Callable[[], object]
     missed: Floats | None = None  # by a rough curvature
+    rough_tolerance: float = 1e-6
 
     def __call__(self, free: Floats) -> _Point:
         self.tick()
@@ -55,7 +56,7 @@ class _Climber(Generic[_Point]):
     def ascend(self, point: _Point, roughly: bool) -> Maximum[_Point]:
         small = self.likelihood.rows <= FEW_ROWS
         missed = np.zeros((len(point.free),) * 2) if self.likelihood.rough and self.missed is None else self.missed
-        tolerance = 1e-6 if roughly else 1e-13 if small else 1e-14 * self.likelihood.rows
+        tolerance = self.rough_tolerance if roughly else 1e-13 if small else 1e-14 * self.likelihood.rows
         return maximise(self, point, tolerance, self.likelihood.noise, small and not roughly, missed)
 
     def climb(self, starts: Sequence[Floats], roughly: bool) -> list[Maximum[_Point]]:
@@ -87,7 +88,7 @@ class _Climber(Generic[_Point]):
     def _same(self, first: _Point, second: _Point) -> bool:
         """Whether two maxima are one. Their free forms may differ, as a square root's sign does."""
         one, other = (self.parameters.natural(point.free)[0][self.parameters.searched] for point in (first, second))
-        return abs(first.value - second.value) < 1e-4 and np.allclose(one, other, rtol=0.05, atol=0)
+        return abs(first.value - second.value) < 1e-3 and np.allclose(one, other, rtol=0.05, atol=0)
 
     def settle(self, found: Maximum[_Point]) -> Maximum[_Point]:
         """Move exactly onto a boundary that the maximum has all but reached."""
@@ -116,7 +117,7 @@ def search(
     if not parameters.searched.any() and (given is not None or sample is None):
         best = next(iter(climber.climb(starts[:1], roughly=False)), None)
     elif sample is not None:
-        pilot = _Climber(sample, tick)
+        pilot = _Climber(sample, tick, rough_tolerance=1e-4)  # a sample's maximum is only a start
         contenders = [found for found in pilot.explore(starts) if found.converged]
         contenders[1:] = [found for found in contenders[1:] if _is_sharp(found, parameters, 1.0)]  # no plateaus
         if contenders and likelihood.rough:

@@ -5,6 +5,7 @@ from sparselmm.linalg.factorisation import Factorisation, SparsePattern
 from sparselmm.linalg.memory import require_memory
 from sparselmm.linalg.pattern import analyse
 from sparselmm.linalg.solvers import NotPositiveDefinite, choose_solver
+from sparselmm.linalg.threads import one_thread
 
 __all__ = [
     "BlockCholesky",
@@ -13,5 +14,6 @@ __all__ = [
     "SparsePattern",
     "analyse",
     "choose_solver",
+    "one_thread",
     "require_memory",
 ]

@@ -4,6 +4,7 @@ import numpy as np
 
 from sparselmm.arrays import Floats
 from sparselmm.linalg.solvers import Analysis
+from sparselmm.linalg.threads import threads_for
 
 
 class BlockCholesky:
@@ -19,7 +20,8 @@ class BlockCholesky:
     def invert(self, blocks: Floats) -> tuple[Floats, Floats]:
         """Each block's log-determinant and inverse."""
         count, size, _ = blocks.shape
-        factor = self._analysis.factorise(blocks.reshape(count, -1).take(self._lower, axis=1).ravel())
-        # The blocks do not interact, so one solve against stacked identities inverts them all.
-        inverses = factor.solve(np.tile(np.eye(size), count).T)
+        with threads_for(3.0 * size**3):
+            factor = self._analysis.factorise(blocks.reshape(count, -1).take(self._lower, axis=1).ravel())
+            # The blocks do not interact, so one solve against stacked identities inverts them all.
+            inverses = factor.solve(np.tile(np.eye(size), count).T)
         return np.log(factor.pivots).reshape(count, size).sum(1), np.ascontiguousarray(inverses).reshape(blocks.shape)

@@ -16,6 +16,7 @@ from sparselmm.linalg.blocks import BlockCholesky
 from sparselmm.linalg.factorisation import Factorisation
 from sparselmm.linalg.memory import require_memory
 from sparselmm.linalg.solvers import NotPositiveDefinite
+from sparselmm.linalg.threads import threads_for
 
 FILL_CURE = "Drop the crossed random term with the second most levels, or coarsen its levels."
 
@@ -86,7 +87,8 @@ class Bordered:
             coupling = values[batch.places]
             gains[batch.places] = gain = np.einsum("bij,bjm->bim", inverses[batch.blocks], coupling)
             np.subtract.at(remainder, batch.pairs(border).ravel(), np.einsum("bim,bin->bmn", coupling, gain).ravel())
-        root, failed = lapack.dpotrf(remainder.reshape(border, border).T, lower=True, overwrite_a=True)
+        with threads_for(border**3):
+            root, failed = lapack.dpotrf(remainder.reshape(border, border).T, lower=True, overwrite_a=True)
         if failed or not np.isfinite(root[-1, -1]):
             raise NotPositiveDefinite
         gain_matrix = self._coupling.copy()
@@ -98,7 +100,8 @@ class Bordered:
             return np.concatenate([leading.reshape(head, -1) - gain_matrix @ tail, tail])
 
         def inverse() -> Floats:
-            dense = lapack.dpotri(root, lower=True)[0].T.ravel()
+            with threads_for(border**3):
+                dense = lapack.dpotri(root, lower=True)[0].T.ravel()
             result, blocks = np.empty_like(values), inverses.copy()
             result[corner] = dense[self._corner]
             # Only one triangle is filled; with its diagonal halved, the inverse is it plus its transpose.

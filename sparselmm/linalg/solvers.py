@@ -124,6 +124,8 @@ def _cholmod(pattern: sparse.csc_matrix) -> Callable[[sparse.csc_matrix], Choles
             return numeric(matrix)
         except cholmod.CholmodNotPositiveDefiniteError:
             raise NotPositiveDefinite from None
+        except cholmod.CholmodOutOfMemoryError as error:
+            raise MemoryError("CHOLMOD ran out of memory.") from error
 
     return factorise
 

@@ -14,6 +14,7 @@ from sparselmm.linalg.bordered import FILL_CURE
 from sparselmm.linalg.factorisation import Factorisation, lower_triangle
 from sparselmm.linalg.memory import memory_limit, require_memory
 from sparselmm.linalg.solvers import Analysis
+from sparselmm.linalg.threads import threads_for
 
 _BYTES_PER_ENTRY = 64  # the factor, its copy, the inverse, and their indices
 _CHEAP = 10  # operations per entry of the matrix below which no other order is worth looking for
@@ -43,6 +44,7 @@ class Takahashi:
         require_memory(_BYTES_PER_ENTRY * entries, f"A factor of {entries:,.0f} or more entries", FILL_CURE)
 
         self._analysis = Analysis(lower.indices, lower.indptr, solver)
+        self._work = 3 * _work(counts)
         self._places = np.flatnonzero(given)[lower.data]
         self._indptr = np.r_[0, np.cumsum(counts)]
         # Trailing columns that are at least a third full are cheaper to treat as dense.
@@ -55,7 +57,8 @@ class Takahashi:
         self._entries = np.where(first < head, sparse_places, dense_places)
 
     def factorise(self, values: Floats) -> Factorisation:
-        factor = self._analysis.factorise(values[self._places])
+        with threads_for(self._work):
+            factor = self._analysis.factorise(values[self._places])
 
         def solve(rhs: Floats) -> Floats:
             solution = np.empty_like(rhs)
@@ -64,7 +67,8 @@ class Takahashi:
 
         def inverse() -> Floats:
             root, head = factor.lower(), self._head
-            dense = lapack.dpotri(root[head:, head:].toarray("F"), lower=True, overwrite_c=True)[0].T
+            with threads_for(self._work):
+                dense = lapack.dpotri(root[head:, head:].toarray("F"), lower=True, overwrite_c=True)[0].T
             leading = _recursion(root.indptr, root.indices, root.data, self._indptr, self._indices, dense)
             return np.concatenate([leading, dense.ravel()])[self._entries]
 

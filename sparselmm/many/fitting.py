@@ -17,6 +17,7 @@ from sparselmm.design.data.sources import flatten
 from sparselmm.design.formulas.formula import parse_formula, with_response
 from sparselmm.errors import InputError, SparseLMMError
 from sparselmm.fitter import Fitter
+from sparselmm.linalg import one_thread
 from sparselmm.many.records import Extracted, Standard, unpacked
 from sparselmm.many.responses import Responses
 from sparselmm.results.fit import Fit
@@ -170,6 +171,7 @@ def _aligned(arrays: list[xr.DataArray], dims: list[Hashable]) -> list[NDArray[A
     return [values.reshape(-1, *values.shape[len(dims) :]) for values in stacked]
 
 
+@one_thread()
 def _fit_block(
     responses: Responses, record: Standard | Extracted, width: int, progress: bool, *arrays: NDArray[Any]
 ) -> tuple[Floats, NDArray[np.object_]]:

@@ -13,6 +13,7 @@ from sparselmm.arrays import Ints
 from sparselmm.design.data.columns import is_category, is_labels, show_date
 from sparselmm.design.parts import Factor
 from sparselmm.errors import InputError
+from sparselmm.partitions import renumber
 from sparselmm.wording import few
 
 # The dash is a sign in "Day -7", but not in "V-7".
@@ -24,6 +25,9 @@ def to_factor(values: pd.Series, name: str) -> Factor:
     if is_category(values):
         codes, declared = pd.factorize(values.array.codes, sort=True)
         return Factor(name, codes, values.array.categories[declared])
+    if values.dtype == np.int64 and len(values):  # counting beats hashing
+        numbers, codes = renumber(values.to_numpy())
+        return Factor(name, codes, pd.Index(numbers))
     codes, levels = pd.factorize(values, sort=True)
     factor = Factor(name, codes, levels)
     if not is_labels(values):
