@@ -27,14 +27,15 @@ class CovarianceModel:
 
     def at(self, natural: Floats) -> "CovarianceModel":
         effects = tuple(one.at(natural) for one in self.effects)
-        return replace(self, effects=effects, residual=self.residual.at(natural), natural=natural)
+        form = self.owners, self.bandwidth, self.proportional, self.linear, self.absorbed
+        return CovarianceModel(self.parameters, effects, self.residual.at(natural), *form, natural, self.measured)
 
     def moved(self, natural: Floats) -> "CovarianceModel":
         """V at other parameters, with the derivatives that it has at these."""
         there = self.at(natural)
-        for theirs, ours in zip(there.effects, self.effects, strict=True):
-            vars(theirs)["derivatives"] = ours.derivatives
-        return replace(there, residual=Displaced(there.residual, self.residual))
+        pairs = zip(there.effects, self.effects, strict=True)
+        effects = tuple(replace(theirs, constant=ours.derivatives) for theirs, ours in pairs)
+        return replace(there, effects=effects, residual=Displaced(there.residual, self.residual))
 
     @property
     def absorbed_kernel(self) -> Kernel | None:

@@ -94,8 +94,9 @@ class Parameters:
 
     def starts(self) -> list[Floats]:
         """The likeliest start, then each other start of each parameter in turn."""
-        first = self._joined(slot.kind.starts()[0] for slot in self._used)
-        return [first, *(_with(first, slot, other) for slot in self._used for other in slot.kind.starts()[1:])]
+        starts = [(slot, slot.kind.starts()) for slot in self._used]
+        first = self._joined(own[0] for _, own in starts)
+        return [first, *(_with(first, slot, other) for slot, own in starts for other in own[1:])]
 
     @cached_property
     def searched(self) -> NDArray[np.bool_]:

@@ -47,10 +47,11 @@ class RandomCovariance:
     span: slice  # of its parameters
     scale: float  # a rough size of the response's variance
     triangle: Floats  # R of Z / √n = QR: all that binding took from the rows
+    constant: Floats | None = None  # its derivatives, where they are known to be the same everywhere
 
     def at(self, natural: Floats) -> "RandomCovariance":
         pieces = tuple(_Piece(piece.kernel.at(natural), *piece[1:]) for piece in self.pieces)
-        return RandomCovariance(pieces, self.standardiser, self.span, self.scale, self.triangle)
+        return RandomCovariance(pieces, self.standardiser, self.span, self.scale, self.triangle, self.constant)
 
     @cached_property
     def matrix(self) -> Floats:
@@ -66,6 +67,8 @@ class RandomCovariance:
     @cached_property
     def derivatives(self) -> Floats:
         """Of `matrix`, along each of its parameters."""
+        if self.constant is not None:
+            return self.constant
         total = np.zeros((self.span.stop - self.span.start, *self.standardiser.shape))
         for piece in self.pieces:
             for index, values in piece.kernel.derivatives(piece.batch):

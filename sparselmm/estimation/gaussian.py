@@ -185,7 +185,9 @@ def _with_savings(
             "more than its rows: spatial_power, ar1, antedependence, brownian or one-dimensional exponential, alone.",
         )
     proportional = model.bandwidth == 0 and _is_proportional(model, start, rows)
-    return rows, replace(model, proportional=proportional, linear=proportional and _is_linear(start))
+    if proportional and _is_linear(start):
+        model = replace(model, linear=True, effects=(replace(model.effects[0], constant=start.effects[0].derivatives),))
+    return rows, replace(model, proportional=proportional)
 
 
 def _is_linear(start: CovarianceModel) -> bool:

@@ -112,7 +112,8 @@ class EffectsFactor:
         """ΛᵀAΛ, or ΛAΛᵀ."""
         result = np.empty_like(entries)
         for link in self._effects.links:
-            left, right = (self._root(term).T if transposed else self._root(term) for term in (link.row, link.column))
+            left, right = self._root(link.row), self._root(link.column)
+            left, right = (left.T, right.T) if transposed else (left, right)
             result[link.span] = _congruent(left, link.of(entries), right).ravel()
         return result
 
@@ -180,9 +181,9 @@ class EffectsFactor:
         for term in self._effects.terms:
             own = self._covariances[term.grouping]
             slope = term.of(scores) @ term.of(others).T - traces[term.grouping] @ own.roots[1]
-            gradient[own.span] = np.einsum("jab,ab->j", own.derivatives, slope) / 2
-            growth += np.vdot(own.matrix, slope) / 2
-        return gradient, growth
+            gradient[own.span] = own.derivatives.reshape(-1, slope.size) @ slope.ravel()
+            growth += np.vdot(own.matrix, slope)
+        return gradient / 2, growth / 2
 
 
 def _inner(first: Floats, second: Floats) -> Floats:

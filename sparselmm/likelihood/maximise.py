@@ -150,7 +150,7 @@ def _secant(correction: Floats, point: Point, trial: Point) -> Floats:
 def _scales(curvature: Floats) -> Floats:
     """The metric of steps: plain, but for numbers far stiffer than the rest, such as a minute residual variance."""
     stiffness = np.abs(curvature.diagonal())
-    return np.sqrt(np.maximum(stiffness / (100 * max(stiffness.min(initial=np.inf), 1e4)), 1))
+    return np.sqrt(np.maximum(stiffness / (100 * max(min(stiffness.tolist(), default=0), 1e4)), 1))
 
 
 class _Quadratic:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters
-from sparselmm.covariance.points import Site
+from sparselmm.covariance.points import Batch, Site
 from sparselmm.partitions import join, sorted_order
 
 
@@ -61,6 +62,20 @@ class Observations:
         """`data` times a vector."""
         weights = self.transform @ weights
         return self.x @ weights[:-1] + self.y * weights[-1]
+
+    def covariance(self, model: CovarianceModel, rows: Ints) -> Floats:
+        """V within each of some sets of k rows: (sets, k, k) for `rows` of (sets, k)."""
+
+        def together(codes: Ints) -> Any:
+            return codes[:, :, None] == codes[:, None, :]
+
+        blocks = rows if self.blocks is None else self.blocks[rows]
+        with np.errstate(all="ignore"):  # across blocks a structure may give NaN
+            matrices = np.where(together(blocks), model.residual.covariance(Batch(self.sites, rows)), 0.0)
+        for grouping, effects in zip(self.groupings, model.effects, strict=True):
+            z = grouping.values[rows] @ grouping.standardiser
+            matrices += np.where(together(grouping.codes[rows]), z @ effects.matrix @ z.mT, 0.0)
+        return matrices
 
     def without_x(self) -> "Observations":
         """With the last column of `data` as the response, and no fixed effects."""

@@ -159,10 +159,10 @@ class Source:
             yield result
 
     def sum(self, function: Callable[[Part], tuple[Any, ...]]) -> tuple[Any, ...]:
-        results = self.map(function)
-        total = next(results)
-        for result in results:
-            total = tuple(first + second for first, second in zip(total, result, strict=True))
+        with one_thread():
+            total = function(self.parts[0])
+            for part in self.parts[1:]:
+                total = tuple(first + second for first, second in zip(total, function(part), strict=True))
         return total
 
     def per_row(self, function: Callable[[Part], Floats]) -> Floats:

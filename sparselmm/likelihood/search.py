@@ -93,7 +93,7 @@ class _Climber(Generic[_Point]):
     def settle(self, found: Maximum[_Point]) -> Maximum[_Point]:
         """Move exactly onto a boundary that the maximum has all but reached."""
         snapped = self.parameters.snapped(found.point.free)
-        if not found.converged or np.array_equal(snapped, found.point.free):
+        if not found.converged or (snapped == found.point.free).all():
             return found
         point = attempt(self, snapped)
         return (
