@@ -11,14 +11,15 @@ from sparselmm.arrays import Floats
 from sparselmm.covariance import Independent, Real
 from sparselmm.covariance.binding import Binder, Scale
 from sparselmm.covariance.context import Context
-from sparselmm.covariance.kinds import Kind
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters, Slot
 from sparselmm.covariance.points import Site
 from sparselmm.design import Design
 from sparselmm.design.model.groups import groups_of
 from sparselmm.errors import InputError
+from sparselmm.estimation.generalised_model import generalised_model
 from sparselmm.estimation.groups import bind_groups, refuse_faulty_effects
+from sparselmm.estimation.refusals import refuse_constant_levels, refuse_separating_effects, refuse_separation
 from sparselmm.estimation.settings import Settings
 from sparselmm.inference.basis import Basis
 from sparselmm.inference.solutions.generalised import GeneralisedSolution
@@ -28,12 +29,7 @@ from sparselmm.likelihood.generalised.nodes import FIRST_NODES, add_nodes
 from sparselmm.likelihood.generalised.objective import GeneralisedLikelihood, GeneralisedPoint
 from sparselmm.likelihood.generalised.plain import plain_fit
 from sparselmm.likelihood.generalised.quadrature import MOST_DIMENSIONS, MOST_NODES
-from sparselmm.likelihood.generalised.separation import (
-    is_binary,
-    separated_at_modes,
-    separated_by_levels,
-    separating_columns,
-)
+from sparselmm.likelihood.generalised.separation import is_binary, separating_columns
 from sparselmm.likelihood.identifiability import informed_parameters
 from sparselmm.likelihood.maximise import Maximum
 from sparselmm.likelihood.observations import Observations
@@ -61,14 +57,14 @@ def solve_generalised(design: Design, family: Family, nodes: int | None, setting
     layout = _lay_out(design, settings)
     informed = np.r_[_informed(layout, family), np.ones(len(family.parameters), bool)]
     layout, beta = _start(layout, family, design, settings)
-    _refuse_constant_levels(layout, family, design)
+    refuse_constant_levels(layout.source, layout.model, family, design)
     maximum, stillness = _highest(layout, family, beta, first_nodes, settings), None
     if maximum is None:
         raise InputError("The likelihood overflows at the starting values. Check that any offset is a logarithm.")
     if nodes is None and first_nodes > 1:
         maximum, stillness = add_nodes(maximum, settings.tick)
         if stillness is None or stillness.estimates > _ADRIFT:
-            _refuse_separating_effects(maximum.point, design)
+            refuse_separating_effects(maximum.point, design)
     refuse_faulty_effects(design, maximum.point.model, "at the estimates")
     return GeneralisedSolution(maximum, layout.rows, layout.basis, informed, stillness)
 
@@ -93,8 +89,7 @@ def _lay_out(design: Design, settings: Settings) -> _Layout:
     rows = Observations(
         design.fixed.matrix, design.response, basis.transform, groupings, (site,), None, design.offset, trials
     )
-    noise = Binder().leaf(Independent(variance=1.0), 0, Context(site), "", Scale(1.0))
-    model = CovarianceModel(Parameters(tuple(binder.slots)), effects, noise, (), bandwidth=0)
+    model = generalised_model(binder.slots, effects, family=None)
     refuse_faulty_effects(design, model.at(model.parameters.natural(model.parameters.starts()[0])[0]), "at its start")
     return _Layout(rows, basis, model, settings.source(rows, model, settings.solver))
 
@@ -123,13 +118,11 @@ def _likelihoods(
         y, trials = outcomes(part)
         return float(y @ y), y.sum() + trials.sum()
 
-    source, parameters = layout.source, layout.model.parameters
+    source = layout.source
     squares, counts = source.sum(sums)
-    for name, kind in family.parameters.items():
-        adapted = kind.adapted(Context(layout.rows.sites[0]), family, squares / source.rows)
-        parameters = _with_slot(parameters, family.name, name, adapted)
-    model, rounding = replace(layout.model, parameters=parameters), 1e-11 + 1e-13 * source.rows + 2e-15 * counts
-    whole = GeneralisedLikelihood(source, model, family, _with_coefficients(parameters, beta), nodes, rounding)
+    model = generalised_model(layout.model.parameters.slots, layout.model.effects, family, squares / source.rows)
+    rounding = 1e-11 + 1e-13 * source.rows + 2e-15 * counts
+    whole = GeneralisedLikelihood(source, model, family, _with_coefficients(model.parameters, beta), nodes, rounding)
     return whole, None if layout.sample is None else replace(whole, source=layout.sample)
 
 
@@ -140,13 +133,11 @@ def likelihood_over(
     return _likelihoods(_Layout(rows, basis, model, Source.of(rows, model, solver)), family, beta, nodes)[0]
 
 
-def _with_slot(parameters: Parameters, owner: str, name: str, kind: Kind) -> Parameters:
-    return Parameters((*parameters.slots, Slot(owner, name, kind, slice(parameters.size, parameters.size + kind.size))))
-
-
 def _with_coefficients(parameters: Parameters, start: Floats) -> Parameters:
     context = Context(Site(np.empty((0, 0))), tuple(map(str, range(len(start)))))
-    return _with_slot(parameters, "fixed", "coefficients", Real(start, per="level").adapted(context, None, 1.0))
+    kind = Real(start, per="level").adapted(context, None, 1.0)
+    span = slice(parameters.size, parameters.size + kind.size)
+    return Parameters((*parameters.slots, Slot("fixed", "coefficients", kind, span)))
 
 
 def _first_nodes(nodes: Any, widths: list[int]) -> int:
@@ -189,40 +180,10 @@ def _start(layout: _Layout, family: Family, design: Design, settings: Settings) 
         return layout, found.beta
     triangle = layout.basis.triangle.copy()
     if columns := separating_columns(layout.source, family, triangle[:-1, :-1]):
-        _refuse_separation(design, columns)
+        refuse_separation(design, columns)
     # Outlying rows that are fitted perfectly have set X's scale. It should be that of the rows that inform β.
     axes, errors, _ = np.linalg.svd(found.root)
     squeeze = np.linalg.qr((axes / np.maximum(errors, 1)).T)[1]
     triangle[:-1] = squeeze @ triangle[:-1]
     rows = replace(rows, transform=(basis := Basis(triangle)).transform)
     return _Layout(rows, basis, model, settings.source(rows, model, settings.solver)), squeeze @ found.beta
-
-
-def _refuse_separation(design: Design, columns: list[int]) -> None:
-    names = [design.fixed.columns[index] for index in columns]
-    named = " and ".join(repr(name) for name in names if name != "Intercept" or len(names) == 1)
-    raise InputError(
-        f"The response {design.response_name!r} shows complete or quasi-complete separation by {named}: some rows are "
-        "predicted perfectly, so the estimate would be infinite. Drop that term, or merge the level that has only one "
-        "outcome with another."
-    )
-
-
-def _refuse_constant_levels(layout: _Layout, family: Family, design: Design) -> None:
-    for index, (group, effects) in enumerate(zip(groups_of(design.random), layout.model.effects, strict=True)):
-        if effects.span.stop > effects.span.start and separated_by_levels(layout.source, family, index):
-            raise InputError(
-                f"The response {design.response_name!r} shows complete separation by {group.factor.name}: it never "
-                "changes within a level, so that variance would be infinite. Fit one row for each level instead."
-            )
-
-
-def _refuse_separating_effects(point: GeneralisedPoint, design: Design) -> None:
-    """No rule is fine enough for an integrand that is becoming a step, and each has a false maximum on the way."""
-    if separated_at_modes(point):
-        raise InputError(
-            f"The response {design.response_name!r} shows separation within {groups_of(design.random)[0].factor.name}: "
-            "with each level's own effects every row is predicted perfectly, and the estimates do not settle as nodes "
-            "are added. Use fewer random effects. If the response can only switch once, as after an event, keep the "
-            "rows up to the switch and fit its hazard."
-        )

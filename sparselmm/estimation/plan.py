@@ -13,6 +13,7 @@ from sparselmm.design.model.groups import groups_of
 from sparselmm.errors import InputError
 from sparselmm.estimation.gaussian import assemble, axis_request, solve_gaussian
 from sparselmm.estimation.generalised import choose_family, solve_generalised
+from sparselmm.estimation.generalised_model import generalised_model
 from sparselmm.estimation.groups import bind_groups
 from sparselmm.estimation.settings import Settings
 from sparselmm.inference.basis import Basis
@@ -38,11 +39,8 @@ class Plan:
         if method is not None and str(method).lower() not in ("reml", "ml"):
             raise InputError(f"method must be 'reml' or 'ml', not {method!r}.")
         restricted = chosen is None if method is None else method.lower() == "reml"
-        given = columns | {"residual": residual, "nodes": nodes, "method='reml'": restricted or None}
-        foreign = ["nodes"] if chosen is None else ["residual", "dispersion", "weights", "method='reml'"]
-        for option in [*foreign, *["trials"] * (chosen is None or chosen.outcome != "successes")]:
-            if given[option] is not None:
-                raise InputError(f"{option} does not apply with family={family!r}. Leave it out, or change the family.")
+        if foreign := _foreign_options(chosen, restricted, columns | {"residual": residual, "nodes": nodes}):
+            raise InputError(f"{foreign[0]} does not apply with family={family!r}. Leave it out, or change the family.")
         chain = list(residual) if isinstance(residual, list | tuple) else [residual]
         if not chain:
             raise InputError("residual=[] leaves nothing to try. List one or more covariances, or leave it out.")
@@ -82,6 +80,16 @@ class Plan:
             assert residual is not None
             return assemble(design, residual, Basis(design.fixed.triangle))[1].parameters.labels
         binder, groups = Binder(), groups_of(design.random)
-        bind_groups(binder, groups, [1.0] * len(groups), 1.0)
-        own = [f"{self.family.name}: {name}" for name in self.family.parameters]
-        return [label for slot in binder.slots for label in slot.labels] + own
+        effects, _ = bind_groups(binder, groups, [1.0] * len(groups), 1.0)
+        return generalised_model(binder.slots, effects, self.family).parameters.labels
+
+
+def _foreign_options(family: Family | None, restricted: bool, given: Mapping[str, Any]) -> list[str]:
+    """Those that were given, and mean nothing with this family."""
+    names = ["nodes"] if family is None else ["residual", "dispersion", "weights"]
+    foreign = [name for name in names if given[name] is not None]
+    if family is not None and restricted:
+        foreign.append("method='reml'")
+    if given["trials"] is not None and (family is None or family.outcome != "successes"):
+        foreign.append("trials")
+    return foreign

@@ -19,7 +19,7 @@ from sparselmm.design import Design, RandomTerm
 from sparselmm.design.data.sources import OBS, column_names, read_columns
 from sparselmm.design.model.groups import Group, find_group, groups_of
 from sparselmm.errors import InputError
-from sparselmm.likelihood.generalised.families import Family, NegativeBinomial
+from sparselmm.likelihood.generalised.families import Family
 from sparselmm.wording import few
 
 PLACEHOLDER = "simulated_response"
@@ -37,10 +37,10 @@ def with_placeholder(data: Any) -> pd.DataFrame | xr.Dataset:
 
 
 def stated_family(family: Family | None, shape: Any) -> Family | None:
-    if isinstance(family, NegativeBinomial):
+    if family is not None and "shape" in family.parameters:
         if not (isinstance(shape, Real) and float(shape) > 0):
             raise InputError(f"The negative binomial needs a positive shape=, as in shape=2, not {shape!r}.")
-        return replace(family, shape=float(shape))
+        return family.having(shape=float(shape))
     if shape is not None:
         raise InputError("shape applies only with family='negative_binomial'. Leave it out, or change the family.")
     return family

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from sparselmm.covariance import Independent
-from sparselmm.covariance.binding import Binder, Scale
+from sparselmm.covariance.binding import Binder
 from sparselmm.covariance.composition import Ground, bind_residual, residual_rows
 from sparselmm.covariance.context import Context, Gaps
 from sparselmm.covariance.model import CovarianceModel
-from sparselmm.covariance.parameters import Parameters, Slot
+from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Site
 from sparselmm.covariance.random import RandomCovariance, bind_random
 from sparselmm.covariance.residual import Residual
 from sparselmm.design import Design, Recipe
 from sparselmm.design.model.outline import Outline
+from sparselmm.estimation.generalised_model import generalised_model
 from sparselmm.estimation.groups import stated_terms
 from sparselmm.estimation.layout import ground
 from sparselmm.likelihood.generalised.families import Family
@@ -44,13 +44,9 @@ def bind_gaussian(saved: Plain, outline: Outline, residual: Residual, design: De
 
 
 def bind_generalised(saved: Plain, outline: Outline, family: Family) -> CovarianceModel:
-    binder, context = Binder(), Context(Site(np.empty((1, 0))))
+    binder = Binder()
     effects = _effects(binder, saved, outline, 1.0)
-    for name, kind in family.parameters.items():
-        span = slice(binder.size, binder.size + kind.size)
-        binder.slots.append(Slot(family.name, name, kind.adapted(context, family, 1.0), span))
-    noise = Binder().leaf(Independent(variance=1.0), 0, context, "", Scale(1.0))
-    return CovarianceModel(Parameters(tuple(binder.slots)), effects, noise, (), bandwidth=0)
+    return generalised_model(binder.slots, effects, family)
 
 
 def _effects(binder: Binder, saved: Plain, outline: Outline, total: float) -> tuple[RandomCovariance, ...]:

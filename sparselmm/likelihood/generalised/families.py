@@ -29,7 +29,10 @@ class Family(ABC):
 
     def at(self, natural: Floats) -> Self:
         pairs = zip(self.parameters.items(), natural, strict=True)
-        return replace(self, **{name: kind.shown(value) for (name, kind), value in pairs})
+        return self.having(**{name: kind.shown(value) for (name, kind), value in pairs})
+
+    def having(self, **parameters: Any) -> Self:
+        return replace(self, **parameters)
 
     @abstractmethod
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
@@ -52,6 +55,10 @@ class Family(ABC):
 
     @abstractmethod
     def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats: ...
+
+    def latent_variance(self, mean: float) -> float:
+        """On the scale of η. For counts, that of a lognormal with this mean and the family's variance there."""
+        return float(np.log1p(self.variance(np.ones(1), np.array([mean]))[0] / mean**2))
 
     def simpler(self) -> "Family | None":
         """The family that this becomes where the free forms of its parameters are zero."""
@@ -79,6 +86,9 @@ class Binomial(Family):
 
     def variance(self, n: Floats, mean: Floats) -> Floats:
         return mean * (1 - mean) / n
+
+    def latent_variance(self, mean: float) -> float:
+        return self.link.latent_variance
 
     def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
         return random.binomial(n.astype(np.int64), mean).astype(float)

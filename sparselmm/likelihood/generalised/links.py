@@ -34,6 +34,8 @@ class Log(Link):
 class BinaryLink(Link):
     """A distribution function F. It gives y log F + (n − y) log(1 − F) whole, which is how its tails stay exact."""
 
+    latent_variance: float  # F's own: a binary response is the sign of η plus an error that has this distribution
+
     @abstractmethod
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
         """That sum, and its first derivative."""
@@ -44,6 +46,7 @@ class BinaryLink(Link):
 
 class Logit(BinaryLink):
     name, ratio = "logit", "odds ratio"
+    latent_variance = np.pi**2 / 3
 
     def mean(self, eta: Floats) -> Floats:
         return special.expit(eta)
@@ -74,6 +77,7 @@ class Logit(BinaryLink):
 
 class Probit(BinaryLink):
     name = "probit"
+    latent_variance = 1.0
 
     def mean(self, eta: Floats) -> Floats:
         return special.ndtr(eta)
@@ -100,6 +104,7 @@ class Probit(BinaryLink):
 
 class Cloglog(BinaryLink):
     name, ratio = "cloglog", "hazard ratio"
+    latent_variance = np.pi**2 / 6
 
     def mean(self, eta: Floats) -> Floats:
         return -np.expm1(-self._rate(eta))

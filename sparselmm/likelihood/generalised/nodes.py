@@ -13,8 +13,9 @@ from sparselmm.likelihood.search import refine
 FIRST_NODES = 7
 # For one, two and three effects. Each rule has at least twice the points of the one before, but for the last.
 _SIZES = [
-    (FIRST_NODES, *between, most)
-    for between, most in zip([(15, 31, 63, 127, 255), (11, 17, 27, 43, 69), (9, 13, 19, 27)], MOST_NODES, strict=True)
+    (FIRST_NODES, 15, 31, 63, 127, 255, MOST_NODES[0]),
+    (FIRST_NODES, 11, 17, 27, 43, 69, MOST_NODES[1]),
+    (FIRST_NODES, 9, 13, 19, 27, MOST_NODES[2]),
 ]
 
 
@@ -42,7 +43,11 @@ def add_nodes(
     while place < len(sizes) - 1 and found.converged:
         point, change = found.point, None
         # Values alone find a rule that looks large enough, so that few rules need a search of their own.
-        while place < len(sizes) - 1 and not (change := _change(point, larger := with_rule(place + 1), found)).enough:
+        while place < len(sizes) - 1:
+            larger = with_rule(place + 1)
+            change = _change(point, larger, found)
+            if change.enough:
+                break
             point, place = larger, place + 1
         if point is found.point:
             return found, change
