@@ -40,8 +40,8 @@ class Options:
 
     def overridden(self, **given: Any) -> Self:
         known = [field.name for field in fields(self)][2:]
-        for name in given.keys() - known:
-            raise InputError(f"There is no option {name!r}. Tests and intervals take {', '.join(known)}.")
+        if unknown := sorted(given.keys() - known):
+            raise InputError(f"There is no option {unknown[0]!r}. Tests and intervals take {', '.join(known)}.")
         result = replace(self, **{name: value for name, value in given.items() if value is not None})
         if given.get("cluster") and result.covariance == "model":
             raise InputError("cluster applies only to a sandwich. Add covariance='empirical', or leave it out.")

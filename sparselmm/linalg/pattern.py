@@ -21,7 +21,7 @@ def analyse(rows: Ints, columns: Ints, size: int, solver: str, leading: tuple[in
     count, block = leading
     if count * block == size:
         return Separate(rows, columns, lower, np.arange(size) // count, solver)
-    ranks = _ranks_in_components(lower)
+    ranks = ranks_in_components(lower)
     if ranks.max() < max(32, 2**19 // size):
         return Separate(rows, columns, lower, ranks, solver)
     if Bordered.suits(lower, leading):
@@ -31,7 +31,7 @@ def analyse(rows: Ints, columns: Ints, size: int, solver: str, leading: tuple[in
     return Takahashi(rows, columns, size, solver)
 
 
-def _ranks_in_components(lower: sparse.csc_matrix) -> Ints:
+def ranks_in_components(lower: sparse.csc_matrix) -> Ints:
     graph = sparse.csr_matrix((np.ones(lower.nnz), lower.indices, lower.indptr), shape=lower.shape)
     components = connected_components(graph, directed=False)[1]
     sizes = np.bincount(components)

@@ -25,7 +25,8 @@ def refuse_code(recipe: Recipe, cluster: str | None, action: str) -> None:
 
 
 def refuse_unrepeatable(recipe: Recipe) -> None:
-    for label in recipe.not_row_wise:
+    if recipe.not_row_wise:
+        label = next(iter(recipe.not_row_wise))
         raise InputError(
             f"This fit cannot be saved: {label} at one row depends on the other rows, so it could not be evaluated "
             "again. Refit with center() or scale(), which remember the fit's values, or a precomputed column."

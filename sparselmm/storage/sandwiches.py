@@ -74,7 +74,7 @@ def _pair_places(size: int) -> Ints:
 
 def _polynomials(sandwich: Sandwich) -> tuple[Floats, Floats]:
     """The sums of `Sandwich.df`, with the contrast left open."""
-    size, clusters = len(sandwich.basis), sandwich._clusters
+    size, clusters = len(sandwich.basis), sandwich.clusters
     (first, second), places = np.triu_indices(size), _pair_places(size)
     counts = np.where(first == second, 1, 2)
 

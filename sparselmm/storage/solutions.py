@@ -39,7 +39,7 @@ def gaussian_solution(
     else:
         likelihood = GaussianLikelihood(Source.of(rows, model, solver), model, restricted)
         maximum = _over_rows(saved, likelihood, model.parameters.free(arrays["natural"].values))
-    solution = GaussianSolution(maximum, _or_absent(rows), basis, arrays["informed"].values > 0, _memory=memory)
+    solution = GaussianSolution(maximum, _or_absent(rows), basis, arrays["informed"].values > 0, memory=memory)
     vars(solution).update(singular=saved["singular"])
     return solution
 
@@ -64,9 +64,9 @@ def generalised_solution(
         maximum = _over_rows(saved, likelihood, likelihood.parameters.free(np.r_[natural, beta]))
     check, informed = saved["node_check"], arrays["informed"].values > 0
     stillness = check and Stillness(check["estimates"], check["loglik"], check["enough"])
-    solution = GeneralisedSolution(maximum, _or_absent(rows), basis, informed, stillness, _memory=_memory(arrays))
+    solution = GeneralisedSolution(maximum, _or_absent(rows), basis, informed, stillness, memory=_memory(arrays))
     root = np.vstack([arrays["observed_root"].values, arrays["coefficient_root"].values])
-    vars(solution).update(singular=saved["singular"], _root=root)
+    vars(solution).update(singular=saved["singular"], covariance_root=root)
     return solution
 
 

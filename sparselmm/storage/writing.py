@@ -81,7 +81,7 @@ def _description(contents: Contents) -> Plain:
 
 
 def _gaussian(solution: GaussianSolution) -> tuple[dict[str, Any], Plain]:
-    model, memory = solution.model, solution._memory
+    model, memory = solution.model, solution.memory
     arrays: dict[str, Any] = {"covariance": (_SQUARE, solution.covariance)}
     for information in ("observed", "expected"):
         if information in memory:
@@ -129,7 +129,7 @@ def _measured(facts: Mapping[str, Any]) -> Plain:
 
 
 def _generalised(solution: GeneralisedSolution) -> tuple[dict[str, Any], Plain]:
-    root, coefficient_root = np.split(solution._root, [len(solution.informed)])
+    root, coefficient_root = np.split(solution.covariance_root, [len(solution.informed)])
     arrays = {
         "observed_errors": ("parameter", solution.parameter_errors("observed")),
         "observed_root": (("parameter", "observed_direction"), root),

@@ -27,7 +27,8 @@ def ratio_test(gain: float, df: int, boundaries: int) -> RatioTest:
         return RatioTest(reference="the larger model fits worse")
     statistic = 2 * gain if gain > 1e-8 else 0.0
     if boundaries != 1:
-        return RatioTest(statistic, df, _tail(df, statistic), f"χ²({df})" + ", ignoring boundaries" * (boundaries > 1))
+        caveat = ", ignoring boundaries" if boundaries > 1 else ""
+        return RatioTest(statistic, df, _tail(df, statistic), f"χ²({df}){caveat}")
     return RatioTest(statistic, df, (_tail(df - 1, statistic) + _tail(df, statistic)) / 2, f"½χ²({df - 1}) + ½χ²({df})")
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.parameters import Parameters
-from sparselmm.covariance.points import Batch
 from sparselmm.inference.solutions.solution import Solution
 
 _PAIRS = 1000  # of each kind
@@ -74,14 +73,5 @@ def _pairs(solution: Solution[Any], random: np.random.Generator) -> Ints:
 
 def _entries(solution: Solution[Any], free: Floats, pairs: Ints) -> Floats:
     """For each pair, V's entries: the first row's variance, the covariance, and the second row's variance."""
-    rows, model = solution.observations, solution.model.at(solution.model.parameters.natural(free)[0])
-
-    def together(codes: Ints) -> Any:
-        return codes[:, :, None] == codes[:, None, :]
-
-    blocks = pairs if rows.blocks is None else rows.blocks[pairs]
-    matrices = np.where(together(blocks), model.residual.covariance(Batch(rows.sites, pairs)), 0)
-    for grouping, effects in zip(rows.groupings, model.effects, strict=True):
-        z = grouping.take(pairs.ravel()).z.reshape(len(pairs), 2, -1)
-        matrices += z @ effects.matrix @ z.mT * together(grouping.codes[pairs])
-    return matrices[:, [0, 0, 1], [0, 1, 1]]
+    model = solution.model.at(solution.model.parameters.natural(free)[0])
+    return solution.observations.covariance(model, pairs)[:, [0, 0, 1], [0, 1, 1]]

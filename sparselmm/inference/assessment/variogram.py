@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.covariance.points import Batch
 from sparselmm.errors import InputError
 from sparselmm.inference.solutions.gaussian import GaussianSolution
 from sparselmm.partitions import sorted_order
@@ -107,12 +106,5 @@ def equal_bins(counts: Ints, bins: int) -> NDArray[np.intp]:
 
 def _semivariances(solution: GaussianSolution, pairs: Ints) -> Floats:
     """Half the variance of each pair's difference: (Vᵢᵢ + Vⱼⱼ) / 2 − Vᵢⱼ."""
-    rows, model = solution.observations, solution.model
-    with np.errstate(all="ignore"):  # across blocks a structure may give NaN
-        own = model.residual.covariance(Batch(rows.sites, pairs))
-    terms = [(own, pairs if rows.blocks is None else rows.blocks[pairs])]
-    for grouping, effects in zip(rows.groupings, model.effects, strict=True):
-        z = grouping.values[pairs] @ grouping.standardiser
-        terms.append((z @ effects.matrix @ z.mT, grouping.codes[pairs]))
-    halves = [(v[:, 0, 0] + v[:, 1, 1]) / 2 - np.where(ids[:, 0] == ids[:, 1], v[:, 0, 1], 0) for v, ids in terms]
-    return np.sum(halves, axis=0)
+    matrices = solution.observations.covariance(solution.model, pairs)
+    return (matrices[:, 0, 0] + matrices[:, 1, 1]) / 2 - matrices[:, 0, 1]

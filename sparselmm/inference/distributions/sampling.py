@@ -59,6 +59,8 @@ class Sampling:
             raise InputError("The contrasts depend on each other and their values do not, so no β satisfies them all.")
         mixture = (left[:, :rank] / values[:rank]).T / lengths  # to orthonormal rows, for a well-posed solve
         covariance = self.contrast_covariance(mixture @ contrasts)
+        if np.isnan(covariance).any():  # from an indefinite information
+            return JointTest(rank, np.nan, np.nan, np.nan)
         if np.linalg.eigvalsh(covariance)[0] <= 1e-14 * np.trace(covariance):  # a sandwich on too few clusters
             return JointTest(rank, np.nan, np.nan, np.nan)
         gap = mixture @ (contrasts @ self.coefficients - null)

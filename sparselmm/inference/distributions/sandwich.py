@@ -22,7 +22,7 @@ POWERS = {"empirical": 0.0, "bias_reduced": 0.5, "jackknife": 1.0}
 _CELLS = 2**22  # clusters × fixed effects × contrasts at a time
 
 
-class _Clusters(NamedTuple):
+class ClusterScores(NamedTuple):
     scores: Floats  # (clusters, p), inflated
     axes: Floats  # (clusters, p, p): the eigenvectors of Fᵢ
     leverages: Floats  # (clusters, p): its eigenvalues
@@ -40,11 +40,11 @@ class Sandwich:
     token: UUID = field(default_factory=uuid4, init=False)
 
     @property
-    def _clusters(self) -> Callable[[Part], _Clusters]:
+    def clusters(self) -> Callable[[Part], ClusterScores]:
         """A function that does not hold the source, since it is sent to the parts."""
         model, root, residual, power, token = self.model, self.root, self.residual, self.power, self.token
 
-        def make(part: Part) -> _Clusters:
+        def make(part: Part) -> ClusterScores:
             codes, rows = renumber(part.observations.components)[1], np.arange(len(part.rows))
             x, solved = part.data @ root, part.marginal(model).data.solved @ np.column_stack([root, residual])
             sums = np.stack([sparse.csr_array((column, (codes, rows))) @ solved for column in x.T], axis=1)
@@ -52,13 +52,13 @@ class Sandwich:
             # A direction that one cluster alone informs has no residual, and takes no part.
             inflations = np.where(leverages < 1 - 1e-9, (1 - leverages).clip(1e-9) ** -power, 0)
             scores = np.einsum("cpq,cq->cp", axes, inflations * np.einsum("cpq,cp->cq", axes, sums[..., -1]))
-            return _Clusters(scores, axes, leverages, inflations)
+            return ClusterScores(scores, axes, leverages, inflations)
 
         return lambda part: part.remembered(token, lambda: make(part))
 
     @cached_property
     def covariance(self) -> Floats:
-        clusters = self._clusters
+        clusters = self.clusters
 
         def squares(part: Part) -> tuple[Floats]:
             scores = clusters(part).scores
@@ -68,7 +68,7 @@ class Sandwich:
 
     def df(self, contrasts: Floats) -> Floats:
         """tr(G)² / tr(G²), for Gᵢⱼ = δᵢⱼ aᵢᵀFᵢaᵢ − (Fᵢaᵢ)ᵀ(Fⱼaⱼ), where aᵢ is the contrast inflated for cluster i."""
-        clusters, working = self._clusters, contrasts @ self.basis @ self.root[:-1]
+        clusters, working = self.clusters, contrasts @ self.basis @ self.root[:-1]
         working /= np.linalg.norm(working, axis=1, keepdims=True)
 
         def sums(part: Part) -> tuple[Floats, Floats, Floats]:

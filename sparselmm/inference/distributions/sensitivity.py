@@ -9,6 +9,9 @@ from sparselmm.arrays import Floats
 from sparselmm.likelihood.gaussian import GaussianPasses, GaussianPoint
 from sparselmm.likelihood.maximise import attempt, probes
 
+# Along `probes` an ordinary information is 1e-6. Rounding, and a search that stops on a plateau, stay well within this.
+_INDEFINITE = -1e-10
+
 
 @dataclass(frozen=True)
 class Sensitivity:
@@ -24,7 +27,7 @@ def observed_sensitivity(point: GaussianPoint, curvature: Floats) -> Sensitivity
     """
     steps, size = probes(curvature), len(point.coefficients)
     if point.exact_curvature is not None and point.closed_form is not None:
-        directions = point.jacobian @ steps @ inverse_root(steps.T @ point.exact_curvature @ steps)
+        directions = point.jacobian @ steps @ observed_root(steps.T @ point.exact_curvature @ steps)
         return Sensitivity(directions, np.tensordot(directions.T, point.closed_form[1], 1))
     changes, slopes = np.empty_like(steps), np.empty((len(steps), size, size))
     for place, step in enumerate(steps.T):
@@ -33,7 +36,7 @@ def observed_sensitivity(point: GaussianPoint, curvature: Floats) -> Sensitivity
         (down, up), width = (side or point for side in sides), sum(side is not None for side in sides)
         changes[:, place] = (down.gradient - up.gradient) / width if width else curvature @ step
         slopes[place] = (up.coefficient_covariance - down.coefficient_covariance) / max(width, 1)
-    mixture = inverse_root(steps.T @ changes)
+    mixture = observed_root(steps.T @ changes)
     return Sensitivity(point.jacobian @ steps @ mixture, np.tensordot(mixture.T, slopes, 1))
 
 
@@ -42,9 +45,19 @@ def _at(point: GaussianPoint, step: Floats) -> GaussianPoint | None:
     return moved if moved is not None and np.isfinite(moved.gradient).all() else None
 
 
-def inverse_root(information: Floats) -> Floats:
-    """A square root of the inverse of the information along `probes`. A flat direction gets a vast variance."""
+def observed_root(information: Floats, shortening: float = 1) -> Floats:
+    """`inverse_root`, for steps that are `probes` over `shortening`. It is NaN where the likelihood curves upward."""
+    return inverse_root(information, lowest=_INDEFINITE / shortening**2)
+
+
+def inverse_root(information: Floats, lowest: float = -np.inf) -> Floats:
+    """A square root of the inverse of an information. A flat direction gets a vast variance, whatever its sign.
+
+    With an eigenvalue below `lowest` the inverse is no covariance, and the result is NaN.
+    """
     values, axes = np.linalg.eigh((information + information.T) / 2)
+    if len(values) and values[0] < lowest:
+        return np.full_like(axes, np.nan)
     return axes / np.sqrt(np.maximum(np.abs(values), 1e-14))
 
 

@@ -13,7 +13,7 @@ from sparselmm.errors import InputError
 from sparselmm.linalg import NotPositiveDefinite, require_memory
 from sparselmm.linalg.assembled import DefiniteFactor, factorise_definite, sparse_product
 from sparselmm.linalg.complement import orthonormaliser
-from sparselmm.linalg.pattern import _ranks_in_components
+from sparselmm.linalg.pattern import ranks_in_components
 
 _TOO_LARGE = (
     "Crossed effects and large groups fill V in. Use fewer rows or smaller groups, or sparselmm.fit, "
@@ -146,7 +146,7 @@ class KnownModel:
         """Each effect's set of rows that V links to no others, and its rank among that set's effects."""
         size = self.g.shape[0]
         graph = sparse.block_array([[sparse.csr_array((size, size)), self._cross], [None, self.covariance]]).tocsc()
-        return connected_components(graph, directed=False)[1][:size], _ranks_in_components(graph)[:size]
+        return connected_components(graph, directed=False)[1][:size], ranks_in_components(graph)[:size]
 
     def _batches(self) -> list[Ints]:
         ranks, step = np.arange(self._separation[1].max() + 1), max(_BATCH_ENTRIES // max(self.z.shape), 1)

@@ -7,7 +7,6 @@ import numpy as np
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import variances
-from sparselmm.covariance.points import Batch
 from sparselmm.errors import InputError
 from sparselmm.inference.distributions.between_within import smallest_df
 from sparselmm.inference.distributions.kenward_roger import KenwardRoger, adjusted_covariance
@@ -79,7 +78,7 @@ class GaussianSolution(Solution[GaussianPoint]):
 
     def sandwich(self, options: Options, clusters: Clusters) -> Sandwich:
         key = ("sandwich", options.covariance, options.cluster)
-        return self._once(key, lambda: self._sandwich(clusters(options.cluster), POWERS[options.covariance]))
+        return self._once(key, lambda: self._sandwich(options, clusters))
 
     def clustered(self, clusters: Ints) -> Source:
         """The rows, with these clusters as their components."""
@@ -88,8 +87,10 @@ class GaussianSolution(Solution[GaussianPoint]):
             return source
         return Source.of(replace(self.observations, clusters=clusters), self.model, source.solver)
 
-    def _sandwich(self, source: Source, power: float) -> Sandwich:
-        point = self.point
+    def _sandwich(self, options: Options, clusters: Clusters) -> Sandwich:
+        # Clusters that are coarser than the subjects need the rows laid out anew, so all kinds share one layout.
+        source = self._once(("clustered", options.cluster), lambda: clusters(options.cluster))
+        point, power = self.point, POWERS[options.covariance]
         return Sandwich(source, self.model, point.coefficient_root, point.residual, self.basis.matrix, power)
 
     def _noise(self) -> float:
@@ -131,11 +132,4 @@ class GaussianSolution(Solution[GaussianPoint]):
         require_memory(
             48.0 * len(rows) ** 2, f"V over {len(rows):,} rows", "Use matrices().covariance, which is sparse."
         )
-        everything = self.observations
-        blocks = rows if everything.blocks is None else everything.blocks[rows]
-        matrix = self.model.residual.covariance(Batch(everything.sites, rows[None]))[0]
-        matrix = np.where(blocks[:, None] == blocks, matrix, 0)  # across blocks a structure may give NaN
-        for grouping, effects in zip(everything.groupings, self.model.effects, strict=True):
-            z, codes = grouping.take(rows).z, grouping.codes[rows]
-            matrix += z @ effects.matrix @ z.T * (codes[:, None] == codes)
-        return matrix
+        return self.observations.covariance(self.model, rows[None])[0]

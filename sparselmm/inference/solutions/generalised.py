@@ -7,7 +7,7 @@ import numpy as np
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.inference.distributions.sampling import Sampling, constant_df
-from sparselmm.inference.distributions.sensitivity import inverse_root
+from sparselmm.inference.distributions.sensitivity import observed_root
 from sparselmm.inference.options import Options
 from sparselmm.inference.solutions.posterior import Posterior
 from sparselmm.inference.solutions.solution import Clusters, Groups, Solution
@@ -32,27 +32,29 @@ class GeneralisedSolution(Solution[GeneralisedPoint]):
         return self.point.likelihood.nodes
 
     @cached_property
-    def _root(self) -> Floats:
+    def covariance_root(self) -> Floats:
         """A square root of the inverse of minus the Hessian in all parameters, by differences of the gradient."""
         point = self.point
         # On many rows the likelihood is so nearly quadratic over these steps that one side is enough.
         central = point.likelihood.rows <= FEW_ROWS
-        steps = probes(self.maximum.curvature) / (1 if central else 10)
+        shortening = 1 if central else 10
+        steps = probes(self.maximum.curvature) / shortening
         with np.errstate(all="ignore"):
             up = np.array([point.likelihood(point.free + step).gradient for step in steps.T])
             down = np.array([point.likelihood(point.free - s).gradient for s in steps.T]) if central else point.gradient
-        return point.jacobian @ steps @ inverse_root((down - up).reshape(steps.shape) @ steps / (1 + central))
+        changes = (down - up).reshape(steps.shape) / (2 if central else 1)
+        return point.jacobian @ steps @ observed_root(changes @ steps, shortening)
 
     @property
     def covariance(self) -> Floats:
-        root = self._root[len(self.informed) :]
+        root = self.covariance_root[len(self.informed) :]
         return root @ root.T
 
     def sampling(self, options: Options, groups: Groups, clusters: Clusters) -> Sampling:
         return Sampling(self.coefficients, self.basis.matrix, self.covariance, partial(constant_df, df=np.inf))
 
     def parameter_root(self, information: str) -> Floats:
-        return self._root[: len(self.informed)]
+        return self.covariance_root[: len(self.informed)]
 
     def _noise(self) -> float:
         return 1.0

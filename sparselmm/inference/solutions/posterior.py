@@ -35,7 +35,7 @@ class Posterior:
 
     @property
     def conditional_sd(self) -> Floats:
-        return np.sqrt(np.einsum("lqq->lq", self.covariance).clip(0)) + 0 * self.mean
+        return np.where(np.isnan(self.mean), np.nan, np.sqrt(np.einsum("lqq->lq", self.covariance).clip(0)))
 
     def std_error(self, coefficient_covariance: Floats, fixed: Floats | float = 0.0) -> Floats:
         """Of predicting `fixed` · coefficients + effects, with the coefficients' own uncertainty."""

@@ -19,6 +19,8 @@ from sparselmm.inference.distributions.sampling import Sampling
 from sparselmm.inference.options import Options
 from sparselmm.inference.solutions.posterior import Posterior
 from sparselmm.likelihood.gaussian import GaussianPoint
+from sparselmm.likelihood.generalised.families import Family
+from sparselmm.likelihood.generalised.links import Link
 from sparselmm.likelihood.generalised.objective import GeneralisedPoint
 from sparselmm.likelihood.maximise import Maximum
 from sparselmm.likelihood.observations import Observations
@@ -38,19 +40,19 @@ class Solution(ABC, Generic[_Point]):
     observations: Observations
     basis: Basis
     informed: NDArray[np.bool_]  # the parameters on which the likelihood depends
-    _memory: dict[Hashable, Any] = field(default_factory=dict, kw_only=True)
+    memory: dict[Hashable, Any] = field(default_factory=dict, kw_only=True)  # what has been computed, and is saved
 
     def _once(self, key: Hashable, make: Callable[[], _Result]) -> _Result:
-        if key not in self._memory:
+        if key not in self.memory:
             with np.errstate(all="ignore"):
-                self._memory[key] = make()
-        return self._memory[key]
+                self.memory[key] = make()
+        return self.memory[key]
 
     def on(self, rows: Observations, source: Source) -> Self:
         """These estimates over some of the subjects, or over none, for what concerns their rows alone."""
         point = copy(self.point)
         point.likelihood = replace(point.likelihood, source=source)
-        result = replace(self, maximum=replace(self.maximum, point=point), observations=rows, _memory={})
+        result = replace(self, maximum=replace(self.maximum, point=point), observations=rows, memory={})
         vars(result).update({name: value for name, value in vars(self).items() if name not in vars(result)})
         return result
 
@@ -61,6 +63,21 @@ class Solution(ABC, Generic[_Point]):
     @property
     def model(self) -> CovarianceModel:
         return self.point.model
+
+    @property
+    def family(self) -> Family | None:
+        """None for the Gaussian."""
+        return None
+
+    @property
+    def link(self) -> Link | None:
+        """None for the identity."""
+        return None if self.family is None else self.family.link
+
+    @property
+    def nodes(self) -> int | None:
+        """Of the quadrature rule; None for the Gaussian, whose integral is exact."""
+        return None
 
     @property
     def restricted(self) -> bool:
