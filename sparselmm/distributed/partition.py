@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import cloudpickle
 import psutil
 from dask.utils import SerializableLock
 
+from sparselmm.absent import Absent
 from sparselmm.errors import SparseLMMError
 from sparselmm.likelihood.part import Source
 from sparselmm.linalg.memory import memory_limit
@@ -18,16 +19,6 @@ _ROOM = 0.5  # of a worker's memory limit. Dask starts to spill at 0.7, and read
 
 class RowsNeeded(SparseLMMError):
     """A pass needs more than the cross-products that were kept."""
-
-
-class _Shed:
-    """Stands where a part's rows were."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(name) if name.startswith("_") else RowsNeeded
-
-    def __len__(self) -> NoReturn:
-        raise RowsNeeded
 
 
 @dataclass(frozen=True)
@@ -51,7 +42,7 @@ class Partition:
     def lean(self) -> "Partition":
         """Without the rows of the parts that iterate on cross-products."""
         for part in self._source.parts if self._source else ():
-            part.shed_rows(_Shed())
+            part.shed_rows(Absent("This part has kept only its cross-products.", RowsNeeded))
         buffers: list[Any] = []
         self._size = len(cloudpickle.dumps(self._source, 5, buffers.append)) + sum(one.raw().nbytes for one in buffers)
         return self

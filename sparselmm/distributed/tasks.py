@@ -68,12 +68,21 @@ def reduced(function: Callable[[Any], Any], pieces: Pieces, combine: Callable[[l
         found = [result for result in results if result is not None]
         return combine(found) if found else None
 
-    nodes, job = each(guarded(function), pieces), dask.delayed(_Job(guarded(join)), pure=False, traverse=False)
-    while len(nodes := [job(*nodes[at : at + _FAN_IN]) for at in range(0, len(nodes), _FAN_IN)]) > 1:
-        pass
-    if isinstance(result := nodes[0].compute(optimize_graph=False), Exception):
+    job = dask.delayed(_Job(guarded(join)), pure=False, traverse=False)
+
+    def joined(nodes: list[Delayed]) -> list[Delayed]:
+        return [job(*nodes[at : at + _FAN_IN]) for at in range(0, len(nodes), _FAN_IN)]
+
+    nodes = joined(each(guarded(function), pieces))
+    while len(nodes) > 1:
+        nodes = joined(nodes)
+    result = nodes[0].compute(optimize_graph=False)
+    if not isinstance(result, Exception):
+        return result
+    try:
         raise result
-    return result
+    finally:
+        del result  # or this frame and the error would hold each other, and with them the partitions
 
 
 def total(function: Callable[[Any], Any], pieces: Pieces) -> Any:

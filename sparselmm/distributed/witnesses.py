@@ -47,7 +47,8 @@ def _of_values(reading: Reading, table: Table) -> Iterator[Sequence[int] | Ints]
     cells: list[tuple[Expression, ...]] = [
         (column(name),) for name in margin_columns(reading.formula, table.columns)[0]
     ]
-    cells += [(reading.formula.response,)] * _is_factor(reading.formula.response, table)
+    if _is_factor(reading.formula.response, table):
+        cells.append((reading.formula.response,))
     for terms in reading.terms:
         factors = {variable.label: variable for variable in terms.variables if _is_factor(variable, table)}
         cells += [tuple(factors[one.expr] for one in term.factors if one.expr in factors) for term in terms.formula]
