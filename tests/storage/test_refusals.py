@@ -196,10 +196,8 @@ def test_a_write_that_fails_leaves_no_trace(fit, folder, monkeypatch, suffix):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize(("name", "in_steps"), [("fit.nc", False), ("fit.zarr", False), ("fit.zarr", True)])
-def test_a_saved_fit_is_replaced_whole(folder, monkeypatch, name, in_steps):
-    if in_steps:
-        monkeypatch.setattr(atomic, "_exchanged", lambda *paths: False)
+@pytest.mark.parametrize("name", ["fit.nc", "fit.zarr"])
+def test_a_saved_fit_is_replaced_whole(folder, name):
     sparselmm.fit("count ~ years", DATA, family="poisson").save(folder / name)
     assert load(folder / name).family == "poisson"
     assert {path.name for path in folder.iterdir()} == {"fit.nc", "fit.zarr"}
@@ -212,7 +210,6 @@ def test_an_old_store_is_put_back_if_the_new_one_cannot_move_in(folder, monkeypa
         return real(source, target)
 
     before = contents(folder)
-    monkeypatch.setattr(atomic, "_exchanged", lambda *paths: False)
     monkeypatch.setattr(Path, "rename", rename)
     with pytest.raises(OSError, match="refused"), atomic.replacing(folder / "fit.zarr") as draft:
         draft.mkdir()
