@@ -5,7 +5,7 @@ from sparselmm.design.data.columns import Origin
 from sparselmm.design.data.grid import to_grid
 from sparselmm.design.data.rows import Rows
 from sparselmm.design.model.build import Design, build_design
-from sparselmm.design.model.new_rows import NewRows, encode_rows, estimable_rows, fixed_matrix
+from sparselmm.design.model.new_rows import NewRows, encode_rows, fixed_matrix
 from sparselmm.design.model.recipe import Recipe
 from sparselmm.design.parts import Axis, AxisRequest, Factor, RandomTerm
 from sparselmm.design.terms.fixed import FixedDesign
@@ -24,7 +24,6 @@ __all__ = [
     "align",
     "build_design",
     "encode_rows",
-    "estimable_rows",
     "fixed_matrix",
     "to_grid",
 ]

@@ -7,7 +7,7 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sparselmm import InputError
-from sparselmm.design import AxisRequest, Origin, build_design, encode_rows, estimable_rows, fixed_matrix, to_grid
+from sparselmm.design import AxisRequest, Origin, build_design, encode_rows, fixed_matrix, to_grid
 from sparselmm.design.model.new_rows import random_matrices
 
 
@@ -214,14 +214,14 @@ def test_estimability_is_free_of_units(cohort, unit, origin):
     assert new.estimable.tolist() == [True, True, True, False, False]
     slopes = np.array([[0, unit, 2 / unit], [0, 1, 0], [0, 0, 1], [0, 0, 0]])
     for length in (1e-12, 1, 1e12):
-        assert estimable_rows(recipe, length * slopes).tolist() == [True, False, False, True]
+        assert recipe.row_space.contains(length * slopes).tolist() == [True, False, False, True]
 
 
 def test_an_average_can_be_estimable_where_its_cells_are_not(cohort):
     recipe = recipe_of("y ~ arm + site", cohort.assign(site=cohort.arm.str.lower()))
     cells = fixed_matrix(recipe, pd.DataFrame({"arm": list("AABB"), "site": list("abab")}))
-    assert estimable_rows(recipe, cells).tolist() == [True, False, False, True]
-    assert estimable_rows(recipe, cells.mean(axis=0, keepdims=True)).tolist() == [True]
+    assert recipe.row_space.contains(cells).tolist() == [True, False, False, True]
+    assert recipe.row_space.contains(cells.mean(axis=0, keepdims=True)).tolist() == [True]
 
 
 def test_an_empty_cell_is_not_estimable(cohort):

@@ -13,7 +13,7 @@ from sparselmm.design.data.misread import cure_for_text
 from sparselmm.errors import InputError
 from sparselmm.wording import few
 
-_DAY = pd.Timedelta(days=1)
+DAY = pd.Timedelta(days=1)
 
 
 def is_category(values: pd.Series) -> bool:
@@ -98,13 +98,13 @@ class Origin:
 
     def days(self, dates: pd.Series) -> pd.Series:
         if self.by_clock:
-            return (dates.dt.tz_localize(None) - self.date.tz_localize(None)) / _DAY
-        return (dates - self.date) / _DAY
+            return (dates.dt.tz_localize(None) - self.date.tz_localize(None)) / DAY
+        return (dates - self.date) / DAY
 
 
 def to_floats(values: pd.Series) -> pd.Series:
     """Numbers and booleans as float64, and durations as days."""
-    return values / _DAY if values.dtype.kind == "m" else values.astype(np.float64)
+    return values / DAY if values.dtype.kind == "m" else values.astype(np.float64)
 
 
 def zone_name(zone: Any) -> str | None:

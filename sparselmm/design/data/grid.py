@@ -14,6 +14,7 @@ from sparselmm.design.data.misread import refuse_false_labels
 from sparselmm.design.data.sources import OBS, column_names, declaration, flatten, read_columns
 from sparselmm.design.parts import Factor
 from sparselmm.errors import InputError
+from sparselmm.linalg import require_memory
 from sparselmm.wording import few, no_such_column
 
 
@@ -31,17 +32,21 @@ def to_grid(data: Any, subject: str, visit: str) -> Any:
     """
     long = data.coords.to_dataset() if isinstance(data, xr.DataArray) else data
     available = column_names(long)
-    for name in (subject, visit):
+    for role, name in (("subject", subject), ("visit", visit)):
         if not isinstance(name, str):
             raise InputError(f"The subject and the visit each take a column's name, not a {type(name).__name__}.")
         if name not in available:
-            raise no_such_column(name, available)
+            error = no_such_column(name, available)
+            if isinstance(long, xr.Dataset) and OBS in long.dims:
+                raise InputError(f"{error} A fit's results have it if it is named in fit(), with {role}={name!r}.")
+            raise error
     if subject == visit:
         raise InputError(f"The subject and the visit must be two columns, but both are {subject!r}.")
     if not isinstance(long, xr.Dataset):
         columns, _ = read_columns(long, available)
         columns = {name: unwrap(values).copy() for name, values in columns.items()}
         grid = _Grid(columns.pop(subject), columns.pop(visit), subject, visit)
+        grid.require_room(len(columns))
         return xr.Dataset({name: grid.place(values) for name, values in columns.items()}, grid.coords)
     if subject in long.dims and visit in long.dims:
         return data.transpose(subject, visit, ...)
@@ -49,6 +54,11 @@ def to_grid(data: Any, subject: str, visit: str) -> Any:
         raise InputError(f"{subject!r} and {visit!r} must both lie along the one dimension of the rows, such as {OBS}.")
     (dim,) = long[subject].dims
     grid = _Grid(unwrap(flatten(long[subject])), unwrap(flatten(long[visit])), subject, visit)
+
+    arrays = (
+        [data, *long.coords.values()] if isinstance(data, xr.DataArray) else [*long.values(), *long.coords.values()]
+    )
+    grid.require_room(sum(array.size // long.sizes[dim] for array in arrays if dim in array.dims))
 
     def move(variable: xr.DataArray) -> Any:
         if dim not in variable.dims:
@@ -87,6 +97,15 @@ class _Grid:
                 f"A grid has one row for each {subject!r} and {visit!r}, but there are several for {few(pairs)}. "
                 "Drop or average the repeats, or keep the data long."
             )
+
+    def require_room(self, values_per_row: int) -> None:
+        """Times that are all different make a grid of as many columns as there are rows."""
+        (subject, visit), (subjects, visits) = self.dims, self.shape
+        require_memory(
+            8.0 * (values_per_row + 2) * subjects * visits,
+            f"A grid of {subjects:,} values of {subject!r} by {visits:,} of {visit!r}",
+            "Use a column of scheduled visits, or keep the data long.",
+        )
 
     def place(self, values: pd.Series, attrs: Any = None) -> xr.Variable:
         """A column on the fewest dimensions that hold it."""

@@ -58,7 +58,8 @@ class Rows:
         coords |= {dim: (dim, np.asarray(labels)) for dim, labels in trailing.items()}
         dims = list(coords)
         if not self.is_grid:
-            coords |= {key: (OBS, np.array(labels)) for key, labels in self.coordinates.items() if key not in dims}
+            # A subject or a visit that is itself named `obs` takes the place of the rows' labels.
+            coords |= {key: (OBS, np.array(labels)) for key, labels in self.coordinates.items() if key not in trailing}
         array = xr.DataArray(full.reshape(self.shape + values.shape[1:]), coords, dims, name)
         return array.transpose(*(dim for dim in (self.subject, self.visit) if dim in self.dimensions), ...)
 

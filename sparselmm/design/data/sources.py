@@ -1,7 +1,7 @@
 """Reads chosen columns from each kind of data that a user may bring."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import narwhals as nw
@@ -28,7 +28,12 @@ class Original:
     """
 
     def __init__(self, data: Any = None) -> None:
-        self.data = data.copy(deep=False) if isinstance(data, pd.DataFrame | xr.Dataset) else data
+        # A shallow copy, so that a column which the caller replaces later stays as it was.
+        if isinstance(data, pd.DataFrame | xr.Dataset):
+            data = data.copy(deep=False)
+        elif isinstance(data, MutableMapping):
+            data = dict(data)
+        self.data = data
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Original, ()

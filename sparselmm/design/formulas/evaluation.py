@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sparselmm.design.formulas.expressions import Expression, as_written
-from sparselmm.design.formulas.transforms import TRANSFORMS
+from sparselmm.design.formulas.transforms import TRANSFORMS, require_modest_basis
 from sparselmm.errors import InputError
 
 _CALL = "__call_with_state__"
@@ -30,6 +30,7 @@ def run(code: str, namespace: dict[str, Any], states: dict[str, Any]) -> Any:
     def call(text: str, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if is_stateful(function):
             keywords |= {"_state": states.setdefault(text, {}), "_context": namespace}
+            require_modest_basis(text, function, arguments, keywords)
         return function(*arguments, **keywords)
 
     return eval(_compile(code), namespace | {_CALL: call})

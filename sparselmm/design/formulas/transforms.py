@@ -1,6 +1,7 @@
 """The functions that a formula may call: formulaic's, and those that an R user expects."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from formulaic.materializers.types import FactorValues
 from formulaic.transforms import TRANSFORMS as FORMULAIC_TRANSFORMS
 from formulaic.transforms import C, stateful_transform
 
+from sparselmm.linalg import require_memory
 from sparselmm.wording import few
 
 
@@ -50,3 +52,16 @@ def offset(values: Any) -> Any:
 
 
 TRANSFORMS = {**FORMULAIC_TRANSFORMS, "C": factor, "factor": factor, "ns": ns, "offset": offset, "sqrt": np.sqrt}
+_NARROW = 100  # columns that cost nothing to build, on however few rows
+_BASES = [TRANSFORMS[name] for name in ("bs", "ns", "cr", "cs", "cc", "poly")]
+
+
+def require_modest_basis(text: str, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    """Refuse a spline or a polynomial that is too wide, before it is built. `keywords` holds its state."""
+    if function not in _BASES or not arguments:
+        return
+    sizes = [*arguments[1:2], keywords.get("df"), keywords.get("degree")]
+    rows, width = np.size(arguments[0]), max((float(size) for size in sizes if isinstance(size, Real)), default=0)
+    if width > max(rows, _NARROW) and not keywords["_state"]:  # once it is fitted, new rows may be few
+        raise ValueError(f"it asks for {width:,.0f} columns from {rows:,} rows; use fewer")
+    require_memory(32 * width * (rows + width), text, "Ask for fewer columns.")

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.design.data.columns import is_labels
+from sparselmm.design.data.columns import DAY, is_labels
 from sparselmm.design.data.levels import to_factor
 from sparselmm.design.data.tagged import pack, unpack
 from sparselmm.design.formulas.expressions import encode
@@ -21,7 +21,6 @@ from sparselmm.design.means.type3 import Coding
 from sparselmm.design.model.recipe import Recipe
 
 FEW_VALUES = 12  # a covariate with no more has levels, as a 0/1 arm or a dose has
-DAY = pd.Timedelta(days=1)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.design.means.margins import DAY, Covariate, Margins
+from sparselmm.design.data.columns import DAY
+from sparselmm.design.means.margins import Covariate, Margins
 from sparselmm.design.model.new_rows import encode_rows, fixed_matrix
 from sparselmm.design.model.recipe import Recipe
 from sparselmm.errors import InputError

@@ -9,7 +9,7 @@ import pandas as pd
 from sparselmm.arrays import Floats
 from sparselmm.design.data.columns import Origin, unwrap
 from sparselmm.design.data.rows import Rows
-from sparselmm.design.data.sources import Original, column_names, read_columns
+from sparselmm.design.data.sources import Columns, Original, column_names, read_columns
 from sparselmm.design.formulas.borrowed import borrow
 from sparselmm.design.formulas.expressions import column
 from sparselmm.design.formulas.formula import Grouping, Terms, parse_dispersion, parse_formula, parse_grouping
@@ -24,7 +24,7 @@ from sparselmm.design.terms.response import Outcome, absent_rows, read_response,
 from sparselmm.design.terms.roles import choose_subject, choose_visit, label_rows
 from sparselmm.design.terms.row_space import RowSpace
 from sparselmm.design.terms.row_wise import is_row_wise
-from sparselmm.design.terms.table import Learnt, Table, columns_used, select_rows
+from sparselmm.design.terms.table import Learnt, Table, columns_used, input_columns, select_rows
 from sparselmm.errors import InputError
 from sparselmm.wording import no_such_column
 
@@ -33,7 +33,6 @@ from sparselmm.wording import no_such_column
 class Design:
     """A model's checked arrays, over the used rows in the input's order. None is a view of the caller's data."""
 
-    formula: str
     response_name: str
     response: Floats
     trials: Floats | None
@@ -47,6 +46,7 @@ class Design:
     rows: Rows
     notes: tuple[str, ...]  # for the summary, besides each axis's own
     table: pd.DataFrame  # the checked columns that the model uses
+    input_columns: Columns  # the same over all the input's rows, for imputation
     recipe: Recipe
     original: Original
 
@@ -146,7 +146,6 @@ def build_design(
         not_row_wise=tuple(one.label for one in dict.fromkeys(variables) if not is_row_wise(one, table)),
     )
     return Design(
-        formula=formula,
         response_name=model.response.label,
         response=response.values,
         trials=response.trials,
@@ -160,6 +159,7 @@ def build_design(
         rows=rows,
         notes=tuple(note for note in notes if not any(note in axis.notes for axis in built_axes)),
         table=pd.DataFrame(table.columns, copy=False),
+        input_columns=input_columns(read, table),
         original=Original(data),
         recipe=recipe,
     )

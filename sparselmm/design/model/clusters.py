@@ -3,9 +3,9 @@
 import numpy as np
 
 from sparselmm.arrays import Ints
-from sparselmm.design.data.columns import find_missing, standardise, unwrap
-from sparselmm.design.data.sources import column_names, read_columns
+from sparselmm.design.data.columns import find_missing, standardise
 from sparselmm.design.model.build import Design, grouping_of
+from sparselmm.design.model.original import column_at_fitted_rows, known_columns
 from sparselmm.design.parts import Factor
 from sparselmm.design.terms.table import Table, columns_used
 from sparselmm.errors import InputError
@@ -35,17 +35,14 @@ def find_clusters(design: Design, name: str | None, components: Ints, least: int
 
 
 def _named(design: Design, name: str) -> Factor:
-    columns, original = dict(design.table.items()), design.original.data
-    available = [*columns, *([] if original is None else column_names(original))]
-    grouping = grouping_of(name, available)
-    if others := [column for column in columns_used(grouping, available, {}) if column not in columns]:
-        response = columns_used([design.recipe.formula.response], available, {})
-        for column, values in read_columns(original, others, response)[0].items():
-            values = unwrap(values).take(design.rows.used).reset_index(drop=True)
-            if len(rows := np.flatnonzero(find_missing(values, column))):
-                raise InputError(
-                    f"The cluster {column!r} is missing at {design.rows.describe(rows)}. Fill it in, or pass "
-                    "cluster= to fit(), which leaves those rows out."
-                )
-            columns[column] = standardise(values, column)
+    available = known_columns(design)
+    grouping, columns = grouping_of(name, available), {}
+    for column in columns_used(grouping, available, {}):
+        values = column_at_fitted_rows(design, column)
+        if len(rows := np.flatnonzero(find_missing(values, column))):
+            raise InputError(
+                f"The cluster {column!r} is missing at {design.rows.describe(rows)}. Fill it in, or pass "
+                "cluster= to fit(), which leaves those rows out."
+            )
+        columns[column] = standardise(values, column)
     return Table(columns, design.rows, {}).factor(grouping)

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from pandas.api.extensions import take
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.design.data.columns import find_missing, unwrap
 from sparselmm.design.data.grid import to_grid
 from sparselmm.design.data.levels import representatives
 from sparselmm.design.data.rows import Rows
-from sparselmm.design.data.sources import OBS, Columns, read_columns
+from sparselmm.design.data.sources import Columns
 from sparselmm.design.model.build import Design
 from sparselmm.design.model.new_rows import NewRows, encode_rows
 from sparselmm.design.model.reader import Reader
@@ -30,7 +29,7 @@ class Missed:
 
 
 def missed_cells(design: Design, context: Mapping[str, Any] | None) -> Missed:
-    recipe, places, columns = design.recipe, _places(design), _input_columns(design)
+    recipe, places, columns = design.recipe, _places(design), design.input_columns
     observed = places.copy(data=np.r_[_responses(design, columns, context), np.nan][places.values])
     dimensions = {str(dim): places.get_index(dim) for dim in places.dims}
     cells = Rows(dimensions, np.flatnonzero(observed.isnull()), {})
@@ -63,8 +62,9 @@ def row_numbers(labels: Columns, subject: str, visit: str, cell_bytes: float) ->
         f"A grid of {people.nunique():,} values of {subject!r} by {visits.nunique():,} of {visit!r}",
         "Name a column of scheduled visits with visit=.",
     )
-    coordinates = {subject: (OBS, unwrap(people).array), visit: (OBS, unwrap(visits).array)}
-    return to_grid(xr.DataArray(np.arange(len(people)), coordinates, OBS), subject, visit).fillna(-1).astype(int)
+    dim = f"{subject} and {visit}"  # the name of neither
+    coordinates = {subject: (dim, unwrap(people).array), visit: (dim, unwrap(visits).array)}
+    return to_grid(xr.DataArray(np.arange(len(people)), coordinates, dim), subject, visit).fillna(-1).astype(int)
 
 
 def _places(design: Design) -> xr.DataArray:
@@ -75,16 +75,6 @@ def _places(design: Design) -> xr.DataArray:
     if rows.subject is None or rows.visit is None:
         raise InputError('impute() completes a grid. Name its columns in fit(), as in subject="id", visit="week".')
     return row_numbers(dict(rows.coordinates), rows.subject, rows.visit, 1000 + 40.0 * len(design.fixed.columns))
-
-
-def _input_columns(design: Design) -> Columns:
-    """The model's columns over all the input's rows. An unpickled fit has the fitted rows' values alone."""
-    recipe, data = design.recipe, design.original.data
-    if data is None:
-        rows = representatives(design.rows.used, design.rows.n_input)
-        return {name: pd.Series(take(values.array, rows, allow_fill=True)) for name, values in design.table.items()}
-    response = [name for name in recipe.formula.response.names if name in recipe.kinds]
-    return {name: unwrap(values) for name, values in read_columns(data, list(recipe.kinds), response)[0].items()}
 
 
 def _responses(design: Design, columns: Columns, context: Mapping[str, Any] | None) -> Floats:
@@ -100,9 +90,7 @@ def _responses(design: Design, columns: Columns, context: Mapping[str, Any] | No
 
 
 def _needed(recipe: Recipe) -> list[str]:
-    variables = [*recipe.formula.variables[1:], *(variable for axis in recipe.axes for variable in axis.variables)]
-    variables += recipe.dispersion.variables if recipe.dispersion else ()
-    names = [*(name for variable in variables for name in variable.names), recipe.weights]
+    names = [*(name for variable in recipe.variables[1:] for name in variable.names), recipe.weights]
     return [name for name in recipe.kinds if name in names]
 
 

@@ -1,7 +1,7 @@
 """Encodes other rows exactly as a fit's own were."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
 from sparselmm.design.data.rows import Rows
-from sparselmm.design.data.sources import column_names
+from sparselmm.design.data.sources import Columns, column_names
 from sparselmm.design.formulas.expressions import Expression, column
 from sparselmm.design.formulas.formula import Terms
 from sparselmm.design.model.reader import Reader
@@ -19,7 +19,7 @@ from sparselmm.design.parts import Axis, Factor
 from sparselmm.design.terms.axes import encode_axis
 from sparselmm.design.terms.encoding import encode_terms, sum_offsets
 from sparselmm.design.terms.response import absent_rows, read_response, read_trials, read_weights
-from sparselmm.design.terms.table import Table
+from sparselmm.design.terms.table import Table, input_columns
 from sparselmm.errors import InputError
 from sparselmm.wording import few
 
@@ -39,6 +39,7 @@ class NewRows:
     groups: Mapping[int, tuple[Factor, Floats]]  # the rows' own labels, and Z
     axes: tuple[Axis, ...]
     columns: Mapping[str, pd.Series]  # those that were read, checked
+    input_columns: Columns = field(default_factory=dict)  # with `whole`, the same over all the input's rows
 
 
 def encode_rows(
@@ -82,7 +83,7 @@ def encode_rows(
     return NewRows(
         rows=table.rows,
         x=x_all if len(kept) == x_all.shape[1] else x_all[:, kept],
-        estimable=estimable_rows(recipe, x_all),
+        estimable=recipe.row_space.contains(x_all),
         offset=sum_offsets(model.offsets, table),
         response=read_response(model.response, recipe.outcome, trials, table).values if response else None,
         trials=_trials(recipe.trials, reader, table.rows)
@@ -93,6 +94,7 @@ def encode_rows(
         groups={at: group(members) for at, members in terms.items()},
         axes=tuple(encode_axis(spec, table, recipe.axis_levels[j]) for j, spec in enumerate(axis_specs)),
         columns=table.columns,
+        input_columns=input_columns(reader.columns, table) if whole else {},
     )
 
 
@@ -115,11 +117,6 @@ def random_matrices(recipe: Recipe, data: Any, rows: Rows, context: Mapping[str,
                 z = _over_input(spec.terms, columns, reader)
         groups[frozenset(spec.group)] = np.hstack([groups.get(frozenset(spec.group), z[:, :0]), z])
     return [z[rows.used] for z in groups.values()]
-
-
-def estimable_rows(recipe: Recipe, x_all: Floats) -> NDArray[np.bool_]:
-    """Whether each row over all the fixed columns, the aliased too, is a combination of the fitted rows."""
-    return recipe.row_space.contains(np.asarray(x_all, dtype=np.float64))
 
 
 def _over_input(terms: Terms, columns: tuple[str, ...], reader: Reader) -> Floats:

@@ -93,7 +93,6 @@ class Outline:
         if (name := new.rows.subject) is not None:
             subject = factors.get(name) or to_factor(new.rows.coordinates[name].take(new.rows.used), name)
         return Design(
-            formula=recipe.formula_text,
             response_name=recipe.formula.response.label,
             response=new.response,
             trials=new.trials,
@@ -107,6 +106,7 @@ class Outline:
             rows=new.rows,
             notes=self.notes,
             table=pd.DataFrame(new.columns, copy=False),
+            input_columns=new.input_columns,
             recipe=recipe,
             original=Original(data),
         )

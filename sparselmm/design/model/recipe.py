@@ -64,6 +64,12 @@ class Recipe:
         return tuple(map(parse_axis, self.axis_requests))
 
     @property
+    def variables(self) -> list[Expression]:
+        """Those of the formula, with the response first; then the residual's and the dispersion's."""
+        residual = (variable for axis in self.axes for variable in axis.variables)
+        return [*self.formula.variables, *residual, *(self.dispersion.variables if self.dispersion else ())]
+
+    @property
     def groupings(self) -> list[Grouping]:
         """In the order in which a fit meets them: the random terms', then the residual's."""
         residual = (grouping for axis in self.axes for grouping in (axis.group, axis.by) if grouping)
@@ -71,9 +77,7 @@ class Recipe:
 
     def to_json(self) -> str:
         """Text without the caller's functions, and without constants that only those read: they may be private."""
-        variables = [*self.formula.variables, *(variable for axis in self.axes for variable in axis.variables)]
-        variables += self.dispersion.variables if self.dispersion else ()
-        usable = [variable for variable in variables if variable.label not in self.not_row_wise]
+        usable = [variable for variable in self.variables if variable.label not in self.not_row_wise]
         saved = replace(
             self,
             axis_levels=tuple(map(_without_times, self.axis_levels, self.axis_requests)),

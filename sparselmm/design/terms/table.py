@@ -61,6 +61,11 @@ def select_rows(read: Columns, dimensions: Dimensions, absent: Mapping[str, pd.S
     return {name: columns.standardise(values, name) for name, values in kept.items()}, Rows(dimensions, used, left_out)
 
 
+def input_columns(read: Columns, table: "Table") -> Columns:
+    """The table's columns over all the input's rows: copies as they were given, if any row was left out."""
+    return {name: read[name].copy() for name in table.columns} if table.rows.left_out else table.columns
+
+
 @dataclass(frozen=True)
 class Learnt:
     """What the variables take from a fit's rows as a whole. A table learns whatever it does not find here."""
@@ -170,7 +175,11 @@ class Table:
         names = {name: self.columns[name] for name in variable.names if name in self.columns}
         if not variable.makes_labels:
             # Floats, since whole numbers overflow in powers and booleans add up to True.
-            kinds = "iu" + "b" * (not variable.uses_logic) + "m" * (not variable.uses_calendar)
+            kinds = "iu"
+            if not variable.uses_logic:
+                kinds += "b"
+            if not variable.uses_calendar:
+                kinds += "m"
             names |= {name: columns.to_floats(values) for name, values in names.items() if values.dtype.kind in kinds}
             dated = [name for name, values in names.items() if columns.is_dates(values)]
             if dated and not variable.uses_calendar:

@@ -10,10 +10,10 @@ import xarray as xr
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.design import Design
-from sparselmm.design.data.columns import Origin, find_missing, is_dates, is_labels, standardise, to_floats, unwrap
+from sparselmm.design.data.columns import Origin, find_missing, is_dates, is_labels, standardise, to_floats
 from sparselmm.design.data.levels import find_schedule, representatives, to_factor
-from sparselmm.design.data.sources import column_names, read_columns
 from sparselmm.design.formulas.expressions import Expression
+from sparselmm.design.model.original import column_at_fitted_rows, known_columns
 from sparselmm.errors import InputError
 from sparselmm.wording import no_such_column
 
@@ -78,20 +78,14 @@ def series_codes(design: Design) -> Ints:
 
 def fitted_column(design: Design, name: Any) -> pd.Series:
     """A column of the data at the fitted rows, whether or not the model reads it."""
-    rows, data = design.rows, design.original.data
-    known = [*design.table, *rows.coordinates, *([] if data is None else column_names(data))]
+    rows, known = design.rows, known_columns(design)
     if not isinstance(name, str):
         raise InputError(f"Give the name of one column of the data, not {type(name).__name__}.")
     if name not in known:
-        raise no_such_column(name, list(dict.fromkeys(known)))
+        raise no_such_column(name, known)
+    values = column_at_fitted_rows(design, name)
     if name in design.table:
-        return design.table[name]
-    if name in rows.coordinates:
-        values = rows.coordinates[name]
-    else:
-        frame = [column for column in design.recipe.formula.response.names if column in design.table]
-        values = read_columns(data, [name], frame)[0][name]
-    values = unwrap(values).take(rows.used).reset_index(drop=True)
+        return values
     unusable = find_missing(values, name) | (values.dtype.kind == "f" and np.isinf(values.to_numpy()))
     if len(faulty := np.flatnonzero(unusable)):
         raise InputError(f"{name!r} is missing or infinite at {rows.describe(faulty)}. Fill it in, or use another.")
