@@ -21,7 +21,7 @@ from sparselmm.linalg import one_thread
 from sparselmm.many.records import Extracted, Standard, unpacked
 from sparselmm.many.responses import Responses
 from sparselmm.results.fit import Fit
-from sparselmm.wording import few, no_such_column, require_unused
+from sparselmm.wording import few, no_such_column, require_switch, require_unused
 
 # With spaces, so that no name of the user's is the same.
 _STAND_IN, _NUMBERS = "any response", "numbers of a fit"
@@ -53,6 +53,7 @@ def fit_many(
     dims = _dimensions(formula, dataset, over)
     if not (extract is None or callable(extract)):
         raise InputError(f"extract takes a function of a fit, such as lambda fit: fit.anova(), not {extract!r}.")
+    require_switch("progress", progress)
     fitter = Fitter.of(formula, options)
     designs, responses = _survey(fitter, dataset, dims, capture_context(1))
     arrays = [dataset[name].transpose(..., *own) for name, own in responses.varying.items()]
@@ -135,7 +136,10 @@ def _survey(
         for name in (*formula.response.names, *formula.response.functions)
         if context and name in context and name not in dataset
     }
-    return designs, Responses(fitter, shared, {name: varying[name] for name in used if name in varying}, borrowed)
+    # These designs have a stand-in on the left, so whatever they read is read by the rest of the model.
+    elsewhere = {name for design in designs for name in (*design.recipe.kinds, design.recipe.visit)}
+    needed = {name: varying[name] for name in used if name in varying}
+    return designs, Responses(fitter, shared, needed, borrowed, elsewhere.isdisjoint(needed))
 
 
 def _stand_in(variable: xr.DataArray, shape: list[int], is_factor: bool, random: np.random.Generator) -> NDArray[Any]:
@@ -158,7 +162,7 @@ def _fullest_fit(responses: Responses, arrays: list[xr.DataArray], dims: list[Ha
         try:
             return responses.fresh().fit([block[index] for block in blocks], whole=True)
         except SparseLMMError as error:
-            failure = failure or error
+            failure = failure or str(error)  # the error itself would keep this frame alive
     raise InputError(
         f"None of the first {len(blocks[0])} responses can be fitted, so extract has no result to go by: {failure}"
     )

@@ -12,6 +12,7 @@ from sparselmm.design import Design
 from sparselmm.errors import InputError
 from sparselmm.inference.tables import Estimates
 from sparselmm.results.fit import Fit
+from sparselmm.results.labels import as_xarray
 
 
 @dataclass(frozen=True)
@@ -84,21 +85,15 @@ class Extracted:
 
 
 def _as_dataset(value: Any) -> xr.Dataset:
-    if not isinstance(value, Mapping):
-        value = {getattr(value, "name", None) or "value": value}
-    try:
-        result = value if isinstance(value, xr.Dataset) else xr.Dataset({k: xr.DataArray(v) for k, v in value.items()})
-    except (TypeError, ValueError):
-        result = xr.Dataset()
-    if not result or any(variable.dtype.kind not in "fiub" for variable in result.values()):
-        raise InputError("extract must return numbers: one, an array, an xarray object or a dict of those.")
-    return result
+    result = as_xarray(value, "extract")
+    return result if isinstance(result, xr.Dataset) else xr.Dataset({result.name or "value": result})
 
 
 def unpacked(numbers: xr.DataArray, template: xr.Dataset) -> xr.Dataset:
     """The template's variables, from rows of numbers along the last dimension. A failure's truth values are False."""
     variables, start = {}, 0
     for name, own in template.items():
-        values = numbers.data[..., start : (start := start + own.size)].reshape(numbers.shape[:-1] + own.shape)
+        values = numbers.data[..., start : start + own.size].reshape(numbers.shape[:-1] + own.shape)
+        start += own.size
         variables[name] = (numbers.dims[:-1] + own.dims, values == 1 if own.dtype == bool else values)
     return xr.Dataset(variables, {**template.coords, **numbers.coords}, template.attrs)

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from sparselmm.arrays import Floats
+from sparselmm.errors import InputError
 
 
 def labelled(values: Floats, name: str | None, coordinates: Mapping[str, Any]) -> xr.DataArray:
@@ -23,3 +24,21 @@ def table(columns: Mapping[str, Floats], coordinates: Mapping[str, Any], **attri
     dims = tuple(coordinates)
     coords = {dim: np.array(labels) for dim, labels in coordinates.items()}
     return xr.Dataset({name: (dims, np.array(values)) for name, values in columns.items()}, coords, attributes)
+
+
+def as_xarray(value: Any, source: str) -> xr.DataArray | xr.Dataset:
+    """The numbers that a user's function gave. `source` names that function."""
+    result: xr.DataArray | xr.Dataset
+    try:
+        if isinstance(value, xr.DataArray | xr.Dataset):
+            result = value
+        elif isinstance(value, Mapping):
+            result = xr.Dataset({name: xr.DataArray(one) for name, one in value.items()})
+        else:
+            result = xr.DataArray(value)
+    except (TypeError, ValueError):
+        result = xr.Dataset()
+    arrays = list(result.values()) if isinstance(result, xr.Dataset) else [result]
+    if not arrays or any(array.dtype.kind not in "fiub" for array in arrays):
+        raise InputError(f"{source} must return numbers: one, an array, an xarray object or a dict of those.")
+    return result

@@ -119,3 +119,29 @@ def test_extract_is_aligned_by_its_labels(chunks):
 def test_a_mistake_in_the_call_is_refused_at_once(arguments, message):
     with pytest.raises(InputError, match=message):
         sparselmm.fit_many(**{"formula": LINES, "dataset": genes(), "over": "gene"} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ time + (1 | subject)", {"weights": "y"}),
+        ("log(y) ~ time + (1 | subject)", {"weights": "y"}),
+        ("y ~ time + I(y > 2) + (1 | subject)", {}),
+    ],
+)
+def test_a_response_that_the_rest_of_the_model_reads(formula, options):
+    data = genes(2)
+    data["y"] = data.y.copy(data=np.random.default_rng(1).uniform(1, 3, data.y.shape)) + data.subject % 5 / 5
+    found = sparselmm.fit_many(formula, data, "gene", **options)
+    assert_as_alone(found.sel(gene="g1"), formula, data.sel(gene="g1"), **options)
+
+
+def test_extract_sees_each_responses_own_data():
+    data = genes(2).assign(x=lambda own: own.time.where(own.subject > 0) ** 2, site=lambda own: own.subject // 4)
+
+    def extract(fit):
+        sandwich = fit.fixed_effects(covariance="empirical", cluster="site")
+        return {"completed": fit.impute(1, seed=0)[0].reset_coords(drop=True), "error": sandwich.std_error}
+
+    found = sparselmm.fit_many("y ~ x + (1 | subject)", data, "gene", extract)
+    assert_allclose(found.completed.transpose(*data.y.dims), data.y)
