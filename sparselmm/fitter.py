@@ -16,6 +16,7 @@ from sparselmm.inference.options import Options
 from sparselmm.linalg import choose_solver
 from sparselmm.results.core import Attempt
 from sparselmm.results.fit import Fit
+from sparselmm.wording import require_words
 
 _Data = TypeVar("_Data")
 
@@ -38,17 +39,18 @@ class Fitter:
 
     @classmethod
     def of(cls, formula: str, given: Mapping[str, Any]) -> Self:
-        for name in given.keys() - _KNOWN:
-            guess = did_you_mean(name, _KNOWN)
-            raise InputError(f"There is no option {name!r}.{guess} The options are {', '.join(_KNOWN)}.")
+        if unknown := [name for name in given if name not in _KNOWN]:
+            guess = did_you_mean(unknown[0], _KNOWN)
+            raise InputError(f"There is no option {unknown[0]!r}.{guess} The options are {', '.join(_KNOWN)}.")
         if not isinstance(start := given.get("start"), Fit | None):
             raise InputError(f"start takes an earlier Fit, not a {type(start).__name__}.")
+        require_words(given, ("family", "link", "df", "information", "covariance", "solver"))
         given = dict.fromkeys(_KNOWN) | {"family": "gaussian"} | dict(given)
         plan = Plan.checked(formula, **{name: given[name] for name in (*_MODEL, *_COLUMNS)})
         options = Options.of_fit(plan.family is None, plan.restricted, **{name: given[name] for name in _TESTS})
         return cls(plan, options, choose_solver(given["solver"]), start._values if start else None)
 
-    def fit(self, designs: Sequence[Design], tick: Callable[[], object] = int, like: Fit | None = None) -> Fit:
+    def fit(self, designs: Sequence[Design], tick: Callable[[], object] = lambda: None, like: Fit | None = None) -> Fit:
         """The first of the chain that is identified and converges. `like` fitted another response to these rows."""
 
         def attempt(design: Design, residual: Residual | None) -> Fit:

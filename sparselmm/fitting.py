@@ -11,6 +11,7 @@ from sparselmm.distributed import is_lazy
 from sparselmm.fitter import Fitter
 from sparselmm.linalg import one_thread
 from sparselmm.results.fit import Fit
+from sparselmm.wording import require_switch
 
 
 def fit(
@@ -70,7 +71,26 @@ def fit(
         IdentifiabilityError: Some covariance parameters trade off exactly.
         ConvergenceError: No maximum was found. Its `fit` holds the last iterate.
     """
-    given = {name: value for name, value in locals().items() if name not in ("formula", "data", "unknown")}
+    require_switch("progress", progress)
+    given = {
+        "residual": residual,
+        "dispersion": dispersion,
+        "weights": weights,
+        "method": method,
+        "family": family,
+        "link": link,
+        "trials": trials,
+        "nodes": nodes,
+        "subject": subject,
+        "visit": visit,
+        "df": df,
+        "information": information,
+        "covariance": covariance,
+        "cluster": cluster,
+        "confidence": confidence,
+        "start": start,
+        "solver": solver,
+    }
     fitter, context = Fitter.of(formula, given | unknown), capture_context(1)
     with one_thread(), tqdm(desc="Fitting", unit=" evaluations", delay=2, leave=False, disable=not progress) as bar:
         if is_lazy(data):

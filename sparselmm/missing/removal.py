@@ -15,7 +15,7 @@ from sparselmm.errors import InputError
 from sparselmm.missing.schedule import Cells
 from sparselmm.results.draws import Seed, generator
 from sparselmm.results.rows.imputing import spread_over
-from sparselmm.wording import few
+from sparselmm.wording import few, require_switch
 
 Mechanism = Callable[[xr.DataArray, xr.DataArray], Any]
 
@@ -47,6 +47,7 @@ def remove(
         schedule: All visits in order, where their labels show none.
         seed: A whole number or a NumPy Generator.
     """
+    require_switch("dropout", dropout)
     if not callable(mechanism):
         raise InputError(f"The mechanism comes second, as in MCAR(0.1), or a function of yours, not {mechanism!r}.")
     if not isinstance(keep_first, int | np.integer) or keep_first < 0:

@@ -46,13 +46,20 @@ def compare(*fits: Fit) -> xr.Dataset:
 def _test(smaller: Fit, larger: Fit, gain: float) -> RatioTest:
     if smaller._n_parameters > larger._n_parameters:
         smaller, larger, gain = larger, smaller, -gain
-    df, families = larger._n_parameters - smaller._n_parameters, (smaller.family, larger.family)
-    if not df or _link(smaller) != _link(larger) or families == ("negative_binomial", "poisson"):
+    df = larger._n_parameters - smaller._n_parameters
+    if not df or _link(smaller) != _link(larger) or _is_limit_of(larger, smaller):
         return NOT_NESTED
     with np.errstate(all="ignore"):
         limits = boundaries(smaller._solution, larger._solution) if _mean_within(smaller, larger) else None
-    # Poisson is the negative binomial at the limit of its shape.
-    return NOT_NESTED if limits is None else ratio_test(gain, df, limits + (smaller.family != larger.family))
+    if limits is None:
+        return NOT_NESTED
+    return ratio_test(gain, df, limits + 1 if _is_limit_of(smaller, larger) else limits)
+
+
+def _is_limit_of(fit: Fit, other: Fit) -> bool:
+    """Whether the other's family becomes this one's at the limit of its own parameter."""
+    simpler = other._solution.family.simpler() if isinstance(other._solution, GeneralisedSolution) else None
+    return simpler is not None and simpler.name == fit.family
 
 
 def _link(fit: Fit) -> str:
@@ -86,7 +93,7 @@ def _refuse_incomparable(fits: tuple[Fit, ...]) -> None:
 def _difference(first: Fit, other: Fit) -> str | None:
     """What keeps two likelihoods from being of the same data, with its cure."""
     ours, theirs = first._design, other._design
-    if first.family != other.family and {first.family, other.family} != {"poisson", "negative_binomial"}:
+    if first.family != other.family and not (_is_limit_of(first, other) or _is_limit_of(other, first)):
         return f"are of different families, {first.family} and {other.family}. Compare fits within one family."
     if first.method != other.method:
         return "mix REML and ML, which are likelihoods of different things. Refit with method='ml'."

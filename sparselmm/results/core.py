@@ -22,6 +22,7 @@ from sparselmm.inference.solutions.generalised import GeneralisedSolution
 from sparselmm.likelihood.part import Source
 from sparselmm.partitions import lies_within
 from sparselmm.results.labels import labelled, square
+from sparselmm.wording import require_words
 
 
 class Attempt(NamedTuple):
@@ -109,10 +110,8 @@ class FitCore:
     @property
     def coef_covariance(self) -> xr.DataArray:
         """Over `term` and `term_2`: (XᵀV⁻¹X)⁻¹, or the sandwich or Kenward-Roger form if that is the fit's default."""
-        basis, plain = (
-            self._solution.basis.matrix,
-            self._options.covariance == "model" and self._options.df != "kenward_roger",
-        )
+        basis = self._solution.basis.matrix
+        plain = self._options.covariance == "model" and self._options.df != "kenward_roger"
         working = self._solution.covariance if plain else self._sampling(self._chosen({})).covariance
         return square(basis @ working @ basis.T, "coef_covariance", "term", self._terms)
 
@@ -144,6 +143,7 @@ class FitCore:
 
     def _chosen(self, overrides: Overrides) -> Options:
         """The options for one result, with a sandwich's cluster named."""
+        require_words(overrides, ("df", "information", "covariance"))
         options = self._options.overridden(**overrides)
         counts = self._outline.level_counts
         if options.covariance == "model" or options.cluster or not counts:

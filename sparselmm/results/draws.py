@@ -12,6 +12,7 @@ from sparselmm.arrays import Floats
 from sparselmm.design import Rows
 from sparselmm.errors import InputError
 from sparselmm.linalg import require_memory
+from sparselmm.wording import require_switch
 
 _Item = TypeVar("_Item")
 
@@ -20,10 +21,13 @@ Seed = int | np.random.Generator | np.random.SeedSequence | None
 
 
 def generator(seed: Seed) -> np.random.Generator:
+    """A generator of our own, from which streams can be spawned."""
     try:
-        return np.random.default_rng(seed)
+        random = np.random.default_rng(seed)
     except (TypeError, ValueError):
         raise InputError(f"seed must be a whole number from 0 up, or a NumPy Generator, not {seed!r}.") from None
+    # Spawning from the caller's object would ignore a Generator's state, and would change a SeedSequence.
+    return random if isinstance(seed, Integral) else np.random.default_rng(random.integers(2**63, size=4))
 
 
 def require_draws(n: Any, cells: int) -> None:
@@ -34,6 +38,7 @@ def require_draws(n: Any, cells: int) -> None:
 
 
 def with_bar(items: Iterable[_Item], n: int, doing: str, progress: bool) -> Iterator[_Item]:
+    require_switch("progress", progress)
     yield from tqdm(items, doing, n, unit=" draws", delay=2, leave=False, disable=not progress)
 
 

@@ -144,7 +144,7 @@ def test_a_v_that_lacks_one_dimension_is_refused_however_it_rounds(solver):
         (lambda model: model.gls(changed(Y, 1, np.nan)), "y has missing .* 'b'"),
         (lambda model: model.gls(pd.Series(Y)), "labels of the rows of y differ"),
         (lambda model: model.conditional(Y, [1, 2, 3]), "3 rows of beta for 2 columns of X"),
-        (lambda model: model.blup(Y, covariance="some"), "'full', 'diagonal' or 'none'"),
+        (lambda model: model.blup(Y, covariance="some"), "one of 'full', 'diagonal', 'none'"),
         (lambda model: model.loglik(Y, "gls"), "'reml' or 'ml'"),
         (lambda model: model.loglik(Y, "ml", K), "restricted likelihood"),
         (lambda model: model.loglik(Y, contrasts=K[:, 1:]), "n − p = 4"),

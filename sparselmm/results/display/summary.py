@@ -73,22 +73,15 @@ def _integral(solution: GeneralisedSolution) -> str:
 
 
 def _fixed(fit: "Fit", options: Options) -> Iterator[Section]:
-    found, normal = (
-        fit._sampling(options).table(np.eye(len(fit._terms)), options.confidence),
-        options.df == "asymptotic",
-    )
-    rows = [
-        [
-            term,
-            *_with_error(*row[:2]),
-            *[f"{row[2]:.1f}"] * (not normal),
-            f"{row[3]:.2f}",
-            _p_value(row[4]),
-            *_interval(row),
-        ]
-        for term, row in zip(fit._terms, np.transpose(found), strict=True)
-    ]
-    method = [_DF[options.df], *["expected information"] * (options.information == "expected")]
+    found = fit._sampling(options).table(np.eye(len(fit._terms)), options.confidence)
+    normal = options.df == "asymptotic"
+    rows = []
+    for term, row in zip(fit._terms, np.transpose(found), strict=True):
+        df = [] if normal else [f"{row[2]:.1f}"]
+        rows.append([term, *_with_error(*row[:2]), *df, f"{row[3]:.2f}", _p_value(row[4]), *_interval(row)])
+    method = [_DF[options.df]]
+    if options.information == "expected":
+        method.append("expected information")
     if options.covariance != "model":
         method.append(f"{_SANDWICHES[options.covariance]} sandwich over {options.cluster or 'rows'}")
     header = ["", "Estimate", "Std. error", *(["z"] if normal else ["df", "t"]), "p", *_interval_header(options)]

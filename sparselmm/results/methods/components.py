@@ -16,7 +16,7 @@ from sparselmm.results.core import FitCore
 from sparselmm.results.labels import labelled, square, table
 from sparselmm.results.tables.matrix_model import MatrixModel, fitted_matrices
 from sparselmm.results.tables.structures import fitted_structure
-from sparselmm.wording import require_unused
+from sparselmm.wording import require_choice, require_unused
 
 
 class Components(FitCore):
@@ -28,9 +28,8 @@ class Components(FitCore):
         `interval` is `"wald"`, on a scale that stretches the range, or `"profile"`, which refits several times for
         each parameter. The other columns are Wald's either way.
         """
-        if interval not in ("wald", "profile"):
-            raise InputError(f"interval must be 'wald' or 'profile', not {interval!r}.")
-        chosen = self._options.overridden(information=information, confidence=confidence)
+        require_choice("interval", interval, ("wald", "profile"))
+        chosen = self._chosen({"information": information, "confidence": confidence})
         parameters = self._solution.model.parameters
         estimates = parameters.shown(self._solution.natural)
         errors = np.where(np.isnan(estimates), np.nan, self._solution.parameter_errors(chosen.information))
@@ -82,21 +81,25 @@ class Components(FitCore):
         """The BLUPs, or for other families the conditional modes, over the group and `term`.
 
         `std_error` is that of the prediction error, which includes β's; `conditional_sd` takes β as known.
+        Both are the model's, whatever the fit's `covariance`.
         """
         found, posterior = self._posterior(group)
         errors = posterior.std_error(self._solution.covariance)
         columns = {"estimate": posterior.mean, "std_error": errors, "conditional_sd": posterior.conditional_sd}
-        return table(columns, {found.factor.name: found.factor.levels, "term": found.columns})
+        return table(columns, {found.factor.name: found.factor.levels, "term": found.columns}, covariance="model")
 
     def coefficients(self, group: str | None = None) -> xr.Dataset:
-        """Each level's own line β + b, as `estimate` and `std_error` over the group and `term`."""
+        """Each level's own line β + b, as `estimate` and `std_error` over the group and `term`.
+
+        The errors are the model's, whatever the fit's `covariance`.
+        """
         found, posterior = self._posterior(group)
         terms = list(dict.fromkeys([*self._terms, *found.columns]))
         fixed, random = (np.eye(len(terms))[:, [terms.index(t) for t in own]] for own in (self._terms, found.columns))
         posterior = posterior.transformed(random)
         errors = posterior.std_error(self._solution.covariance, fixed @ self._solution.basis.matrix)
         columns = {"estimate": posterior.mean + fixed @ self.coef.values, "std_error": errors}
-        return table(columns, {found.factor.name: found.factor.levels, "term": terms})
+        return table(columns, {found.factor.name: found.factor.levels, "term": terms}, covariance="model")
 
     def matrices(self) -> MatrixModel:
         """The model with X, Z, G and R at the estimates, over the fitted rows and in the data's units."""

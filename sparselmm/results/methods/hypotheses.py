@@ -16,6 +16,7 @@ from sparselmm.results.core import FitCore
 from sparselmm.results.labels import table
 from sparselmm.results.tables.contrasts import contrast_table, refuse_confidence, type3_table
 from sparselmm.results.tables.means import MeansRequest, means_table
+from sparselmm.wording import require_switch
 
 
 class Hypotheses(FitCore):
@@ -45,6 +46,7 @@ class Hypotheses(FitCore):
         `L` is a mapping from terms to weights, a DataArray with a `term` dimension, whose other dimensions are kept, or
         a plain array with a weight for each term. Terms that are not named weigh zero. What is not estimable is NaN.
         """
+        require_switch("joint", joint)
         if joint:
             refuse_confidence(options)
         chosen = self._chosen(options)

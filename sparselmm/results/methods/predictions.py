@@ -8,6 +8,7 @@ from formulaic.utils.context import capture_context
 
 from sparselmm.results.core import FitCore
 from sparselmm.results.rows import forecasting
+from sparselmm.wording import require_words
 
 
 class Predictions(FitCore):
@@ -22,6 +23,7 @@ class Predictions(FitCore):
         `"response"` is y − Xβ − Zb, and `"marginal"` y − Xβ. `"pearson"` divides the first by R's standard deviations,
         and `"normalized"` by R's Cholesky factor, with each block's rows in the order of their visits.
         """
+        require_words({"kind": kind}, ["kind"])
         return self._design.rows.label(self._solution.residuals(kind), "residuals")
 
     def predict(
@@ -32,6 +34,9 @@ class Predictions(FitCore):
         `random` is True, False for the population's line, or the groups whose effects count. A level that the fit
         has not seen gets the population's mean, with G in its interval. For other families the results are on the
         `"response"` or the `"link"` scale, and the first adds `population_mean`, the mean over all random effects.
+
+        With random effects the errors are the model's and the quantiles are normal, whatever the fit's `covariance`
+        and `df`; without them those two apply. The attributes `covariance` and `df_method` say which were used.
         """
         return forecasting.predict(self, new, random, scale, confidence, capture_context(1))
 
@@ -42,5 +47,7 @@ class Predictions(FitCore):
 
         `history` holds rows with responses. It may bring new subjects, and replaces the fitted rows of those that it
         names. `noise=False` leaves out measurement error, and `joint=True` adds the `covariance` of the forecasts.
+
+        The errors are the model's and the quantiles are normal, whatever the fit's `covariance` and `df`.
         """
         return forecasting.forecast(self, new, history, noise, joint, confidence, capture_context(1))

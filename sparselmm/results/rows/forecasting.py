@@ -23,33 +23,35 @@ from sparselmm.inference.solutions.generalised import GeneralisedSolution
 from sparselmm.inference.tables import Estimates, t_table
 from sparselmm.likelihood.observations import Observations
 from sparselmm.results.core import FitCore
-from sparselmm.wording import few, no_such_column, require_unused
+from sparselmm.wording import few, no_such_column, require_choice, require_switch, require_unused
 
 Context = Mapping[str, Any] | None
+
+# What is predicted through V rests on V being right, so a sandwich and its degrees of freedom do not apply.
+_MODEL_BASED = {"df_method": "asymptotic", "covariance": "model"}
 
 
 def predict(fit: FitCore, new: Any, random: Any, scale: str, confidence: float | None, context: Context) -> xr.Dataset:
     solution, options = fit._solution, fit._options.overridden(confidence=confidence)
-    if scale not in ("response", "link"):
-        raise InputError(f"scale must be 'response' or 'link', not {scale!r}.")
+    require_choice("scale", scale, ("response", "link"))
     groups = _chosen_groups(fit, random)
     if random is True:
         _require_groups(fit, new)
     rows = encode_rows(fit._outline.recipe, new, random=groups, context=context)
     if groups:
         fitted = _fitted_rows(fit, "Pass random=False for the population's line.")
-        joint, predictor = (
-            lay_out([fitted, rows], fit._residual, solution.model, solution.basis.transform),
-            _predictor(fit),
-        )
+        joint = lay_out([fitted, rows], fit._residual, solution.model, solution.basis.transform)
+        predictor = _predictor(fit)
         observed = np.arange(len(joint)) < len(fitted.x)
         if isinstance(solution, GeneralisedSolution):
             eta = fitted.x @ solution.coefficients + solution.random_part()
             joint, model = linearised(joint, solution.model, solution.family, eta)
             predictor = replace(predictor, model=model)
         found = _normal_table(predictor(joint, observed, errors=False), options.confidence)
+        method = _MODEL_BASED
     else:
-        found = fit._sampling(fit._chosen({})).table(rows.x, options.confidence)
+        chosen = fit._chosen({})
+        found, method = fit._sampling(chosen).table(rows.x, options.confidence), chosen.record
     columns = _columns(found, rows)
     if isinstance(solution, GeneralisedSolution) and scale == "response":
         link = solution.family.link
@@ -58,12 +60,14 @@ def predict(fit: FitCore, new: Any, random: Any, scale: str, confidence: float |
             name: slope * values if name == "std_error" else link.mean(values) for name, values in columns.items()
         }
         columns["population_mean"] = _population_mean(fit, solution, new, rows, context)
-    return _labelled(columns, rows, options.confidence)
+    return _labelled(columns, rows, method, options.confidence)
 
 
 def forecast(
     fit: FitCore, new: Any, history: Any, noise: bool, joint: bool, confidence: float | None, context: Context
 ) -> xr.Dataset:
+    require_switch("noise", noise)
+    require_switch("joint", joint)
     solution, options = fit._gaussian("forecast"), fit._options.overridden(confidence=confidence)
     recipe, groups = fit._outline.recipe, range(len(solution.model.effects))
     rows, given = encode_rows(recipe, new, random=groups, axes=True, context=context), None
@@ -76,7 +80,8 @@ def forecast(
     if not kept.all():
         together = together.take(np.flatnonzero(np.r_[kept, np.ones(len(rows.x), bool)]))
     found = _predictor(fit)(together, np.arange(len(together)) < kept.sum(), errors=True, noise=noise, joint=joint)
-    result = _labelled(_columns(_normal_table(found, options.confidence), rows), rows, options.confidence)
+    columns = _columns(_normal_table(found, options.confidence), rows)
+    result = _labelled(columns, rows, _MODEL_BASED, options.confidence)
     if found.covariance is None:
         return result
     return result.assign(
@@ -91,7 +96,7 @@ def _predictor(fit: FitCore) -> Predictor:
 
 def _chosen_groups(fit: FitCore, random: Any) -> list[int]:
     if isinstance(random, bool | np.bool_):
-        return list(range(len(fit._outline.groups) * bool(random)))
+        return list(range(len(fit._outline.groups))) if random else []
     if not isinstance(random, Collection):
         raise InputError(f"random must be True, False or a list of groups, not {random!r}.")
     return sorted({fit._group(str(name)) for name in ([random] if isinstance(random, str) else random)})
@@ -175,16 +180,16 @@ def _columns(found: Estimates, rows: NewRows) -> dict[str, Floats]:
     shift = np.where(rows.estimable, 0 if rows.offset is None else rows.offset, np.nan)
     return {
         "estimate": found.estimate + shift,
-        "std_error": found.std_error + 0 * shift,
+        "std_error": np.where(rows.estimable, found.std_error, np.nan),
         "lower": found.lower + shift,
         "upper": found.upper + shift,
     }
 
 
-def _labelled(columns: Mapping[str, Floats], rows: NewRows, confidence: float) -> xr.Dataset:
+def _labelled(columns: Mapping[str, Floats], rows: NewRows, method: Mapping[str, Any], confidence: float) -> xr.Dataset:
     require_unused({*rows.rows.dimensions, *rows.rows.coordinates}, columns)
     stacked = rows.rows.label(np.column_stack(list(columns.values())), "", {"result column": list(columns)})
-    return stacked.to_dataset("result column").assign_attrs(confidence=confidence)
+    return stacked.to_dataset("result column").assign_attrs(method, confidence=confidence)
 
 
 def _square(covariance: Floats, rows: NewRows) -> xr.DataArray:

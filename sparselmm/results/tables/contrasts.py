@@ -64,8 +64,8 @@ def _read_weights(given: Any, terms: list[str], columns: tuple[str, ...]) -> xr.
             raise InputError(f"The contrast has {size} weights for {len(terms)} terms. Give one each, or name them.")
         weights = weights.assign_coords(term=list(terms if size == len(terms) else columns))
     labels = weights.indexes["term"]
-    for label in labels.difference(columns, sort=False):
-        raise InputError(f"The fit has no term {label!r}. {nearest(label, columns)}")
+    if unknown := labels.difference(columns, sort=False).tolist():
+        raise InputError(f"The fit has no term {unknown[0]!r}. {nearest(unknown[0], columns)}")
     if not labels.is_unique:
         raise InputError(f"The contrast names {labels[labels.duplicated()][0]!r} twice. Add up its weights.")
     return weights.reindex(term=list(columns), fill_value=0)

@@ -22,6 +22,7 @@ from sparselmm.inference.known.model import KnownModel
 from sparselmm.inference.solutions.gaussian import GaussianSolution
 from sparselmm.linalg import choose_solver
 from sparselmm.linalg.complement import Complement
+from sparselmm.wording import require_choice
 
 
 class MatrixModel:
@@ -123,8 +124,7 @@ class MatrixModel:
         With `contrasts=K` it is the log density of Kᵀy. K is any n × (n − p) basis with KᵀX = 0: an array,
         dense, sparse or labelled, or an operator such as `error_contrasts(X)`.
         """
-        if str(method).lower() not in ("reml", "ml"):
-            raise InputError(f"method must be 'reml' or 'ml', not {method!r}.")
+        require_choice("method", method.lower() if isinstance(method, str) else method, ("reml", "ml"))
         restricted = method.lower() == "reml"
         if contrasts is not None and not restricted:
             raise InputError("The density of contrasts is a restricted likelihood. Leave out method='ml' or contrasts.")
@@ -138,8 +138,7 @@ class MatrixModel:
     def _predict(self, residuals: Floats, covariance: str, estimated: bool) -> xr.Dataset:
         if not self._design.effects.size:
             raise InputError("This model has no random effects to predict. Give it Z and G.")
-        if not isinstance(covariance, str) or covariance not in ("full", "diagonal", "none"):
-            raise InputError(f"covariance must be 'full', 'diagonal' or 'none', not {covariance!r}.")
+        require_choice("covariance", covariance, ("full", "diagonal", "none"))
         found = {"estimate": self._model.effects(residuals)}
         if covariance == "full":
             found["covariance"] = self._model.error_covariance(estimated)

@@ -18,7 +18,7 @@ from sparselmm.inference.options import Options
 from sparselmm.inference.tables import Estimates
 from sparselmm.likelihood.generalised.links import Link, Log
 from sparselmm.results.tables.contrasts import estimable_contrasts
-from sparselmm.wording import few, show
+from sparselmm.wording import few, require_choice, require_unused, show
 
 _CHOICES = {"weights": ("equal", "proportional"), "adjust": (None, *ADJUSTMENTS), "scale": ("link", "response")}
 
@@ -44,8 +44,7 @@ class MeansRequest:
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
-            if not isinstance(value := getattr(self, name), str | None) or value not in choices:
-                raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+            require_choice(name, getattr(self, name), choices)
         if not (isinstance(self.named, Sequence) and all(isinstance(name, str) for name in self.named)):
             raise InputError(f'factors takes a column or a list, as in ["arm", "visit"], not {self.named!r}.')
         if not (isinstance(self.difference, str | None) and isinstance(self.slope, str | None)):
@@ -54,8 +53,7 @@ class MeansRequest:
             raise InputError('at maps columns to values, as in at={"age": [40, 60]}.')
         if len(set(self.factors)) < len(self.factors):
             raise InputError(f"factors names a column twice: {few(self.factors, 12)}.")
-        for name in set(self.factors) & {*Estimates._fields, "n", "L", "term"}:
-            raise InputError(f"The result has its own {name!r}, so no factor can go by that name. Rename the column.")
+        require_unused(self.factors, {*Estimates._fields, "n", "L", "term"})
         if self.difference is None and self.reference is not None:
             raise InputError("reference is a level of the factor in difference=. Name that factor, or leave it out.")
         if self.adjust == "tukey" and (self.difference is None or self.reference is not None):

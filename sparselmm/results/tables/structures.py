@@ -1,6 +1,7 @@
 """The residual covariance as it was stated, with the estimates filled in."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from itertools import pairwise
 from typing import Any
 
@@ -36,9 +37,9 @@ def _filled(
 ) -> Any:
     given = {name: value for name, value in vars(stated).items() if name != "by"}
     estimated = {name: value for (whose, name), value in values.items() if whose == owner and name != "dispersion"}
-    everything = given | estimated
+    everything = deepcopy(given | estimated)  # so that writing to the result leaves the fit as it is
     if given.get("heterogeneous") and "variance" in given:
-        everything["variance"] = given["variance"]
+        everything["variance"] = deepcopy(given["variance"])
     per_visit = {"variance", *(name for name, kind in declared(type(stated), Kind).items() if kind.needs_levels)}
     for name, value in everything.items():
         if np.ndim(value) and visits is not None and name in per_visit:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparselmm.results.display.plots import covariances, effects, forecasts, means, profiles, residuals
 from sparselmm.results.display.plots.canvas import Axes, Target
+from sparselmm.wording import require_switch
 
 if TYPE_CHECKING:
     from sparselmm.results.fit import Fit
@@ -46,6 +47,7 @@ class Plots:
 
     def covariance(self, subject: Any = None, *, correlation: bool = False, ax: Target = None) -> Axes:
         """V, or its correlations, over one subject's rows in order of time: by default the subject with most rows."""
+        require_switch("correlation", correlation)
         return covariances.draw_matrix(self._fit, subject, correlation, ax)
 
     def random_effects(self, group: str | None = None, term: str | None = None, *, ax: Target = None) -> Axes:

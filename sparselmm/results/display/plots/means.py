@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from sparselmm.absent import Absent
 from sparselmm.design.data.columns import is_labels, standardise
 from sparselmm.errors import InputError
 from sparselmm.results.display.plots import canvas
@@ -31,7 +32,7 @@ def draw(fit: "Fit", factors: str | Sequence[str] | None, options: Mapping[str, 
     canvas.require_few(int(np.prod(shape)), f"combinations of {', '.join(others)}", "Keep some of them with at=.")
     values = standardise(pd.Series(found.indexes[along]), along)
     if is_labels(values) or values.dtype.kind == "b":  # in the table's own order, and joined only if they are visits
-        line = Timeline(along, pd.Index(values), along == evident_time(fit._design) != found.attrs.get("difference"))
+        line = Timeline(along, pd.Index(values), along == _time(fit) != found.attrs.get("difference"))
     else:
         line = Timeline.of(values, along)
     ax = canvas.axes(ax, canvas.time_label(line), _label(fit, found), f"{100 * found.confidence:g}% intervals")
@@ -56,10 +57,14 @@ def draw(fit: "Fit", factors: str | Sequence[str] | None, options: Mapping[str, 
     return ax
 
 
+def _time(fit: "Fit") -> str | None:
+    return fit._outline.recipe.visit if isinstance(fit._design, Absent) else evident_time(fit._design)
+
+
 def _highest_interaction(fit: "Fit") -> list[str]:
     """The columns of a term with most of them, the one with time if there is a choice. One covariate at most."""
-    margins, time = fit._margins, evident_time(fit._design)
-    columns = {variable.label: variable.names for variable in fit._design.recipe.formula.fixed.variables}
+    margins, time = fit._margins, _time(fit)
+    columns = {variable.label: variable.names for variable in fit._outline.recipe.formula.fixed.variables}
     terms = [[name for label in labels for name in columns[label]] for labels, _ in margins.coding.widths()]
     names = sorted(dict.fromkeys(max(terms, key=lambda t: (len(t), time in t), default=[])), key=lambda n: n != time)
     continuous = [name for name in names if name in margins.covariates and name not in margins.levels]
@@ -71,6 +76,11 @@ def _with_range(fit: "Fit", factors: Any, at: Any) -> Any:
     if isinstance(factors, Sequence) and isinstance(at, Mapping):
         for name, covariate in fit._margins.covariates.items():
             if name in factors and name not in at and name not in fit._margins.levels:
+                if isinstance(fit._design, Absent):
+                    raise InputError(
+                        f"This fit does not hold its rows, so it does not know the range of {name!r}. "
+                        f"Give the values to draw, as in at={{{name!r}: [...]}}."
+                    )
                 numbers = covariate.to_numbers(pd.Index(fit._design.table[name]))
                 return {**at, name: covariate.to_values(np.linspace(numbers.min(), numbers.max(), _POINTS))}
     return at
@@ -78,12 +88,12 @@ def _with_range(fit: "Fit", factors: Any, at: Any) -> Any:
 
 def _along(fit: "Fit", found: xr.Dataset) -> str:
     """A factor with too many levels for colours, or else time, or else the one with most levels."""
-    time, sizes = evident_time(fit._design), found["estimate"].sizes
+    time, sizes = _time(fit), found["estimate"].sizes
     return str(max(sizes, key=lambda d: (sizes[d] > canvas.MOST_COLOURS, d == time and sizes[d] > 1, sizes[d])))
 
 
 def _label(fit: "Fit", found: xr.Dataset) -> str:
-    name = fit._design.response_name
+    name = fit._outline.recipe.formula.response.label
     what = f"slope of {name} along {found.attrs['slope']}" if "slope" in found.attrs else f"mean {name}"
     if "kind" in found.attrs:
         return f"{found.attrs['kind']} of {name}"
