@@ -27,6 +27,9 @@ class ByLag(np.ndarray):
     def __reduce__(self) -> Any:
         return ByLag.of, (np.asarray(self), self.step)
 
+    def __deepcopy__(self, memo: Any) -> Any:
+        return ByLag.of(self, self.step)
+
 
 class LagCorrelations(Kind):
     """Any correlations that a stationary series can have, at each multiple of the lags' greatest common divisor.

@@ -1,5 +1,6 @@
 """A parameter that is the coefficients of an autoregression or of a moving average."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,10 @@ class Coefficients(np.ndarray):
         array = (sign * to_coefficients(partials)).view(cls)
         array.partials, array._sign = partials, sign
         return array
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        make, arguments = self.__reduce__()
+        return make(*deepcopy(arguments, memo))
 
     def __reduce__(self) -> Any:
         if hasattr(self, "partials"):
