@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import xarray as xr
 
+from sparselmm.absent import Absent
 from sparselmm.errors import InputError
 from sparselmm.inference.assessment.likelihood_ratio import NOT_NESTED, RatioTest, ratio_test
 from sparselmm.inference.assessment.nesting import boundaries, spans
@@ -17,6 +18,7 @@ def compare(*fits: Fit) -> xr.Dataset:
 
     Either of the two may be the larger. `reference` names the distribution that gave `p_value`, or says why there is
     none. REML fits may code the same fixed effects differently; their figures are then those of the first's coding.
+    Fits without their rows, from a file or on Dask, get criteria and no test, and must read the same columns.
 
     Raises:
         InputError: The likelihoods are not comparable.
@@ -44,10 +46,12 @@ def compare(*fits: Fit) -> xr.Dataset:
 
 
 def _test(smaller: Fit, larger: Fit, gain: float) -> RatioTest:
+    if _lack_rows(smaller, larger):
+        return RatioTest(reference="a test needs the rows")
     if smaller._n_parameters > larger._n_parameters:
         smaller, larger, gain = larger, smaller, -gain
     df = larger._n_parameters - smaller._n_parameters
-    if not df or _link(smaller) != _link(larger) or _is_limit_of(larger, smaller):
+    if not df or type(smaller._solution.link) is not type(larger._solution.link) or _is_limit_of(larger, smaller):
         return NOT_NESTED
     with np.errstate(all="ignore"):
         limits = boundaries(smaller._solution, larger._solution) if _mean_within(smaller, larger) else None
@@ -58,12 +62,9 @@ def _test(smaller: Fit, larger: Fit, gain: float) -> RatioTest:
 
 def _is_limit_of(fit: Fit, other: Fit) -> bool:
     """Whether the other's family becomes this one's at the limit of its own parameter."""
-    simpler = other._solution.family.simpler() if isinstance(other._solution, GeneralisedSolution) else None
+    family = other._solution.family
+    simpler = None if family is None else family.simpler()
     return simpler is not None and simpler.name == fit.family
-
-
-def _link(fit: Fit) -> str:
-    return fit._solution.family.link.name if isinstance(fit._solution, GeneralisedSolution) else "identity"
 
 
 def _mean_within(smaller: Fit, larger: Fit) -> bool:
@@ -90,13 +91,41 @@ def _refuse_incomparable(fits: tuple[Fit, ...]) -> None:
         )
 
 
+def _lack_rows(*fits: Fit) -> bool:
+    return any(isinstance(fit._design, Absent) for fit in fits)
+
+
+def _recorded_alike(first: Fit, other: Fit) -> bool:
+    """Whether what two fits have recorded of their rows shows that their likelihoods are of the same data."""
+    ours, theirs = first._outline.recipe, other._outline.recipe
+    response = ours.formula.response
+    if response.label != theirs.formula.response.label or ours.trials != theirs.trials:
+        return False
+    # The caller's function or constant may have differed between the fits, and no fingerprint would show it.
+    if {*response.names, *response.functions} & {*ours.borrowed.names, *theirs.borrowed.names}:
+        return False
+    if first.method == "reml" and not _same_fixed_design(first, other):
+        return False
+    return first._fingerprint == other._fingerprint
+
+
+def _same_fixed_design(first: Fit, other: Fit) -> bool:
+    """By the names of X's columns and the offsets, and by the cross-products of X and y."""
+    if first._terms != other._terms or first._outline.recipe.formula.offsets != other._outline.recipe.formula.offsets:
+        return False
+    ours, theirs = first._outline.triangle, other._outline.triangle
+    return bool(np.all(np.abs(ours - theirs) <= 1e-8 * np.linalg.norm(ours, axis=0)))
+
+
 def _difference(first: Fit, other: Fit) -> str | None:
     """What keeps two likelihoods from being of the same data, with its cure."""
-    ours, theirs = first._design, other._design
     if first.family != other.family and not (_is_limit_of(first, other) or _is_limit_of(other, first)):
         return f"are of different families, {first.family} and {other.family}. Compare fits within one family."
     if first.method != other.method:
         return "mix REML and ML, which are likelihoods of different things. Refit with method='ml'."
+    if _lack_rows(first, other) and _recorded_alike(first, other):
+        return None
+    ours, theirs = first._design, other._design  # a fit without rows now says how to get them
     same_table = ours.rows.shape == theirs.rows.shape
     if first.n_obs != other.n_obs or (same_table and not np.array_equal(ours.rows.used, theirs.rows.used)):
         return (

@@ -137,7 +137,6 @@ def test_with_the_data_nothing_is_lacking(fit, path):
         lambda fit: fit.forecast(LATER),
         lambda fit: fit.covariance_parameters(interval="profile"),
         lambda fit: fit.fixed_effects(covariance="empirical", cluster="site"),
-        lambda fit: sparselmm.compare(fit, fit),
     ],
 )
 def test_what_needs_rows_says_how_to_get_them(bare, result):
