@@ -39,9 +39,15 @@ FITS = {
 }
 
 
+def effects_with_variances(fit):
+    """Where an effect is known exactly, its conditional deviation is the root of a rounding error."""
+    effects = fit.random_effects()
+    return effects.assign(conditional_sd=effects.conditional_sd**2)
+
+
 def assert_same_rows(found, expected):
     assert_alike(found, expected, lambda fit: fit.residuals("pearson").sortby("obs"))
-    assert_alike(found, expected, lambda fit: fit.random_effects(), 1e-6)
+    assert_alike(found, expected, effects_with_variances, 1e-6)
 
 
 @pytest.mark.parametrize("name", FITS)
