@@ -165,7 +165,8 @@ def require_columns(names: Iterable[Any], margins: Margins) -> None:
 def _requested(name: str, given: Any, margins: Margins) -> pd.Index:
     """The values that `at` gives for one column."""
     given = given.values if hasattr(given, "dims") else given
-    values = pd.Index(list(given) if pd.api.types.is_list_like(given) else [np.asarray(given)[()]])
+    given = given[()] if isinstance(given, np.ndarray) else given
+    values = pd.Index(list(given) if pd.api.types.is_list_like(given) else [given])
     if values.empty or not values.is_unique:
         raise InputError(f"at= needs one or more distinct values for {name!r}, not {given!r}.")
     if covariate := margins.covariates.get(name):
