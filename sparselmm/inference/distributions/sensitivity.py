@@ -77,8 +77,8 @@ def _differenced_traces(point: GaussianPoint, singular: bool) -> tuple[Floats, F
     """−½ ∂ₖ tr(PV′ⱼ) with V′ⱼ held fixed, and ∂ₖΦ."""
     likelihood, parameters, natural = point.likelihood, point.model.parameters, point.natural
     ends = np.array(parameters.neighbours(natural)) - natural
-    with np.errstate(divide="ignore"):
-        shrink = np.minimum(1e-5 / np.sqrt(point.average_information.diagonal().clip(0)) / (ends[1] - ends[0]), 1)
+    with np.errstate(divide="ignore"):  # 3e-5 standard errors balances rounding against curvature
+        shrink = np.minimum(3e-5 / np.sqrt(point.average_information.diagonal().clip(0)) / (ends[1] - ends[0]), 1)
     if singular:  # a step to either side needs a little room inside the positive semidefinite matrices
         own = slice(point.model.effects[-1].span.stop)
         natural = natural.copy()
