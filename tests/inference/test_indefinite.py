@@ -35,7 +35,7 @@ def test_gaussian(data, residual, df):
     assert fit.fixed_effects().df.isnull().all()
     assert fit.anova().p_value.isnull().all()
     assert fit.fixed_effects(df="residual").p_value.notnull().all()
-    assert str(fit.summary())
+    assert "curves upward" in str(fit.summary())
 
 
 def test_counts(data):
@@ -43,4 +43,4 @@ def test_counts(data):
     assert fit.covariance_parameters().std_error.isnull().all()
     assert fit.fixed_effects().std_error.isnull().all()
     assert fit.anova().p_value.isnull().all()
-    assert str(fit.summary())
+    assert "curves upward" in str(fit.summary())

@@ -39,7 +39,7 @@ def summarise(fit: "Fit", options: Options) -> Summary:
         return Summary(title, list(_facts(fit)), [Section("Last iterate", ["", "Value"], rows)], [])
     parameters = fit.covariance_parameters(information=options.information, confidence=options.confidence)
     sections = [*_fixed(fit, options), _random(fit), _parameters(parameters, options)]
-    return Summary(title, list(_facts(fit)), [s for s in sections if s.rows], list(_notes(fit, parameters)))
+    return Summary(title, list(_facts(fit)), [s for s in sections if s.rows], list(_notes(fit, parameters, options)))
 
 
 def _facts(fit: "Fit") -> Iterator[tuple[str, str]]:
@@ -117,7 +117,7 @@ def _parameters(found: xr.Dataset, options: Options) -> Section:
     return Section("Covariance parameters", ["", "Estimate", "Std. error", *_interval_header(options)], rows)
 
 
-def _notes(fit: "Fit", parameters: xr.Dataset) -> Iterator[str]:
+def _notes(fit: "Fit", parameters: xr.Dataset, options: Options) -> Iterator[str]:
     for attempt in fit.attempts[:-1]:
         yield f"{attempt.residual} was tried first, and was {attempt.outcome}. {attempt.reason}"
     if fit.singular:
@@ -128,6 +128,8 @@ def _notes(fit: "Fit", parameters: xr.Dataset) -> Iterator[str]:
         yield f"At the limit of its range: {'; '.join(names[limited])}."
     if (unknown := np.isnan(estimates)).any():
         yield f"No rows inform {'; '.join(names[unknown])}."
+    if np.isnan(fit._solution.parameter_root(options.information)).any():
+        yield "The likelihood curves upward here, so errors are NaN. Refit from another start, or with a simpler model."
     if fit._outline.aliased:
         yield f"Dropped as zero, or aliased with earlier columns: {', '.join(fit._outline.aliased)}."
     yield from (note if note.endswith(".") else f"{note}." for note in fit._outline.notes)
