@@ -16,7 +16,6 @@ from sparselmm.inference.options import Options
 from sparselmm.linalg import choose_solver
 from sparselmm.results.core import Attempt
 from sparselmm.results.fit import Fit
-from sparselmm.wording import require_words
 
 _Data = TypeVar("_Data")
 
@@ -44,7 +43,6 @@ class Fitter:
             raise InputError(f"There is no option {unknown[0]!r}.{guess} The options are {', '.join(_KNOWN)}.")
         if not isinstance(start := given.get("start"), Fit | None):
             raise InputError(f"start takes an earlier Fit, not a {type(start).__name__}.")
-        require_words(given, ("family", "link", "df", "information", "covariance", "solver"))
         given = dict.fromkeys(_KNOWN) | {"family": "gaussian"} | dict(given)
         plan = Plan.checked(formula, **{name: given[name] for name in (*_MODEL, *_COLUMNS)})
         options = Options.of_fit(plan.family is None, plan.restricted, **{name: given[name] for name in _TESTS})

@@ -1,7 +1,7 @@
 """Pieces of the messages that refuse bad input."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import Any
 
@@ -61,13 +61,6 @@ def require_choice(name: str, value: Any, choices: Collection[str | None]) -> No
         *others, last = map(repr, choices)
         allowed = f"one of {', '.join(others)}, {last}" if len(others) > 1 else " or ".join([*others, last])
         raise InputError(f"{name} must be {allowed}, not {value!r}.")
-
-
-def require_words(options: Mapping[str, Any], names: Iterable[str]) -> None:
-    """Refuse what is not text for these options, whose choices are checked where they are known."""
-    for name in names:
-        if not isinstance(value := options.get(name), str | None):
-            raise InputError(f"{name} must be one word, given as text, not {value!r}.")
 
 
 def require_switch(name: str, value: Any) -> None:

@@ -35,17 +35,17 @@ from sparselmm.likelihood.maximise import Maximum
 from sparselmm.likelihood.observations import Observations
 from sparselmm.likelihood.part import Part, Source
 from sparselmm.likelihood.search import search
+from sparselmm.wording import require_choice
 
 _ADRIFT = 0.02  # standard errors, by which the largest rule still moves the estimates
 
 
 def choose_family(name: Any, link: Any) -> Family | None:
     """None for the Gaussian."""
-    if name != "gaussian" and not (isinstance(name, str) and name in FAMILIES):
-        raise InputError(f"family must be one of 'gaussian', {', '.join(map(repr, FAMILIES))}, not {name!r}.")
+    require_choice("family", name, ("gaussian", *FAMILIES))
     links = {"identity": None} if name == "gaussian" else {one.name: one for one in FAMILIES[name].links}
-    if link not in (None, *links):
-        raise InputError(f"With family={name!r}, link must be {' or '.join(map(repr, links))}, not {link!r}.")
+    if link is not None:
+        require_choice(f"With family={name!r}, link", link, links)
     chosen = links[link or next(iter(links))]
     return None if chosen is None else FAMILIES[name](chosen)
 

@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any, Self, TypedDict
 
 from sparselmm.errors import InputError
+from sparselmm.wording import require_choice
 
 _CHOICES = {
     "df": ("satterthwaite", "kenward_roger", "between_within", "residual", "asymptotic"),
@@ -49,8 +50,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+            require_choice(name, value := getattr(self, name), choices)
             if not self.gaussian and value != choices[-1 if name == "df" else 0]:
                 raise InputError(
                     f"{name}={value!r} applies only to Gaussian fits; others get Wald tests. Leave it out."

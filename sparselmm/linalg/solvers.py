@@ -17,6 +17,7 @@ from scipy.sparse.linalg import spilu, splu
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.errors import InputError
+from sparselmm.wording import require_choice
 
 
 class NotPositiveDefinite(ArithmeticError):
@@ -49,8 +50,7 @@ def choose_solver(name: str | None) -> str:
     """The solver asked for, or by default CHOLMOD where it is installed."""
     if name is None:
         return "cholmod" if _has_cholmod() else "superlu"
-    if name not in ("cholmod", "superlu"):
-        raise InputError(f"solver must be 'cholmod' or 'superlu', not {name!r}.")
+    require_choice("solver", name, ("cholmod", "superlu"))
     if name == "cholmod" and not _has_cholmod():
         raise InputError(
             "solver='cholmod' needs scikit-sparse. Install SuiteSparse and sparselmm's `cholmod` extra, "

@@ -22,7 +22,6 @@ from sparselmm.inference.solutions.generalised import GeneralisedSolution
 from sparselmm.likelihood.part import Source
 from sparselmm.partitions import lies_within
 from sparselmm.results.labels import labelled, square
-from sparselmm.wording import require_words
 
 
 class Attempt(NamedTuple):
@@ -143,7 +142,6 @@ class FitCore:
 
     def _chosen(self, overrides: Overrides) -> Options:
         """The options for one result, with a sandwich's cluster named."""
-        require_words(overrides, ("df", "information", "covariance"))
         options = self._options.overridden(**overrides)
         counts = self._outline.level_counts
         if options.covariance == "model" or options.cluster or not counts:

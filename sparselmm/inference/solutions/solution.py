@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
-from sparselmm.errors import InputError
 from sparselmm.inference.basis import Basis
 from sparselmm.inference.distributions.between_within import Strata
 from sparselmm.inference.distributions.sampling import Sampling
@@ -25,6 +24,7 @@ from sparselmm.likelihood.generalised.objective import GeneralisedPoint
 from sparselmm.likelihood.maximise import Maximum
 from sparselmm.likelihood.observations import Observations
 from sparselmm.likelihood.part import Source
+from sparselmm.wording import require_choice
 
 _Point = TypeVar("_Point", GaussianPoint, GeneralisedPoint)
 _Result = TypeVar("_Result")
@@ -149,8 +149,7 @@ class Solution(ABC, Generic[_Point]):
         return total
 
     def residuals(self, kind: str) -> Floats:
-        if kind not in ("response", "marginal", "pearson", "normalized"):
-            raise InputError(f"kind must be 'response', 'marginal', 'pearson' or 'normalized', not {kind!r}.")
+        require_choice("kind", kind, ("response", "marginal", "pearson", "normalized"))
         return self._residuals(kind)
 
     @abstractmethod

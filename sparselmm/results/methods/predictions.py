@@ -8,7 +8,6 @@ from formulaic.utils.context import capture_context
 
 from sparselmm.results.core import FitCore
 from sparselmm.results.rows import forecasting
-from sparselmm.wording import require_words
 
 
 class Predictions(FitCore):
@@ -23,7 +22,6 @@ class Predictions(FitCore):
         `"response"` is y − Xβ − Zb, and `"marginal"` y − Xβ. `"pearson"` divides the first by R's standard deviations,
         and `"normalized"` by R's Cholesky factor, with each block's rows in the order of their visits.
         """
-        require_words({"kind": kind}, ["kind"])
         return self._design.rows.label(self._solution.residuals(kind), "residuals")
 
     def predict(
