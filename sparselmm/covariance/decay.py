@@ -26,8 +26,9 @@ class PerUnit(float):
         return (self.range,)
 
     def __pow__(self, distance: Any) -> Any:  # type: ignore[override]
-        exponent = np.asarray(np.multiply(distance, -1 / abs(self.range)))
-        size = np.exp(exponent, out=exponent)[()]
+        exponent = np.multiply(distance, -1 / abs(self.range))
+        # Half of a Markov structure's entries are on a diagonal, and the exponential is most of its cost.
+        size = np.exp(exponent, out=np.ones_like(exponent), where=exponent != 0)[()]
         return size if self.range > 0 else size * (1 - 2 * (np.rint(distance).astype(np.int64) & 1))
 
     def log_slope(self, distance: Any) -> Any:

@@ -26,6 +26,7 @@ class Windows:
         self.present = earlier >= 0 if blocks is None else (earlier >= 0) & (blocks[np.maximum(earlier, 0)] == blocks)
         self.rows = np.where(self.present, earlier, own)  # (window, rows)
         self.batch = Batch(sites, self.rows.T)
+        self.sparse_layout = self.rows.T.ravel(), np.arange(0, self.rows.size + 1, bandwidth + 1, dtype=np.int32)
 
     @property
     def factorisations(self) -> tuple[str, ...]:
@@ -58,10 +59,9 @@ class Banded:
 
     @cached_property
     def _whitener(self) -> sparse.csr_array:
-        size, rows = self._filter.shape
-        entries = (self._filter / np.sqrt(self._variances)).T.ravel()
-        starts = np.arange(0, size * rows + 1, size, dtype=np.int32)
-        return sparse.csr_array((entries, self._windows.rows.T.ravel(), starts), shape=(rows, rows))
+        rows = len(self._variances)
+        entries = np.column_stack(self._filter / np.sqrt(self._variances)).ravel()
+        return sparse.csr_array((entries, *self._windows.sparse_layout), shape=(rows, rows))
 
     def whiten(self, columns: Floats) -> Floats:
         return self._whitener @ columns

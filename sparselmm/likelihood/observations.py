@@ -172,7 +172,8 @@ class Observations:
         if len(self) < 4 * rows or not parameters.size:
             return None
         # Every kth subject would miss an arm that alternates. Steps of the golden ratio keep time with no design.
-        chosen = np.arange(self.components.max() + 1) * _GOLDEN % 1 < rows / len(self)
+        steps = np.arange(self.components.max() + 1) * _GOLDEN
+        chosen = steps - np.floor(steps) < rows / len(self)
         sample = self.order[chosen[self.components[_as_slice(self.order)]]]
         # A few components, or a piece of one, give a poor start. They still rank a correlation's several maxima.
         representative = len(sample) <= 2 * rows and chosen.sum() >= 100

@@ -6,7 +6,6 @@ B holds the levels' means or their own regressions on Z, as in Mundlak (1978).
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import chain, combinations
 from typing import Any, NamedTuple
 
@@ -50,10 +49,11 @@ def splits_by_products(state: Collapsed) -> Splits:
     """On one part, from its cross-products, with y in place of r."""
     products, gram = state.products, state.moments()[1]
 
-    def between(grouping: int | None, dimension: float, coefficients: Floats) -> _Between:
-        return _Between(grouping, dimension, coefficients, state.through(coefficients))
+    def between(grouping: int | None, dimension: float, coefficients: Floats, spans_z: bool) -> _Between:
+        # What a regression on all of Z leaves is orthogonal to Z under V⁻¹ too.
+        return _Between(grouping, dimension, coefficients, state.scores if spans_z else state.through(coefficients))
 
-    each, joint = _by_groupings(products, products.zd, between)
+    each, joint = _by_groupings(products, between)
     strata = _summed(list(chain(*each)), joint, products.effects, state.scores)
     return _stacked([Splits(products.rows, gram, gram), *strata])
 
@@ -84,13 +84,13 @@ def splits_by_rows(
     if factor is not None and factor.size < incidence.effects.size:
         factor = None
 
-    def between(grouping: int | None, dimension: float, coefficients: Floats) -> _Between:
+    def between(grouping: int | None, dimension: float, coefficients: Floats, spans_z: bool) -> _Between:
         if factor is not None:
             return _Between(grouping, dimension, coefficients, factor.through(coefficients))
         columns = incidence.z @ coefficients
         return _Between(grouping, dimension, columns, solve(columns))
 
-    each, joint = _by_groupings(products, products.zd, between)
+    each, joint = _by_groupings(products, between)
     # Every part must give the same strata, whichever of its groups happen to coincide.
     strata = [*chain(*each[: len(part.observations.groupings)]), *(each[place][-1] for place in places)]
     scores = solved if factor is None else incidence.z_transposed @ solved
@@ -115,16 +115,23 @@ def _summed(strata: Sequence[_Between], joint: _Between, effects: Effects, solve
     """Each stratum, and what each has beyond one that it contains: slopes beyond means, subjects beyond their sites."""
     nested = {(link.column.grouping, link.row.grouping) for link in effects.links if _is_nested(link)}
 
-    @cache
-    def of(one: _Between) -> Splits:
-        return Splits(one.dimension, one.columns.T @ solved, one.columns.T @ one.solved)
+    products: dict[tuple[int, int], Floats] = {}
 
-    @cache
+    def product(left: _Between, right: Floats) -> Floats:
+        """Each is formed once, since strata may share an array."""
+        key = id(left.columns), id(right)
+        if key not in products:
+            products[key] = left.columns.T @ right
+        return products[key]
+
+    def of(one: _Between) -> Splits:
+        return Splits(one.dimension, product(one, solved), product(one, one.solved))
+
     def beyond(larger: _Between, smaller: _Between) -> Splits:
         first, second = of(larger), of(smaller)
         if larger is smaller or (larger.grouping, smaller.grouping) not in nested:
             return Splits(0, *np.zeros((2, *first.with_data.shape)))
-        across = larger.columns.T @ smaller.solved
+        across = product(smaller, larger.solved)
         with_itself = first.with_itself + second.with_itself - across - across.T
         return Splits(larger.dimension - smaller.dimension, first.with_data - second.with_data, with_itself)
 
@@ -138,60 +145,65 @@ def _is_nested(link: Link) -> bool:
 
 
 def _by_groupings(
-    products: CrossProducts, loads: Floats, between: Callable[[int | None, float, Floats], _Between]
+    products: CrossProducts, between: Callable[[int | None, float, Floats, bool], _Between]
 ) -> tuple[list[list[_Between]], _Between]:
-    """The strata of each grouping, and that of all together. `between` makes one from the A of B = ZA.
+    """The strata of each grouping, and that of all together.
 
+    `between` makes one from the A of B = ZA, and is told whether B is the regression on all of Z.
     A grouping has one stratum for all its columns of Z, and if it has several, one for its levels' means alone. The
     joint one is for a covariate that varies between subjects and between raters, and hardly at all within both.
     """
-    effects = products.effects
-    blocks = [(link.row, link.of(products.entries)) for link in effects.links if link.row is link.column]
+    effects, loads = products.effects, products.zd
+    inverses = [_generalised_inverses(link.of(products.entries)) for link in effects.links if link.row is link.column]
 
     def among_all(term: Term, regression: Floats) -> Floats:
-        own = regression.reshape(-1, loads.shape[1])
-        return own if len(blocks) == 1 else np.pad(own, [(term.span.start, len(loads) - term.span.stop), (0, 0)])
+        outside = term.span.start, len(loads) - term.span.stop
+        return np.pad(regression, [outside, (0, 0)]) if any(outside) else regression
 
     found = {}
-    for term, cross in blocks:
-        own = loads[term.span].reshape(term.width, len(term.levels), -1)
-        rank, regression = _least_squares(cross, own)
-        found[term.grouping] = [between(term.grouping, rank, among_all(term, regression))]
+    for term, (rank, inverse) in zip(effects.terms, inverses, strict=True):
+        regression = among_all(term, _by_level(inverse, loads[term.span]))
+        found[term.grouping] = [between(term.grouping, rank, regression, len(effects.terms) == 1)]
         if term.width > 1:
             totals = products.z_totals[term.span].reshape(term.width, -1)
-            constant = _least_squares(cross, totals[..., None])[1]  # the effects whose Zb is nearest to 1
-            squares = np.sum(constant[..., 0] * totals, axis=0)
-            rank, means = _least_squares(squares[None, None], np.einsum("al,alm->lm", constant[..., 0], own)[None])
-            found[term.grouping].append(between(term.grouping, rank, among_all(term, constant * means)))
+            constant = np.einsum("abl,bl->al", inverse, totals)  # the effects whose Zb is nearest to 1
+            rank, inverse_square = _generalised_inverses(np.sum(constant * totals, axis=0)[None, None])
+            means = _by_level(constant[:, None] * constant * inverse_square, loads[term.span])
+            found[term.grouping].append(between(term.grouping, rank, among_all(term, means), False))
 
     joint = found[effects.terms[0].grouping][0]  # the grouping with most effects spans the intercepts around it
     if any(not _is_nested(link) or link.row.width > 1 for link in effects.links[1:]):
         coefficients = np.zeros(loads.shape)
-        rows = [products.zz[term.span] for term, _ in blocks]
+        rows = [products.zz[term.span] for term in effects.terms]
         for _ in range(_SWEEPS):
-            for (term, cross), own_rows in zip(blocks, rows, strict=True):
-                left = loads[term.span] - own_rows @ coefficients
-                regression = _least_squares(cross, left.reshape(term.width, len(term.levels), -1))[1]
-                coefficients[term.span] += regression.reshape(left.shape)
+            for term, (_, inverse), own_rows in zip(effects.terms, inverses, rows, strict=True):
+                coefficients[term.span] += _by_level(inverse, loads[term.span] - own_rows @ coefficients)
         most = sum(own[0].dimension - 1 for own in found.values()) + 1  # nested groupings share more than the mean
-        joint = between(None, most, coefficients)
+        joint = between(None, most, coefficients, False)
     return [found[grouping] for grouping in sorted(found)], joint
 
 
-def _least_squares(cross: Floats, loads: Floats) -> tuple[float, Floats]:
-    """Each level's regression, from ZᵀZ as (q, q, levels) and Zᵀ[X r] as (q, levels, p + 1); and the sum of the ranks.
+def _by_level(matrices: Floats, columns: Floats) -> Floats:
+    """Each level's matrix, of (q, q, levels), times its rows of some columns over one term's effects."""
+    by_level = columns.reshape(len(matrices), matrices.shape[2], -1)
+    return np.einsum("abl,blm->alm", matrices, by_level).reshape(columns.shape)
+
+
+def _generalised_inverses(cross: Floats) -> tuple[float, Floats]:
+    """Of each level's ZᵀZ, given as (q, q, levels): the sum of the ranks, and the inverses.
 
     It is Gauss-Jordan elimination on all levels at once, which passes over the columns that a level's rows alias.
     """
-    matrix, solution, rank = cross.copy(), loads.copy(), 0
+    matrix, rank = cross.copy(), 0
+    solution = np.zeros_like(cross) + np.eye(len(cross))[:, :, None]
     for column in range(len(cross)):
         usable = matrix[column, column] > _ALIASED * cross[column, column]
         rank += int(usable.sum())
         inverse = np.divide(1, matrix[column, column], out=np.zeros(len(usable)), where=usable)
-        solution[column] *= inverse[:, None]
+        solution[column] *= inverse
         matrix[column] *= inverse
         for other in range(len(cross)):
             if other != column:
-                solution[other] -= matrix[other, column, :, None] * solution[column]
+                solution[other] -= matrix[other, column] * solution[column]
                 matrix[other] -= matrix[other, column] * matrix[column]
     return rank, solution
