@@ -57,6 +57,10 @@ class Kind(ABC):
         """Free forms across the whole range, at which to look for a maximum that the starts missed."""
         return []
 
+    def cycle(self, frequency: float) -> Floats | None:
+        """The free form that suits a cycle of this many radians for each step, if this kind can hold one."""
+        return None
+
     @abstractmethod
     def natural(self, free: Floats) -> tuple[Floats, Floats]:
         """The natural form, and its Jacobian."""

@@ -1,9 +1,11 @@
 """All of a model's covariance parameters as one vector, to and from the structures."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice, product
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -122,6 +124,24 @@ class Parameters:
         starts = [(slot, slot.kind.starts()) for slot in self._used]
         return [_with(free, slot, start) for slot, own in starts if len(own) > 1 for start in own]
 
+    def mixed_starts(self, free: Floats, most: int) -> list[Floats]:
+        """`free` with the parameters that have several starts at each combination of them; of too many, the outer ones.
+
+        Two correlations that compete may both have to change sign before the likelihood rises.
+        """
+        slots = [slot for slot in self._used if len(slot.kind.starts()) > 1]
+        choices = [slot.kind.starts() for slot in slots]
+        if prod(map(len, choices)) > most:
+            choices = [[own[-1], own[0]] for own in choices]
+        combinations = islice(product(*choices), most) if len(slots) > 1 else ()
+        return [_with_each(free, slots, pieces) for pieces in combinations]
+
+    def cycles(self, frequencies: Floats) -> list[Floats]:
+        """The likeliest start with a cycle of each frequency, in all the parameters that can hold one; or none."""
+        slots = [slot for slot in self._used if slot.kind.cycle(0) is not None]
+        first = self.starts()[0]
+        return [_with_each(first, slots, [slot.kind.cycle(one) for slot in slots]) for one in frequencies if slots]
+
     def inflated(self, free: Floats, factor: float) -> Floats:
         """`free` with every variance multiplied by this factor."""
         larger = factor * self.natural(free)[0]
@@ -212,3 +232,9 @@ def _with(free: Floats, slot: Slot, piece: Floats) -> Floats:
     changed = free.copy()
     changed[slot.span] = piece
     return changed
+
+
+def _with_each(free: Floats, slots: Sequence[Slot], pieces: Sequence[Any]) -> Floats:
+    for slot, piece in zip(slots, pieces, strict=True):
+        free = _with(free, slot, piece)
+    return free

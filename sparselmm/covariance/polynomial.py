@@ -13,6 +13,8 @@ from sparselmm.covariance.partials import from_coefficients, to_coefficients
 from sparselmm.errors import InputError
 
 _LIMIT = 1 - 1e-8  # of a partial autocorrelation; at 1 a root would lie on the unit circle
+# The share of a cycle that is left after a step. The two polynomials then all but cancel, except at its frequency.
+_AR_DAMPING, _MA_DAMPING = 0.995, 0.75
 
 
 class Coefficients(np.ndarray):
@@ -64,6 +66,13 @@ class LagPolynomial(Elementwise):
     def starts(self) -> list[Floats]:
         # With zeros for the later ones, the two polynomials of an ARMA would share a factor and trade off.
         return [np.arcsin(np.r_[first, np.full(self.size, 0.1 * self._sign)][: self.size]) for first in self._starts]
+
+    def cycle(self, frequency: float) -> Floats | None:
+        if self.size < 2:
+            return None
+        damping = _AR_DAMPING if self._sign > 0 else _MA_DAMPING
+        pair = 2 * damping * np.cos(frequency) / (1 + damping**2), -(damping**2)  # of roots at that angle
+        return np.arcsin(np.r_[pair, np.zeros(self.size - 2)])
 
     def _map(self, free: Floats) -> tuple[Floats, Floats, Floats]:
         return _LIMIT * np.sin(free), _LIMIT * np.cos(free), -_LIMIT * np.sin(free)

@@ -24,6 +24,7 @@ from sparselmm.estimation.groups import bind_groups, refuse_faulty_effects
 from sparselmm.estimation.refusals import (
     refuse_constant_levels,
     refuse_crossed_separation,
+    refuse_runaway_separation,
     refuse_separation,
     refuse_unsettled_separation,
 )
@@ -86,6 +87,8 @@ def _refuse_separation_within(point: GeneralisedPoint, design: Design, settings:
     for index, group in enumerate(groups_of(design.random)):
         if ordered_share(point, index) < _NEARLY_ALL:
             continue
+        if len(group.columns) > MOST_DIMENSIONS:
+            refuse_runaway_separation(point, group.factor.name, design)
         for terms in _within_reach_of_quadrature(group):
             with suppress(IdentifiabilityError):  # then those effects alone show nothing
                 solve_generalised(replace(design, random=terms), family, None, alone)

@@ -54,6 +54,15 @@ def refuse_unsettled_separation(point: GeneralisedPoint, stillness: Stillness | 
         )
 
 
+def refuse_runaway_separation(point: GeneralisedPoint, grouping: str, design: Design) -> None:
+    """For more effects than quadrature can take. Laplace's false maximum then lies far out, and that has to show it."""
+    if _latent_icc_is_extreme(point) and separated_at_modes(point):
+        raise InputError(
+            f"The response {design.response_name!r} shows separation within {grouping}: with each level's own effects "
+            "every row is predicted perfectly, so their variances would be infinite. Use fewer random effects."
+        )
+
+
 def refuse_crossed_separation(point: GeneralisedPoint, design: Design) -> None:
     """As on a perfect scale, where whoever passes an item passes all easier ones. Neither grouping shows it alone."""
     for first, second in combinations((group.factor for group in groups_of(design.random)), 2):

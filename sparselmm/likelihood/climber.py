@@ -59,6 +59,10 @@ class Climber(Generic[_Point]):
     def parameters(self) -> Parameters:
         return self.objective.parameters
 
+    def values(self, line: Sequence[Floats]) -> Floats:
+        """The objective at each point, and −∞ where it has no value."""
+        return np.array([point.value if (point := attempt(self, free)) else -np.inf for free in line])
+
     def climb(self, starts: Sequence[Floats], roughly: bool) -> list[Maximum[_Point]]:
         """The maxima above these starts, ranked."""
         return ranked([self.ascend(point, roughly) for start in starts if (point := self._at_or_near(start))])

@@ -16,6 +16,7 @@ from sparselmm.errors import IdentifiabilityError
 from sparselmm.likelihood.part import Part, Source
 
 _DEPENDENT = 1e-12  # as a squared angle: far above rounding, and far below one informative row in a billion
+_SCATTERED = 12  # points beside the starts. They stay clear of the limits, where rounding could pass for rank
 
 
 def informed_parameters(source: Source, model: CovarianceModel, restricted: bool) -> NDArray[np.bool_]:
@@ -30,7 +31,8 @@ def informed_parameters(source: Source, model: CovarianceModel, restricted: bool
         return first.informed
     # The rank can only be too low at a given θ, as at a range shorter than most gaps. So the highest counts.
     probes = min(size + 1, 32)
-    tests = _until_full_rank(_tests(source, model, starts, probes, restricted))
+    scattered = starts[0] + np.random.default_rng(0).standard_normal((_SCATTERED, size))
+    tests = _until_full_rank(_tests(source, model, [*starts, *scattered], probes, restricted))
     if not tests:
         return np.ones(size, bool)
     # A user's formula may be flat around a parameter's starts, so one that has had no effect yet crosses its range.

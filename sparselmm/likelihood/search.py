@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
 from sparselmm.covariance.kinds import NEAR
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.likelihood.climber import Climber, Objective, ranked
-from sparselmm.likelihood.maximise import Maximum, Point, attempt, hessian
+from sparselmm.likelihood.maximise import Maximum, Point, hessian
 from sparselmm.likelihood.rivals import Rivals
 
 _Point = TypeVar("_Point", bound=Point)
@@ -32,6 +33,8 @@ _VAGUE, _PLATEAU = 0.3, 1.0  # standard errors of a free parameter
 _OUTGROWN = 10  # times its start, beyond which a variance leaves the other parameters to explain other residuals
 _FAR_OUT = 7.0  # times its start: a variance that leaves β to the handful of rows that share a level
 _BATCH, _MOST_SCATTERED = 8, 40  # random starts
+_FREQUENCIES = np.linspace(0, np.pi, 33)[1:-1]  # in radians for each step, about as far apart as a cycle's peak is wide
+_MOST_CYCLES = 3
 _UNSEEN = 0.04  # the share of starts that may lead to maxima not yet seen: one batch, if all lead to one
 
 
@@ -61,9 +64,22 @@ def search(
     best = whole.from_starts(pilot, given)
     if best is None or not _may_have_many(best, likelihood):
         return best
-    rivals = whole.scattered() if pilot is None else whole.climber.climb(pilot.scattered_beyond(best), roughly=True)
+    if pilot is None:
+        rivals = whole.scattered(best.point)
+    else:
+        rivals = whole.climber.climb(pilot.scattered_beyond(best), roughly=True)
     higher = whole.higher(rivals, best)
     return best if higher is None else whole.past_rivals(higher)
+
+
+def lower_peaks(likelihood: Likelihood[_Point], top: _Point, within: float) -> list[_Point]:
+    """The other maxima that can be found at most `within` below the highest, which is `top`."""
+    whole = _Search(likelihood, lambda: None)
+    peaks = [top]
+    for rough in whole.explore([top.free, *likelihood.parameters.starts()], every_start=True):
+        if rough.converged and top.value - within < rough.point.value < peaks[-1].value - _DISTINCT:
+            peaks.append(whole.climber.ascend(rough.point, roughly=False).point)
+    return [peak for peak in peaks if peak.value < top.value - _DISTINCT]
 
 
 @dataclass(frozen=True)
@@ -91,7 +107,7 @@ class _Search(Generic[_Point]):
             first = None if pilot is None else self._near_those_of(pilot, starts)
         if first is not None and first.converged and _correlations_are_determined(first, parameters, _VAGUE):
             return self.past_rivals(first)  # a sample may lack the very subjects whose covariates disagree
-        explored = self._explore(starts, every_start=pilot is None)
+        explored = self.explore(starts, every_start=pilot is None)
         return self.climber.finish(ranked([*filter(None, [first]), *explored]), _DISTINCT)
 
     def past_rivals(self, best: Maximum[_Point]) -> Maximum[_Point]:
@@ -108,15 +124,16 @@ class _Search(Generic[_Point]):
         found = self.climber.finish([one for one in rough if one.converged and one.point.value > least], within=0)
         return found if found and found.converged and found.point.value > least else None
 
-    def scattered(self) -> list[Maximum[_Point]]:
-        """Rough maxima above the lopsided starts, and above random ones until those stop leading to new maxima.
+    def scattered(self, best: _Point) -> list[Maximum[_Point]]:
+        """Rough maxima above lopsided and mixed starts, and above random ones until those stop leading to new maxima.
 
         After n starts have led to w maxima, those not yet seen are expected to draw w(w + 1) / n(n − 1) of all starts
         (Boender and Rinnooy Kan, 1987).
         """
         random, first = np.random.default_rng(0), self.parameters.starts()[0]
         far_out = self.parameters.dwarfing_starts(_FAR_OUT) if self.likelihood.simple_errors else []
-        found = self.climber.climb([*self.parameters.lopsided_starts(), *far_out], roughly=True)
+        mixed = self.parameters.mixed_starts(best.free, most=2 * _BATCH)
+        found = self.climber.climb([*self.parameters.lopsided_starts(), *far_out, *mixed], roughly=True)
         for tried in range(_BATCH, _MOST_SCATTERED + 1, _BATCH):
             # Shifts change correlations and their signs. Factors take variances far up, or down to their boundary.
             shifts, logs = random.standard_normal((2, _BATCH // 2, len(first)))
@@ -130,12 +147,12 @@ class _Search(Generic[_Point]):
     def scattered_beyond(self, best: Maximum[_Point]) -> list[Floats]:
         """On a sample: the top of `scattered`, if that is higher than its own maximum near `best`."""
         own = self.climber.climb([best.point.free], roughly=True)
-        higher = self.higher(self.scattered(), own[0]) if own else None
+        higher = self.higher(self.scattered(own[0].point), own[0]) if own else None
         return [] if higher is None else [higher.point.free]
 
     def _near_those_of(self, pilot: "_Search[_Point]", starts: list[Floats]) -> Maximum[_Point] | None:
         """The highest maximum that lies near one of a sample's."""
-        contenders = [found for found in pilot._explore(starts, every_start=True) if found.converged]
+        contenders = [found for found in pilot.explore(starts, every_start=True) if found.converged]
         contenders[1:] = [one for one in contenders[1:] if _correlations_are_determined(one, self.parameters, _PLATEAU)]
         climber = self.climber
         if contenders and self.likelihood.rough:
@@ -143,9 +160,9 @@ class _Search(Generic[_Point]):
             climber = replace(climber, missed=missed * self.likelihood.rows / pilot.likelihood.rows)
         return climber.finish(contenders, _CONTENDS)
 
-    def _explore(self, starts: list[Floats], every_start: bool) -> list[Maximum[_Point]]:
+    def explore(self, starts: list[Floats], every_start: bool) -> list[Maximum[_Point]]:
         """Rough maxima, ranked: above the starts, and then around each new leader."""
-        found = self.climber.climb(starts, roughly=True)
+        found = self.climber.climb([*starts, *_strongest_cycles(self.climber)], roughly=True)
         explored = -np.inf
         while found and (leader := found[0].point).value > explored + _HIGHER:
             # Where the likelihood has no bound, each climb would end a little higher than the last.
@@ -162,11 +179,11 @@ class _Search(Generic[_Point]):
         parameters, rivals = self.parameters, self.likelihood.rivals(best)
         starts = parameters.lopsided_starts() if rivals.uneven else []
         if parameters.searched.any() and parameters.growth(parameters.natural(best.free)[0]).max() > _OUTGROWN:
-            starts += parameters.restarts(best.free)
+            starts += [*parameters.restarts(best.free), *self._tops_of_lines(parameters.starts()[0])]
         for beta in rivals.betas:
             held = Climber(self.likelihood.at_fixed_beta(beta), self.tick, rough_tolerance=_DISTINCT)
-            own = held.parameters.starts()
-            found = held.climb([held.to_scale(start) for start in (own if every_start else own[:1])], roughly=True)
+            own = [*held.parameters.starts()[: None if every_start else 1], *_strongest_cycles(held)]
+            found = held.climb([held.to_scale(start) for start in own], roughly=True)
             starts += [self.likelihood.with_beta(one.point.free, beta) for one in found[:1]]
         return starts
 
@@ -176,14 +193,30 @@ class _Search(Generic[_Point]):
         Where `best` is on a plateau, no slope shows what the others could gain off it, so its edges count too.
         """
         for line in self.parameters.scans(best.free):
-            values = np.array([point.value if (point := attempt(self.climber, free)) else -np.inf for free in line])
-            padded = np.r_[-np.inf, values, -np.inf]
-            peaks = (values > np.maximum(padded[:-2], padded[2:]) + _LEVEL) & (values > best.value - _CONTENDS)
+            values = self.climber.values(line)
+            peaks = _is_peak(values) & (values > best.value - _CONTENDS)
             home = np.argmin([np.abs(free - best.free).max() for free in line])
             yield from (line[i] for i in np.flatnonzero(peaks) if abs(i - home) > 1 or values[i] > best.value + _HIGHER)
             level = np.abs(values - best.value) < _LEVEL
             if level.sum() > 1:
                 yield from (line[i] for i in np.flatnonzero(~level & (np.convolve(level, [1, 1, 1], "same") > 0)))
+
+    def _tops_of_lines(self, free: Floats) -> list[Floats]:
+        """Along each parameter that can have several maxima, the highest point of the line through `free`."""
+        return [line[np.argmax(self.climber.values(line))] for line in self.parameters.scans(free)]
+
+
+def _strongest_cycles(climber: Climber[Any]) -> list[Floats]:
+    """A structure that can hold a cycle has a maximum near each frequency that stands out in the residuals."""
+    line = climber.parameters.cycles(_FREQUENCIES)
+    values = climber.values(line)
+    peaks = np.flatnonzero(_is_peak(values))
+    return [line[i] for i in peaks[np.argsort(-values[peaks])[:_MOST_CYCLES]]]
+
+
+def _is_peak(values: Floats) -> NDArray[np.bool_]:
+    padded = np.r_[-np.inf, values, -np.inf]
+    return values > np.maximum(padded[:-2], padded[2:]) + _LEVEL
 
 
 def _may_have_many(found: Maximum[_Point], likelihood: Likelihood[_Point]) -> bool:

@@ -183,3 +183,48 @@ def test_one_slope_for_the_slow_part_of_a_covariate_and_another_for_the_fast(coo
     lower, higher = dense_peaks(data, X, covariance, [0.1, 2, 5], [20, 1, 20])
     fit = sparselmm.fit("y ~ x", data, residual=f"gaussian({', '.join(coordinates)} | g, nugget=True)", method="ml")
     assert fit.loglik > higher - 1e-3 > lower + 1
+
+
+@pytest.mark.parametrize(("period", "amplitude", "seed"), [(24, 10, 0), (24, 2, 1), (3, 10, 2)])
+def test_a_cycle_under_arma(period, amplitude, seed):
+    """A sine with a random phase, plus noise, is a limit of ARMA(2, 2). So its likelihood is a floor."""
+    random, rows = np.random.default_rng(seed), np.arange(240)
+    data = pd.DataFrame({"g": rows // 24, "t": rows % 24})
+    cycle = np.sin(2 * np.pi * data.t / period + random.uniform(0, 7, 10)[data.g])
+    data = data.assign(x=cycle + 0.1 * random.normal(size=240), y=amplitude * cycle + random.normal(size=240))
+
+    def covariance(variance, nugget):
+        return variance * np.cos(2 * np.pi * gaps(data.t) / period) * same(data.g) + nugget * np.eye(240)
+
+    (floor,) = dense_peaks(data, np.column_stack([np.ones(240), data.x]), covariance, [amplitude, 1])
+    assert sparselmm.fit("y ~ x", data, residual="arma(t | g, p=2, q=2)", method="ml").loglik > floor - 0.01
+
+
+@pytest.mark.parametrize("length", [1e2, 1e4, 1e6])
+def test_a_range_held_far_beyond_the_data(length):
+    """At a smoothness of ½ the Matérn is the exponential, so that one's likelihood is a floor."""
+    data = pd.DataFrame({"t": np.arange(80.0), "y": np.random.default_rng(0).normal(size=80).cumsum()})
+    data["y"] -= data.y.mean()
+    correlation = np.exp(-gaps(data.t) / length)
+    variance = data.y @ np.linalg.solve(correlation, data.y) / 80
+    floor = stats.multivariate_normal(cov=variance * correlation).logpdf(data.y)
+    assert sparselmm.fit("y ~ 1", data, residual=f"matern(t, range={length})", method="ml").loglik > floor
+
+
+def test_a_profile_interval_spans_both_peaks():
+    data = confounded(subjects=12, spread=0.3, visits=2)
+    X, together = np.column_stack([np.ones(24), data.x]), same(data.id)
+
+    def profile(variance):
+        (height,) = dense_peaks(data, X, lambda noise: variance * together + noise * np.eye(24), [0.5])
+        return height
+
+    fit = sparselmm.fit("y ~ x + (1 | id)", data, method="ml")
+    cut = fit.loglik - stats.chi2.ppf(0.6, 1) / 2
+    grid = np.geomspace(1e-2, 30, 50)
+    inside = np.array([profile(variance) > cut for variance in grid])
+    assert np.count_nonzero(np.diff(inside)) == 4  # the values above the cut lie in two pieces
+    limits = fit.covariance_parameters(interval="profile", confidence=0.6).isel(parameter=0)
+    assert limits.lower < grid[inside].min()
+    assert limits.upper > grid[inside].max()
+    assert_allclose(profile(limits.upper.item()), cut, atol=5e-3)

@@ -101,6 +101,20 @@ def test_a_response_that_switches_either_way_under_more_effects_than_quadrature_
         fit("y ~ visit + (1 + visit + x + I(x**2) | id)", data)
 
 
+@pytest.mark.parametrize("separated", [True, False])
+def test_separation_that_needs_all_of_four_effects(separated):
+    random, subject = np.random.default_rng(0), np.arange(600) // 30
+    z = np.column_stack([np.ones(600), random.normal(size=(600, 3))])
+    eta = np.sum(z * random.normal(size=(20, 4))[subject], axis=1)
+    y = eta > (0 if separated else random.logistic(size=600) / 3)
+    data = {"id": subject, "a": z[:, 1], "b": z[:, 2], "c": z[:, 3], "y": y}
+    if separated:
+        with pytest.raises(InputError, match="separation within id"):
+            fit("y ~ a + (1 + a + b + c | id)", data)
+    else:
+        assert fit("y ~ a + (1 + a + b + c | id)", data).converged
+
+
 def test_one_subject_who_switches_back_leaves_a_maximum():
     data = study("logit", subjects=60).assign(y=lambda d: d.visit > 5 * d.id / 60 - 0.5)
     data.loc[data.id == 30, "y"] = [False, True, False, True, True]

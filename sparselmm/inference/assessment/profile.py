@@ -17,6 +17,7 @@ from sparselmm.errors import InputError
 from sparselmm.inference.assessment.rays import Ray, rays
 from sparselmm.inference.solutions.solution import Solution
 from sparselmm.likelihood.maximise import attempt, maximise
+from sparselmm.likelihood.search import lower_peaks
 
 _MOST_STEPS = 60
 _STIFFNESS = 20.0  # of the penalty, over the curvature that the profile is likely to have
@@ -28,9 +29,18 @@ def profile_limits(solution: Solution[Any], errors: Floats, confidence: float) -
         raise InputError("A profile falls from the maximum, and this fit has not reached one. Fit a simpler model.")
     limits, quantile = np.full((2, len(errors)), np.nan), float(special.ndtri((1 + confidence) / 2))
     known = ~np.isnan(solution.model.parameters.shown(solution.natural))
+    top = solution.point
     with np.errstate(all="ignore"):
+        # Each peak that reaches the cut has values of its own around it, and the interval spans them all.
+        peaks = [top, *lower_peaks(top.likelihood, top, within=quantile**2 / 2)]
+        quantiles = [np.sqrt(quantile**2 - 2 * (top.value - peak.value)) for peak in peaks]
         for place in map(int, np.flatnonzero(known)):
-            limits[:, place] = [_limit(ray, quantile) for ray in rays(solution.point, place, errors[place])]
+            ends = [
+                _limit(ray, own)
+                for peak, own in zip(peaks, quantiles, strict=True)
+                for ray in rays(peak, place, errors[place])
+            ]
+            limits[:, place] = np.min(ends[::2]), np.max(ends[1::2])
     return limits
 
 

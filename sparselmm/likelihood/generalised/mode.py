@@ -59,7 +59,8 @@ class Mode:
         """Newton's method on Zb from `random`. The next evaluation starts where this one ends."""
         assert self.incidence is not None
         before, part.warm_start = np.inf, None
-        for number in range(_MOST_STEPS):
+        caution, last_step = 1.0, np.zeros(len(fixed))
+        for _ in range(_MOST_STEPS):
             self.eta = fixed + random
             first, second, third = self.family.slopes(self.y, self.trials, self.eta)
             self.cross = self.incidence.cross(-second)
@@ -74,9 +75,11 @@ class Mode:
                 return
             if size > 0.1:
                 # While |log p‴| ≤ c |log p″|, this much of a step is sure to climb. No value need be computed.
-                sizes = np.maximum.reduceat(np.abs(step), self.starts[:-1]) * (1 + number / 10) + 1e-300
+                # That c is 1 for most families. A step that turns back suggests a larger one.
+                caution += 0.1 * bool(step @ last_step < 0)
+                sizes = np.maximum.reduceat(np.abs(step), self.starts[:-1]) * caution + 1e-300
                 step *= np.repeat(np.where(sizes > 0.5, np.log1p(sizes) / sizes, 1), np.diff(self.starts))
-            random, before = random + step, size
+            random, before, last_step = random + step, size, step
         raise FloatingPointError("The conditional modes were not found.")
 
     def regress(self, columns: Floats) -> Floats:
