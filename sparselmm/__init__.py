@@ -3,17 +3,18 @@
 from importlib.metadata import version
 
 from sparselmm import missing
-from sparselmm.covariance import CovarianceStructure, check_structure, register
-from sparselmm.design import to_grid
+from sparselmm.comparison.compare import compare
+from sparselmm.covariance.check import check_structure
+from sparselmm.covariance.structure import CovarianceStructure, register
+from sparselmm.design.grid import to_grid
 from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, SparseLMMError
 from sparselmm.fitting import fit
 from sparselmm.loading import load
-from sparselmm.many import fit_many
-from sparselmm.results.comparison import compare
-from sparselmm.results.fit import Fit
-from sparselmm.results.pooling import pool
-from sparselmm.results.tables.matrix_model import MatrixModel, error_contrasts
-from sparselmm.simulating import simulate
+from sparselmm.many.fitting import fit_many
+from sparselmm.matrices.matrix_model import MatrixModel, error_contrasts
+from sparselmm.missing.pooling import pool
+from sparselmm.results import Fit
+from sparselmm.simulation.stated import simulate
 
 __version__ = version("sparselmm")
 

@@ -1,17 +1,31 @@
 """The entry point: from a formula and a table to a `Fit`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
+import numpy as np
 from formulaic.utils.context import capture_context
 
-from sparselmm.covariance.residual import Residual
-from sparselmm.distributed import is_lazy
-from sparselmm.fitter import Fitter
-from sparselmm.linalg import one_thread
-from sparselmm.progress import progress_bar
-from sparselmm.results.fit import Fit
-from sparselmm.wording import require_switch
+from sparselmm.covariance.structure import Residual
+from sparselmm.design.sources import is_lazy
+from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, did_you_mean
+from sparselmm.inference.wald import default_options
+from sparselmm.linalg.resources import one_thread
+from sparselmm.linalg.solvers import choose_solver
+from sparselmm.messages import advice_on_option, progress_bar, require_switch
+from sparselmm.model.estimation import FitRequest, conclude, estimate, estimate_again
+from sparselmm.model.fitted import Attempt, Data, DataInMemory, Options, Settings, parameter_values
+from sparselmm.results import Fit
+
+_MODEL = ("residual", "method", "family", "link", "nodes")
+_COLUMNS = ("dispersion", "weights", "trials", "subject", "visit", "cluster")
+_TESTS = ("df", "information", "covariance", "cluster", "confidence")
+_KNOWN = tuple(dict.fromkeys([*_MODEL, *_COLUMNS, *_TESTS, "start", "solver", "progress"]))
+_NO_MAXIMUM = (
+    "The likelihood has no maximum that could be reached. Usually it rises as V or R becomes singular, because the "
+    "covariance has too many parameters for these data: choose a simpler structure or fewer random effects."
+)
 
 
 def fit(
@@ -94,7 +108,56 @@ def fit(
     fitter, context = Fitter.of(formula, given | unknown), capture_context(1)
     with one_thread(), progress_bar("Fitting", "evaluations", progress) as bar:
         if is_lazy(data):
-            from sparselmm.distributed.fitting import fit_lazily  # Dask is optional, and slow to import
+            from sparselmm.distributed.data import read_lazily  # Dask is optional, and slow to import
 
-            return fit_lazily(fitter, data, context, bar.update)
-        return fitter.fit(fitter.plan.designs(data, context), bar.update)
+            return fitter.fit(read_lazily(fitter.request, data, context), bar.update)
+        return fitter.fit(fitter.request.read(data, context), bar.update)
+
+
+@dataclass(frozen=True)
+class Fitter:
+    request: FitRequest
+    options: Options
+    solver: str
+    start: Mapping[tuple[str, str], Any] | None
+
+    @classmethod
+    def of(cls, formula: str, given: Mapping[str, Any]) -> Self:
+        if unknown := [name for name in given if name not in _KNOWN]:
+            guess = advice_on_option(unknown[0]) or did_you_mean(unknown[0], _KNOWN)
+            raise InputError(f"There is no option {unknown[0]!r}.{guess} The options are {', '.join(_KNOWN)}.")
+        if not isinstance(start := given.get("start"), Fit | None):
+            raise InputError(f"start takes an earlier Fit, not a {type(start).__name__}.")
+        given = dict.fromkeys(_KNOWN) | {"family": "gaussian"} | dict(given)
+        request = FitRequest.checked(formula, **{name: given[name] for name in (*_MODEL, *_COLUMNS)})
+        options = default_options(request.family, request.restricted, {name: given[name] for name in _TESTS})
+        return cls(request, options, choose_solver(given["solver"]), parameter_values(start) if start else None)
+
+    def fit(self, chain: Sequence[Data], tick: Callable[[], object] = lambda: None, like: Fit | None = None) -> Fit:
+        """With the first residual covariance that is identified and converges.
+
+        `chain` has the data as each of them reads them. `like` fitted another response to the same rows.
+        """
+        settings = Settings(self.solver, self.start, tick)
+        attempts: list[Attempt] = []
+        result = None
+        for data, residual in zip(chain, self.request.residuals, strict=True):
+            name = str(residual or "none")
+            try:
+                with np.errstate(all="ignore"):  # a step too far is an ordinary event
+                    if like is not None and like.model.residual is residual and isinstance(data, DataInMemory):
+                        found = estimate_again(like, data, self.request.nodes, settings)
+                    else:
+                        found = estimate(self.request, residual, data, settings)
+                    model, estimates = conclude(found)
+            except IdentifiabilityError as error:
+                attempts.append(Attempt(name, "not identified", str(error)))
+                continue
+            attempts.append(
+                Attempt(name, "converged") if estimates.converged else Attempt(name, "not converged", _NO_MAXIMUM)
+            )
+            result = Fit(model, estimates, found.rows, found.maximum, self.options, tuple(attempts))
+            if estimates.converged:
+                return result
+        reasons = "\n".join(f"{one.residual}: {one.reason}" if len(attempts) > 1 else one.reason for one in attempts)
+        raise IdentifiabilityError(reasons) if result is None else ConvergenceError(reasons, result)

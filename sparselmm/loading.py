@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from sparselmm.errors import InputError
-from sparselmm.results.core import Attempt
-from sparselmm.results.fit import Fit
+from sparselmm.results import Fit
 from sparselmm.storage import files
-from sparselmm.storage.reading import read_model
+from sparselmm.storage.reading import read_fit
 
 
 def load(path: files.Location, data: Any = None, *, context: Mapping[str, Any] | None = None) -> Fit:
@@ -32,18 +31,9 @@ def load(path: files.Location, data: Any = None, *, context: Mapping[str, Any] |
     model = files.read(path := files.checked_path(path))
     try:
         with np.errstate(all="ignore"):
-            saved, design = read_model(model, data, context)
+            found = read_fit(model, data, context)
     except InputError:
         raise
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise files.damaged(path, repr(error)) from error
-    attempts = tuple(map(Attempt._make, saved.attempts))
-    fit = Fit(saved.outline, design, saved.residual, saved.solution, saved.options, saved.solver, attempts)
-    vars(fit).update(
-        _factorisations=saved.factorisations,
-        _margins=saved.margins,
-        _shares=saved.shares,
-        _fingerprint=saved.fingerprint,
-        _independent_subjects=saved.independent_subjects,
-    )
-    return fit
+    return Fit(found.model, found.estimates, found.rows, found.maximum, found.options, found.attempts)

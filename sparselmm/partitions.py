@@ -1,14 +1,14 @@
 """Partitions of the rows, held as one whole-number code per row."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from sparselmm.arrays import Ints
+from sparselmm.arrays import Floats, Ints
 
 _GLANCE = 1024  # rows, among which a counterexample usually shows
 
@@ -69,3 +69,17 @@ def join(first: Ints, second: Ints) -> Ints:
     size = offset + int(second.max()) + 1
     graph = sparse.coo_array((np.ones(len(first)), (first, second.astype(np.int64) + offset)), shape=(size, size))
     return connected_components(graph, directed=False)[1][first]
+
+
+def concatenated(arrays: Sequence[Ints | Floats]) -> np.ndarray:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+class GroupingShape(NamedTuple):
+    """What all the rows show of one grouping factor."""
+
+    largest: int  # rows in a level
+    is_block: bool  # its levels are R's blocks, or R is diagonal
+
+    def merged(self, other: "GroupingShape") -> "GroupingShape":
+        return GroupingShape(max(self.largest, other.largest), self.is_block and other.is_block)

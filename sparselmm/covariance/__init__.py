@@ -1,30 +1,21 @@
 """Covariance structures: the plug-in interface, the kinds of parameter, and the built-in structures."""
 
 from sparselmm.covariance.check import check_structure
-from sparselmm.covariance.decay import Decay
-from sparselmm.covariance.kinds import Correlation, Interval, Length, Positive, Real, Variance
-from sparselmm.covariance.matrix import CovarianceMatrix
+from sparselmm.covariance.kinds import Correlation, CovarianceMatrix, Decay, Interval, Length, Positive, Real, Variance
 from sparselmm.covariance.points import Points
-from sparselmm.covariance.registry import register
-from sparselmm.covariance.structure import CovarianceStructure, Entries, Setting
-from sparselmm.covariance.structures import (
+from sparselmm.covariance.structure import CovarianceStructure, Entries, Setting, register
+from sparselmm.covariance.structures.arma import ARMA
+from sparselmm.covariance.structures.basic import (
     AR1,
-    ARMA,
-    Antedependence,
-    Brownian,
     CompoundSymmetry,
     Diagonal,
-    Exponential,
-    Gaussian,
     Independent,
-    IntegratedOU,
-    Matern,
-    RationalQuadratic,
     SpatialPower,
-    Spherical,
-    Toeplitz,
     Unstructured,
 )
+from sparselmm.covariance.structures.drift import Brownian, IntegratedOU
+from sparselmm.covariance.structures.lags import Antedependence, Toeplitz
+from sparselmm.covariance.structures.spatial import Exponential, Gaussian, Matern, RationalQuadratic, Spherical
 
 __all__ = [
     "AR1",

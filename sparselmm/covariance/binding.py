@@ -1,22 +1,89 @@
-"""Turns a structure and its options into a kernel, and gives each free parameter its place in the vector."""
+"""What a structure asks of the data, found by watching it work, so that its author need declare nothing."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, reduce
+from itertools import count, product
+from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
 
-from sparselmm.arrays import Floats
-from sparselmm.covariance.context import Context
-from sparselmm.covariance.kernels import Kernel, Leaf, product
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.kernels import (
+    Added,
+    Dispersion,
+    Kernel,
+    KnownScale,
+    Leaf,
+    LevelScale,
+    Multiplied,
+    Nugget,
+    evaluate,
+    product_of,
+)
 from sparselmm.covariance.kinds import Kind
-from sparselmm.covariance.options import LevelScale, Nugget
-from sparselmm.covariance.parameters import Parameters, Slot
-from sparselmm.covariance.points import Batch, Site
-from sparselmm.covariance.registry import name_of
-from sparselmm.covariance.structure import CovarianceStructure, declared, option
+from sparselmm.covariance.parameters import Centring, Parameters, Slot
+from sparselmm.covariance.points import Batch, Context, Coordinates, Points
+from sparselmm.covariance.structure import (
+    Combination,
+    CovarianceStructure,
+    Product,
+    Reads,
+    Residual,
+    ResidualTerm,
+    Setting,
+    declared,
+    name_of,
+    option,
+)
 from sparselmm.errors import InputError
+from sparselmm.partitions import join, lies_within, meet
+
+_SHIFTS = (0.0, -0.3, 0.3)  # of the free parameters, from each start
 
 MOST_PARAMETERS = 2500
+
+_CALIBRATION_ROWS = 500  # on which the size of a start is measured
+
+
+@dataclass(frozen=True)
+class Needs:
+    reads: Reads
+    levels: bool
+
+
+def needs(structure: CovarianceStructure, dimensions: int) -> Needs:
+    settings = tuple((name, getattr(structure, name)) for name in declared(type(structure), Setting))
+    found = _watch(type(structure), settings, max(dimensions, 1))
+    if option(structure, "heterogeneous"):
+        return Needs("labels" if found.reads == "nothing" else found.reads, True)
+    return found
+
+
+@lru_cache(256)
+def _watch(family: type[CovarianceStructure], settings: tuple[tuple[str, Any], ...], dimensions: int) -> Needs:
+    level = np.arange(3)
+    coordinates = Coordinates(np.repeat(1.0 + level[:, None], dimensions, axis=1), level)
+    context, structure = Context(coordinates, ("1", "2", "3")), family(**dict(settings))
+    kinds = {name: kind.adapted(context, structure, 1.0) for name, kind in declared(family, Kind).items()}
+    # Two blocks of three rows, so that a result with its axes mixed up has the wrong shape.
+    points = Points(np.stack([coordinates.values] * 2), np.stack([level] * 2))
+    with np.errstate(all="ignore"):
+        # A formula may take a short cut at some values, such as a correlation of zero, so no one value will do.
+        for start, shift in product(range(max((len(kind.starts()) for kind in kinds.values()), default=1)), _SHIFTS):
+            frees = {name: kind.starts()[start % len(kind.starts())] + shift for name, kind in kinds.items()}
+            values = {name: kind.value(kind.constrained(frees[name])[0]) for name, kind in kinds.items()}
+            evaluate(structure.replace(**values), points)
+    used = vars(points)
+    levels = "level" in used or any(kind.needs_levels for kind in kinds.values())
+    if family.reads in get_args(Reads):
+        return Needs(cast(Reads, family.reads), levels or family.reads == "labels")
+    if "lag" in used:
+        return Needs("lags", levels)
+    if "distance" in used or "coordinates" in used:
+        return Needs("distances", levels)
+    return Needs("labels" if levels else "nothing", levels)
 
 
 @dataclass(frozen=True)
@@ -44,7 +111,9 @@ class Binder:
     def size(self) -> int:
         return self.slots[-1].span.stop if self.slots else 0
 
-    def leaf(self, structure: CovarianceStructure, site: int, context: Context, owner: str, scale: Scale) -> Leaf:
+    def leaf(
+        self, structure: CovarianceStructure, coordinate_set: int, context: Context, owner: str, scale: Scale
+    ) -> Leaf:
         given, fixed, slots = vars(structure), {}, []
         variances = [name for name, kind in declared(type(structure), Kind).items() if kind.is_variance]
         for name, kind in declared(type(structure), Kind).items():
@@ -67,10 +136,10 @@ class Binder:
         if not scale.relative:
             self.carriers += [slot for slot in slots if slot.kind.is_variance]
             self.scalable &= bool(variances) and not fixed.keys() & set(variances)
-        return Leaf(structure.replace(**fixed), site, tuple(slots))
+        return Leaf(structure.replace(**fixed), coordinate_set, tuple(slots))
 
     def _with_options(
-        self, structure: CovarianceStructure, site: int, context: Context, owner: str, scale: Scale
+        self, structure: CovarianceStructure, coordinate_set: int, context: Context, owner: str, scale: Scale
     ) -> Kernel:
         """The structure times a factor for each of `heterogeneous` and `nugget`."""
         name = name_of(type(structure))
@@ -83,30 +152,32 @@ class Binder:
             values = dict(vars(structure))
             variances = LevelScale(**{"variance": values.pop("variance")} if "variance" in values else {})
             factors = [
-                self.leaf(type(structure)(**values), site, context, owner, UNIT),
-                self.leaf(variances, site, context, owner, scale),
+                self.leaf(type(structure)(**values), coordinate_set, context, owner, UNIT),
+                self.leaf(variances, coordinate_set, context, owner, scale),
             ]
         else:
-            factors = [self.leaf(structure, site, context, owner, scale)]
+            factors = [self.leaf(structure, coordinate_set, context, owner, scale)]
         if nugget is not False:
             if structure.bandwidth == 0:
                 raise InputError(f"{name} has no correlations for a nugget to weaken. Leave out nugget.")
-            factors.append(self.leaf(Nugget() if nugget is True else Nugget(nugget=nugget), site, context, owner, UNIT))
-        return product(factors)
+            factors.append(
+                self.leaf(Nugget() if nugget is True else Nugget(nugget=nugget), coordinate_set, context, owner, UNIT)
+            )
+        return product_of(factors)
 
     def calibrated(
         self,
         structure: CovarianceStructure,
-        site: int,
+        coordinate_set: int,
         context: Context,
         owner: str,
         scale: Scale,
-        measure: Callable[[Kernel], float],
+        measure: Callable[[Kernel], float] | None,
     ) -> Kernel:
         """A structure with its options, starting at the size asked for whatever its variances mean (per day, say)."""
         self._sized = []
-        kernel = self._with_options(structure, site, context, owner, scale)
-        if scale.variance is not None:
+        kernel = self._with_options(structure, coordinate_set, context, owner, scale)
+        if scale.variance is not None and measure is not None:
             with np.errstate(all="ignore"):
                 size = measure(kernel.at(Parameters(tuple(self.slots)).typical))
             for kind in self._sized if 0 < size < np.inf else ():
@@ -114,6 +185,158 @@ class Binder:
         return kernel
 
 
-def variances(kernel: Kernel, sites: list[Site] | tuple[Site, ...], rows: np.ndarray) -> Floats:
+def variances(kernel: Kernel, coordinate_sets: list[Coordinates] | tuple[Coordinates, ...], rows: np.ndarray) -> Floats:
     """A kernel's diagonal at some rows."""
-    return kernel.covariance(Batch(sites, rows[:, None])).ravel()
+    return kernel.covariance(Batch(coordinate_sets, rows[:, None])).ravel()
+
+
+@dataclass(frozen=True)
+class ResidualData:
+    """The rows under one placement."""
+
+    coordinates: Coordinates
+    stratum: Ints | None
+    strata: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class ResidualCovariance:
+    kernel: Kernel
+    owners: tuple[Mapping[Any, str], ...]  # of each placement's parameters, by stratum
+    centring: Centring | None
+
+
+def residual_rows(
+    residual: Residual, term_data: Sequence[ResidualData], weights: Floats | None, dispersion: Floats | None
+) -> tuple[tuple[Coordinates, ...], Ints | None]:
+    """R's sites, and its blocks unless it is diagonal.
+
+    The sites are those of each placement, of each stratum of each, of the weights, and of the centred dispersion.
+    """
+    blocks = residual_blocks(residual, term_data)
+    coordinate_sets = [
+        replace(residual_data.coordinates, group=_finer(residual_data.coordinates.group, blocks))
+        for residual_data in term_data
+    ]
+    members = [
+        residual_data.stratum == code for residual_data in term_data for code in range(len(residual_data.strata))
+    ]
+    coordinate_sets += [Coordinates(np.array(rows, float)[:, None]) for rows in members] + (
+        [] if weights is None else [Coordinates(weights[:, None] ** -0.5)]
+    )
+    return (*coordinate_sets, *([] if dispersion is None else [Coordinates(dispersion)])), blocks
+
+
+class DispersionColumns(NamedTuple):
+    names: tuple[str, ...]
+    means: Floats
+    variances: Floats
+
+
+def residual_blocks(residual: Residual, term_data: Sequence[ResidualData]) -> Ints | None:
+    """Each row's block of R; None where R is diagonal."""
+    return _blocks(residual, iter(term_data))
+
+
+def bind_residual(
+    binder: Binder,
+    residual: Residual,
+    contexts: Sequence[Context],
+    strata: Sequence[tuple[Any, ...]],
+    weighted: bool,
+    dispersion: DispersionColumns | None,
+    variance: float,
+) -> ResidualCovariance:
+    """R over the sites of `residual_rows`, to start with about this `variance`.
+
+    There is a context for each of the residual's terms, and the labels of its `by`, if it has one.
+    """
+    terms = list(residual.terms())
+    owners = _owners(terms, strata)
+    first_sets, later_sets = count(), count(len(contexts))
+    measure = _mean_variance(contexts)
+
+    def place(scale: Scale) -> Kernel:
+        index = next(first_sets)
+        structure, context = terms[index].structure, contexts[index]
+        kernels = [
+            binder.calibrated(structure, index, context, owner, scale, measure) for owner in owners[index].values()
+        ]
+        if not strata[index]:
+            return kernels[0]
+        return Added([Multiplied([kernel, Leaf(KnownScale(), next(later_sets), ())]) for kernel in kernels])
+
+    binder.carriers, binder.scalable = [], True
+    factors, centring = [_combine(residual, place, Scale(variance))], None
+    if weighted:
+        factors.append(Leaf(KnownScale(), next(later_sets), ()))
+    if dispersion is not None:
+        context = Context(levels=dispersion.names, known={"variances": dispersion.variances})
+        factors.append(binder.leaf(Dispersion(), next(later_sets), context, "residual", UNIT))
+        # Uncentred, a calendar year's coefficient and the variance would lie along a ridge.
+        centring = Centring(binder.slots[-1], dispersion.means * binder.scalable, tuple(binder.carriers))
+    return ResidualCovariance(product_of(factors), owners, centring)
+
+
+def _mean_variance(contexts: Sequence[Context]) -> Callable[[Kernel], float] | None:
+    """A kernel's mean variance over some of the contexts' rows; None where they have none."""
+    coordinate_sets = [
+        replace(context.coordinates, group=None) for context in contexts if context.coordinates is not None
+    ]
+    if not coordinate_sets:
+        return None
+    total = len(coordinate_sets[0].values)
+    rows = np.arange(0, total, total // _CALIBRATION_ROWS + 1)
+    return lambda kernel: float(variances(kernel, coordinate_sets, rows).mean())
+
+
+def _combine(residual: Residual, place: Callable[[Scale], Kernel], scale: Scale) -> Kernel:
+    """A sum shares out its variance, and a product gives all of it to its first factor."""
+    if not isinstance(residual, Combination):
+        return place(scale)
+    first, *later = residual.parts
+    if isinstance(residual, Product):
+        return Multiplied([_combine(first, place, scale), *(_combine(part, place, UNIT) for part in later)])
+    share = Scale((scale.variance or len(residual.parts)) / len(residual.parts), scale.relative)
+    scales = [share if scale.variance else scale, *[share] * len(later)]
+    return Added([_combine(part, place, own) for part, own in zip(residual.parts, scales, strict=True)])
+
+
+def residual_bandwidth(residual: Residual) -> int | None:
+    """Of R⁻¹, where it is known."""
+    if isinstance(residual, Combination):
+        diagonal = [residual_bandwidth(part) == 0 for part in residual.parts]
+        return 0 if (any if isinstance(residual, Product) else all)(diagonal) else None
+    assert isinstance(residual, ResidualTerm)
+    structure = residual.structure
+    banded = len(residual.coordinates) == 1 and option(structure, "nugget") is False
+    return structure.bandwidth if banded or structure.bandwidth == 0 else None
+
+
+def _blocks(residual: Residual, term_data: Iterator[ResidualData]) -> Ints | None:
+    if isinstance(residual, Combination):
+        found = [blocks for part in residual.parts if (blocks := _blocks(part, term_data)) is not None]
+        return (
+            None
+            if residual_bandwidth(residual) == 0
+            else reduce(meet if isinstance(residual, Product) else join, found)
+        )
+    coordinates = next(term_data).coordinates
+    return None if residual_bandwidth(residual) == 0 else coordinates.blocks
+
+
+def _finer(group: Ints | None, blocks: Ints | None) -> Ints | None:
+    """A structure's own groups matter only where they divide a block."""
+    return None if group is None or blocks is None or lies_within(blocks, group) else group
+
+
+def _owners(terms: Sequence[ResidualTerm], strata: Sequence[tuple[Any, ...]]) -> tuple[dict[Any, str], ...]:
+    names, seen = [], Counter[str]()
+    for term in terms:
+        seen[term.name] += 1
+        suffix = f" {seen[term.name]}" if seen[term.name] > 1 else ""
+        names.append(f"residual {term.name}{suffix}" if len(terms) > 1 else "residual")
+    return tuple(
+        {label: f"{name}[{label}]" for label in labels} or {None: name}
+        for name, labels in zip(names, strata, strict=True)
+    )

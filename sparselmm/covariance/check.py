@@ -8,16 +8,12 @@ from itertools import islice, product
 import numpy as np
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.covariance.binding import Binder, Scale
-from sparselmm.covariance.context import Context
-from sparselmm.covariance.faults import band_fault, fault
+from sparselmm.covariance.binding import Binder, Needs, Scale, needs
 from sparselmm.covariance.kernels import Leaf
 from sparselmm.covariance.kinds import Kind
-from sparselmm.covariance.needs import Needs, needs
 from sparselmm.covariance.parameters import Parameters
-from sparselmm.covariance.points import Batch, Site
-from sparselmm.covariance.residual import place
-from sparselmm.covariance.structure import CovarianceStructure, Setting, declared, keywords
+from sparselmm.covariance.points import Batch, Context, Coordinates
+from sparselmm.covariance.structure import CovarianceStructure, Setting, band_fault, declared, fault, keywords, place
 from sparselmm.errors import InputError
 
 _ROUNDING = 1e-7  # relative to a matrix's largest entry
@@ -86,14 +82,14 @@ def _trials(structure: CovarianceStructure, dimensions: int) -> list["_Trial"]:
     for name, places, visits in _designs(wants, dimensions if wants.reads == "distances" else 1):
         attended, level = np.unique(visits.ravel(), return_inverse=True)
         rows = np.arange(visits.size).reshape(visits.shape)
-        site, binder = Site(places[visits.ravel()], level), Binder()
-        grouped = Site(site.coordinates, level, rows.ravel() // visits.shape[1])
+        coordinates, binder = Coordinates(places[visits.ravel()], level), Binder()
+        grouped = Coordinates(coordinates.values, level, rows.ravel() // visits.shape[1])
         try:
             leaf = binder.leaf(structure, 0, Context(grouped, tuple(map(str, attended))), "", Scale(1.7))
         except InputError as refusal:  # a held value may suit some designs only, as a negative rho suits whole lags
             refusals.append(refusal)
         else:
-            trials.append(_Trial(name, leaf, Parameters(tuple(binder.slots)), site, rows))
+            trials.append(_Trial(name, leaf, Parameters(tuple(binder.slots)), coordinates, rows))
     if not trials:
         raise refusals[0]
     return trials
@@ -106,7 +102,7 @@ class _Trial:
     design: str
     leaf: Leaf
     parameters: Parameters
-    site: Site
+    coordinates: Coordinates
     rows: Ints
 
     def run(self) -> None:
@@ -117,15 +113,15 @@ class _Trial:
                 probe.invalid() or probe.order() or probe.batching() or probe.origin() or probe.band() or probe.slopes()
             )
             probe.refuse(probe.basis())
-        for free in self._sweep(random):
-            probe = _Probe(self, free)
+        for unconstrained in self._sweep(random):
+            probe = _Probe(self, unconstrained)
             probe.refuse(probe.invalid())
 
     def _sweep(self, random: np.random.Generator) -> Iterator[Floats]:
         """Each parameter across its range, then all at once. Free numbers of 0 and ±π/2 are the ranges' limits."""
         starts = self.parameters.starts()
         limits = [np.full(self.parameters.size, limit) for limit in (0, -np.pi / 2, np.pi / 2)]
-        scanned = [free for line in self.parameters.scans(starts[0]) for free in line]
+        scanned = [unconstrained for line in self.parameters.scans(starts[0]) for unconstrained in line]
         yield from (*starts, *scanned, *limits)
         scattered = starts[0] + random.normal(0, 2.5, (6, self.parameters.size))
         pool = np.array([*limits, *limits, *scattered, *scanned[:: len(scanned) // 8 + 1]])
@@ -138,7 +134,7 @@ class _Probe:
     """A trial at one value of the parameters. Each check gives its fault, or None."""
 
     trial: _Trial
-    free: Floats
+    unconstrained: Floats
 
     def refuse(self, found: str | None) -> None:
         if found:
@@ -151,18 +147,18 @@ class _Probe:
 
     @cached_property
     def _leaf(self) -> Leaf:
-        return self.trial.leaf.at(self.trial.parameters.natural(self.free)[0])
+        return self.trial.leaf.at(self.trial.parameters.constrained(self.unconstrained)[0])
 
     @cached_property
     def _batch(self) -> Batch:
-        return Batch([self.trial.site], self.trial.rows)
+        return Batch([self.trial.coordinates], self.trial.rows)
 
     @cached_property
     def _matrices(self) -> Floats:
         return self._leaf.covariance(self._batch)
 
     def _on(self, rows: Ints) -> Floats:
-        return self._leaf.covariance(Batch([self.trial.site], rows))
+        return self._leaf.covariance(Batch([self.trial.coordinates], rows))
 
     def _differs(self, found: Floats, expected: Floats) -> bool:
         return not np.abs(found - expected).max() <= _ROUNDING * np.abs(self._matrices).max()
@@ -196,17 +192,19 @@ class _Probe:
         return None
 
     def origin(self) -> str | None:
-        site = self.trial.site
-        later = Batch([Site(site.coordinates + 3 * site.coordinates.max(), site.level)], self.trial.rows)
+        coordinates = self.trial.coordinates
+        later = Batch(
+            [Coordinates(coordinates.values + 3 * coordinates.values.max(), coordinates.level)], self.trial.rows
+        )
         if self._family.stationary and self._differs(self._leaf.covariance(later), self._matrices):
             return "covariances that depend on the origin of time, so it must declare stationary = False"
         return None
 
     def band(self) -> str | None:
-        bandwidth, site = self._family.bandwidth, self.trial.site
-        assert site.level is not None
-        repeats = np.any(np.diff(site.level[self.trial.rows]) == 0)
-        if bandwidth is None or repeats or (bandwidth and site.coordinates.shape[1] > 1):
+        bandwidth, coordinates = self._family.bandwidth, self.trial.coordinates
+        assert coordinates.level is not None
+        repeats = np.any(np.diff(coordinates.level[self.trial.rows]) == 0)
+        if bandwidth is None or repeats or (bandwidth and coordinates.values.shape[1] > 1):
             return None
         return band_fault(self._matrices, bandwidth)
 
@@ -214,10 +212,10 @@ class _Probe:
         parameters, offered = self.trial.parameters, self._leaf.structure.derivatives(self._batch.at(0)[0])
         if unknown := sorted(offered.keys() - declared(self._family, Kind).keys()):
             return f"derivatives for {', '.join(unknown)}, which it does not declare as a parameter"
-        exact = np.tensordot(parameters.natural(self.free)[1].T, self._derivatives(self._batch), 1)
+        exact = np.tensordot(parameters.constrained(self.unconstrained)[1].T, self._derivatives(self._batch), 1)
         for slot in (slot for slot in parameters.slots if slot.attribute in offered):
             for step, found in zip(1e-6 * np.eye(parameters.size)[slot.span], exact[slot.span], strict=True):
-                above, below = (_Probe(self.trial, self.free + sign * step)._matrices for sign in (1, -1))
+                above, below = (_Probe(self.trial, self.unconstrained + sign * step)._matrices for sign in (1, -1))
                 allowed = 1e-4 * np.abs(found).max() + _ROUNDING * np.abs(self._matrices).max()
                 if not np.abs((above - below) / 2e-6 - found).max() <= allowed:
                     return f"derivatives for {slot.attribute} that disagree with differences of covariance()"
@@ -227,8 +225,8 @@ class _Probe:
         """Recombining the effects by I + εA moves G along AG + GAᵀ, which the parameters must be able to follow."""
         if not self._family.basis_free or len(self.trial.parameters.slots) < len(declared(self._family, Kind)):
             return None
-        assert self.trial.site.level is not None
-        levels = Batch([self.trial.site], np.unique(self.trial.site.level, return_index=True)[1][None])
+        assert self.trial.coordinates.level is not None
+        levels = Batch([self.trial.coordinates], np.unique(self.trial.coordinates.level, return_index=True)[1][None])
         matrix = self._leaf.covariance(levels)[0]
         half = np.random.default_rng(0).normal(size=matrix.shape) @ matrix
         wanted, offered = (half + half.T).ravel(), self._derivatives(levels).reshape(-1, matrix.size).T

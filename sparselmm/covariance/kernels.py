@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.kinds import NEAR, Interval, Real, Variance
 from sparselmm.covariance.parameters import Slot
-from sparselmm.covariance.points import Batch, Points
+from sparselmm.covariance.points import Batch, Context, Points
 from sparselmm.covariance.structure import CovarianceStructure, Entries
 from sparselmm.errors import InputError
 
@@ -25,7 +26,7 @@ class Derivative(NamedTuple):
 
 
 class Kernel(Protocol):
-    def at(self, natural: Floats) -> "Kernel": ...
+    def at(self, constrained: Floats) -> "Kernel": ...
     def covariance(self, batch: Batch) -> Floats: ...
     def derivatives(self, batch: Batch) -> Iterator[Derivative]: ...
 
@@ -33,20 +34,20 @@ class Kernel(Protocol):
 @dataclass(frozen=True)
 class Leaf:
     structure: CovarianceStructure
-    site: int
+    coordinate_set: int
     slots: tuple[Slot, ...]
-    natural: Floats | None = None
+    constrained: Floats | None = None
 
-    def at(self, natural: Floats) -> "Leaf":
-        values = {slot.attribute: slot.kind.value(natural[slot.span]) for slot in self.slots}
-        return Leaf(self.structure.replace(**values), self.site, self.slots, natural)
+    def at(self, constrained: Floats) -> "Leaf":
+        values = {slot.attribute: slot.kind.value(constrained[slot.span]) for slot in self.slots}
+        return Leaf(self.structure.replace(**values), self.coordinate_set, self.slots, constrained)
 
     def covariance(self, batch: Batch) -> Floats:
-        points, together = batch.at(self.site)
+        points, together = batch.at(self.coordinate_set)
         return _masked(evaluate(self.structure, points), together)
 
     def derivatives(self, batch: Batch) -> Iterator[Derivative]:
-        points, together = batch.at(self.site)
+        points, together = batch.at(self.coordinate_set)
         exact = self.structure.derivatives(points) if self.slots else {}
         for slot in self.slots:
             if slot.kind.size:
@@ -65,10 +66,12 @@ class Leaf:
         yield from map(Derivative._make, enumerate(given[held:] if slot.kind.shape else [given], first))
 
     def _differenced(self, slot: Slot, points: Points) -> Iterator[Derivative]:
-        assert self.natural is not None
-        natural = self.natural[slot.span]
-        for element, ends in enumerate(zip(*slot.kind.neighbours(natural), strict=True)):
-            values = (slot.kind.value(np.where(np.arange(len(natural)) == element, end, natural)) for end in ends)
+        assert self.constrained is not None
+        constrained = self.constrained[slot.span]
+        for element, ends in enumerate(zip(*slot.kind.neighbours(constrained), strict=True)):
+            values = (
+                slot.kind.value(np.where(np.arange(len(constrained)) == element, end, constrained)) for end in ends
+            )
             below, above = (evaluate(self.structure.replace(**{slot.attribute: value}), points) for value in values)
             yield Derivative(slot.span.start + element, (above - below) / (ends[1] - ends[0]))
 
@@ -95,8 +98,8 @@ def _masked(values: Floats, together: Any) -> Floats:
 class Added:
     parts: Sequence[Kernel]
 
-    def at(self, natural: Floats) -> "Added":
-        return replace(self, parts=[part.at(natural) for part in self.parts])
+    def at(self, constrained: Floats) -> "Added":
+        return replace(self, parts=[part.at(constrained) for part in self.parts])
 
     def covariance(self, batch: Batch) -> Floats:
         return reduce(np.add, (part.covariance(batch) for part in self.parts))
@@ -110,8 +113,8 @@ class Added:
 class Multiplied:
     parts: Sequence[Kernel]
 
-    def at(self, natural: Floats) -> "Multiplied":
-        return replace(self, parts=[part.at(natural) for part in self.parts])
+    def at(self, constrained: Floats) -> "Multiplied":
+        return replace(self, parts=[part.at(constrained) for part in self.parts])
 
     def covariance(self, batch: Batch) -> Floats:
         return reduce(np.multiply, (part.covariance(batch) for part in self.parts))
@@ -130,8 +133,8 @@ class Displaced:
     moved: Kernel
     held: Kernel
 
-    def at(self, natural: Floats) -> "Displaced":
-        return Displaced(self.moved.at(natural), self.held)
+    def at(self, constrained: Floats) -> "Displaced":
+        return Displaced(self.moved.at(constrained), self.held)
 
     def covariance(self, batch: Batch) -> Floats:
         return self.moved.covariance(batch)
@@ -140,7 +143,7 @@ class Displaced:
         return self.held.derivatives(batch)
 
 
-def product(parts: Sequence[Kernel]) -> Kernel:
+def product_of(parts: Sequence[Kernel]) -> Kernel:
     return parts[0] if len(parts) == 1 else Multiplied(parts)
 
 
@@ -165,3 +168,87 @@ def apply(derivatives: Iterable[Derivative], vectors: Floats, size: int, blocks:
             places = index[blocks] * vectors.size + np.arange(vectors.size).reshape(*vectors.shape, 1)
             np.add.at(total.ravel(), places.ravel(), (values[blocks] * vectors[:, None, :]).ravel())
     return total
+
+
+def _outer(scales: Floats) -> Floats:
+    return scales[:, :, None] * scales[:, None, :]
+
+
+class KnownScale(CovarianceStructure):
+    """cov(i, j) = sᵢ sⱼ, for the coordinate s: weights, and the membership of a stratum."""
+
+    def covariance(self, points: Points) -> Floats:
+        return _outer(points.coordinates[..., 0])
+
+
+class _Coefficients(Real):
+    """One coefficient for each coordinate, which the context's levels name."""
+
+    def __init__(self) -> None:
+        super().__init__(per="level")
+
+    def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
+        super()._adapt(context, structure, variance)
+        self._scale = 0.5 / np.sqrt(context.variances)
+
+
+class Dispersion(CovarianceStructure):
+    """cov(i, j) = sᵢ sⱼ, with log s linear in the coordinates."""
+
+    dispersion = _Coefficients()
+
+    def covariance(self, points: Points) -> Floats:
+        return _outer(np.exp(points.coordinates @ self.dispersion))
+
+    def derivatives(self, points: Points) -> dict[str, Floats]:
+        columns = np.moveaxis(points.coordinates, -1, 0)
+        return {"dispersion": (columns[..., :, None] + columns[..., None, :]) * self.covariance(points)}
+
+
+class Nugget(CovarianceStructure):
+    """cov(i, j) = 1 − nugget between different rows, and 1 on the diagonal."""
+
+    nugget = Interval(0, 1, 0.2, 0.7)
+
+    def covariance(self, points: Points) -> Floats:
+        return 1 - self.nugget * (1 - points.identity)
+
+    def derivatives(self, points: Points) -> dict[str, Floats]:
+        return {"nugget": points.identity - 1}
+
+
+class _Deviations(Variance):
+    """Variances whose natural form is their square root, along which sᵢ sⱼ has a finite slope even at zero."""
+
+    def __init__(self) -> None:
+        super().__init__(per="level")
+
+    def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
+        super()._adapt(context, structure, variance)
+        self._scale = np.sqrt(self._scale)
+
+    def rescale(self, factor: float) -> None:
+        super().rescale(np.sqrt(factor))
+
+    def value(self, constrained: Floats) -> Floats:
+        return super().value(constrained) ** 2
+
+    def unconstrained(self, value: Any) -> Floats:
+        return super().unconstrained(np.sqrt(value))
+
+    def snapped(self, unconstrained: Floats) -> Floats:
+        return np.where(unconstrained**2 < NEAR, 0, unconstrained)
+
+
+class LevelScale(CovarianceStructure):
+    """cov(i, j) = sᵢ sⱼ, with one standard deviation s for each level."""
+
+    variance = _Deviations()
+
+    def covariance(self, points: Points) -> Floats:
+        return _outer(np.sqrt(self.variance)[points.level])
+
+    def derivatives(self, points: Points) -> dict[str, Any]:
+        level, scales = points.level, np.sqrt(self.variance)[points.level]
+        rows, columns = np.s_[:, :, None], np.s_[:, None, :]
+        return {"variance": [Entries(level[rows], scales[columns]), Entries(level[columns], scales[rows])]}

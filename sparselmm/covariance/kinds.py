@@ -7,18 +7,24 @@ Where a limit of the range is a legitimate estimate, the map reaches it at a fin
 A maximum on the boundary is then an ordinary maximum, and Newton's method needs no constraints.
 """
 
+import math
 from abc import ABC, abstractmethod
 from copy import copy
+from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
+from scipy.linalg import lapack
 
-from sparselmm.arrays import Floats
-from sparselmm.covariance.context import Context
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.points import Context
 from sparselmm.errors import InputError
 
 NEAR = 1e-4  # a free number this close to a boundary may be on it
+
+MOST_LEVELS = 64
+_REACH = 3.0  # times the start's length: up to here the free numbers are the root's entries
 
 
 class Kind(ABC):
@@ -62,34 +68,34 @@ class Kind(ABC):
         return None
 
     @abstractmethod
-    def natural(self, free: Floats) -> tuple[Floats, Floats]:
+    def constrained(self, unconstrained: Floats) -> tuple[Floats, Floats]:
         """The natural form, and its Jacobian."""
 
     @abstractmethod
-    def curvature(self, free: Floats, gradient: Floats) -> Floats:
+    def curvature(self, unconstrained: Floats, gradient: Floats) -> Floats:
         """The Hessian of gradient · natural: the chain rule's second-order term."""
 
     @abstractmethod
-    def free(self, value: Any) -> Floats:
+    def unconstrained(self, value: Any) -> Floats:
         """The free form of a value as it is shown."""
 
     @abstractmethod
-    def neighbours(self, natural: Floats) -> tuple[Floats, Floats]:
+    def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
         """Points below and above each natural number, inside the range, between which to take a difference."""
 
     @abstractmethod
     def labels(self, name: str) -> list[str]:
         """A name for each natural number."""
 
-    def value(self, natural: Floats) -> Any:
-        elements = np.concatenate([np.ones(self.held), natural])
+    def value(self, constrained: Floats) -> Any:
+        elements = np.concatenate([np.ones(self.held), constrained])
         return elements if self.shape else elements[0]
 
-    def free_of(self, natural: Floats) -> Floats:
-        """The inverse of `natural`."""
-        return self.free(self.shown(self.value(natural)))
+    def unconstrain(self, constrained: Floats) -> Floats:
+        """The inverse of `constrained`."""
+        return self.unconstrained(self.reported(self.value(constrained)))
 
-    def shown(self, value: Any) -> Any:
+    def reported(self, value: Any) -> Any:
         """The value as the user gets it back."""
         return value
 
@@ -101,9 +107,9 @@ class Kind(ABC):
         """The difference between the `elements` of two values that are close."""
         return self.elements(after) - self.elements(before)
 
-    def snapped(self, free: Floats) -> Floats:
+    def snapped(self, unconstrained: Floats) -> Floats:
         """The free form, moved onto any boundary that it nearly touches."""
-        return free
+        return unconstrained
 
     def checked(self, name: str, value: Any) -> Any:
         """A user's value for this adapted kind, as the structure should see it."""
@@ -137,21 +143,21 @@ class Elementwise(Kind):
         self.size = len(self._suffixes) - self.held
 
     @abstractmethod
-    def _map(self, free: Floats) -> tuple[Floats, Floats, Floats]:
+    def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
         """The natural form, with its first and second derivatives."""
 
     def _all_at(self, *frees: float) -> list[Floats]:
-        return [np.full(self.size, free) for free in frees]
+        return [np.full(self.size, unconstrained) for unconstrained in frees]
 
-    def natural(self, free: Floats) -> tuple[Floats, Floats]:
-        natural, slope, _ = self._map(free)
-        return natural, np.diag(slope)
+    def constrained(self, unconstrained: Floats) -> tuple[Floats, Floats]:
+        constrained, slope, _ = self._map(unconstrained)
+        return constrained, np.diag(slope)
 
-    def curvature(self, free: Floats, gradient: Floats) -> Floats:
-        return np.diag(gradient * self._map(free)[2])
+    def curvature(self, unconstrained: Floats, gradient: Floats) -> Floats:
+        return np.diag(gradient * self._map(unconstrained)[2])
 
-    def neighbours(self, natural: Floats) -> tuple[Floats, Floats]:
-        return natural * (1 - 5e-6), natural * (1 + 5e-6)
+    def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
+        return constrained * (1 - 5e-6), constrained * (1 + 5e-6)
 
     def labels(self, name: str) -> list[str]:
         return [name + suffix for suffix in self._suffixes[self.held :]]
@@ -177,20 +183,24 @@ class Variance(Elementwise):
     def starts(self) -> list[Floats]:
         return self._all_at(2 * np.arcsinh(0.5))
 
-    def _map(self, free: Floats) -> tuple[Floats, Floats, Floats]:
+    def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
         # A square near zero, which it can then reach; exponential far out, where ridges are straight in logarithms.
         scale = 2 * self._scale
-        return 2 * scale * np.sinh(free / 2) ** 2, scale * np.sinh(free), scale * np.cosh(free)
+        return (
+            2 * scale * np.sinh(unconstrained / 2) ** 2,
+            scale * np.sinh(unconstrained),
+            scale * np.cosh(unconstrained),
+        )
 
-    def free(self, value: Any) -> Floats:
+    def unconstrained(self, value: Any) -> Floats:
         return 2 * np.arcsinh(np.sqrt(self.elements(value) / self._scale) / 2)
 
-    def neighbours(self, natural: Floats) -> tuple[Floats, Floats]:
-        step = 1e-5 * np.maximum(natural, 1e-4 * self._scale)
-        return np.maximum(natural - step, 0), natural + step
+    def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
+        step = 1e-5 * np.maximum(constrained, 1e-4 * self._scale)
+        return np.maximum(constrained - step, 0), constrained + step
 
-    def snapped(self, free: Floats) -> Floats:
-        return np.where(np.abs(free) < NEAR, 0, free)
+    def snapped(self, unconstrained: Floats) -> Floats:
+        return np.where(np.abs(unconstrained) < NEAR, 0, unconstrained)
 
 
 class Positive(Elementwise):
@@ -208,11 +218,11 @@ class Positive(Elementwise):
     def scan(self) -> list[Floats]:
         return self._all_at(*np.arange(-21, 22, 1.5))
 
-    def _map(self, free: Floats) -> tuple[Floats, Floats, Floats]:
-        natural = self._scale * np.exp(np.clip(free, -100, 100))
-        return natural, natural, natural
+    def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
+        constrained = self._scale * np.exp(np.clip(unconstrained, -100, 100))
+        return constrained, constrained, constrained
 
-    def free(self, value: Any) -> Floats:
+    def unconstrained(self, value: Any) -> Floats:
         return np.log(self.elements(value) / self._scale)
 
     def _allows(self, array: Floats) -> Any:
@@ -258,15 +268,19 @@ class Real(Elementwise):
     def starts(self) -> list[Floats]:
         return self._all_at(0)
 
-    def _map(self, free: Floats) -> tuple[Floats, Floats, Floats]:
-        return self._start + self._scale * free, self._scale * np.ones_like(free), np.zeros_like(free)
+    def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
+        return (
+            self._start + self._scale * unconstrained,
+            self._scale * np.ones_like(unconstrained),
+            np.zeros_like(unconstrained),
+        )
 
-    def free(self, value: Any) -> Floats:
+    def unconstrained(self, value: Any) -> Floats:
         return (self.elements(value) - self._start) / self._scale
 
-    def neighbours(self, natural: Floats) -> tuple[Floats, Floats]:
-        step = 5e-6 * np.maximum(np.abs(natural), self._scale)
-        return natural - step, natural + step
+    def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
+        step = 5e-6 * np.maximum(np.abs(constrained), self._scale)
+        return constrained - step, constrained + step
 
 
 class Interval(Elementwise):
@@ -281,8 +295,8 @@ class Interval(Elementwise):
         super().__init__(per)
         self.lower, self.upper, self._starts = lower, upper, starts or ((lower + upper) / 2,)
 
-    def _angle(self, natural: Any) -> Floats:
-        return np.arcsin(np.clip(2 * (natural - self.lower) / (self.upper - self.lower) - 1, -1, 1))
+    def _angle(self, constrained: Any) -> Floats:
+        return np.arcsin(np.clip(2 * (constrained - self.lower) / (self.upper - self.lower) - 1, -1, 1))
 
     def starts(self) -> list[Floats]:
         return self._all_at(*self._angle(np.array(self._starts)))
@@ -292,22 +306,24 @@ class Interval(Elementwise):
         ends = np.pi / 2 - np.geomspace(1e-4, 0.3, 8)
         return [] if self.per else self._all_at(*-ends, *np.linspace(-1, 1, 7), *ends[::-1])
 
-    def _map(self, free: Floats) -> tuple[Floats, Floats, Floats]:
+    def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
         half = (self.upper - self.lower) / 2
-        natural = np.clip(self.lower + half * (1 + np.sin(free)), self.lower, self.upper)
-        return natural, half * np.cos(free), -half * np.sin(free)
+        constrained = np.clip(self.lower + half * (1 + np.sin(unconstrained)), self.lower, self.upper)
+        return constrained, half * np.cos(unconstrained), -half * np.sin(unconstrained)
 
-    def free(self, value: Any) -> Floats:
+    def unconstrained(self, value: Any) -> Floats:
         return self._angle(self.elements(value))
 
-    def neighbours(self, natural: Floats) -> tuple[Floats, Floats]:
-        width, room = self.upper - self.lower, np.minimum(natural - self.lower, self.upper - natural)
+    def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
+        width, room = self.upper - self.lower, np.minimum(constrained - self.lower, self.upper - constrained)
         step = np.clip(1e-4 * room, 1e-10 * width, 3e-6 * width)
         # Next to a limit the difference is one-sided, since a formula may jump on the limit itself, as 0 ** 0 does.
-        return natural - step * (natural - step > self.lower), natural + step * (natural + step < self.upper)
+        return constrained - step * (constrained - step > self.lower), constrained + step * (
+            constrained + step < self.upper
+        )
 
-    def snapped(self, free: Floats) -> Floats:
-        return np.where(np.abs(np.cos(free)) < NEAR, np.sign(np.sin(free)) * np.pi / 2, free)
+    def snapped(self, unconstrained: Floats) -> Floats:
+        return np.where(np.abs(np.cos(unconstrained)) < NEAR, np.sign(np.sin(unconstrained)) * np.pi / 2, unconstrained)
 
 
 class Correlation(Interval):
@@ -315,3 +331,236 @@ class Correlation(Interval):
 
     def __init__(self, *, per: Literal["level", "step"] | None = None) -> None:
         super().__init__(-1, 1, 0.4, -0.4, per=per)
+
+
+class PerUnit(float):
+    """A correlation ρ = ±exp(−1 / |range|) that remembers its signed range.
+
+    0.3 per hour underflows per year, and 0.3 per year rounds towards 1 per second; `rho ** distance` does neither.
+    """
+
+    range: float
+
+    def __new__(cls, signed_range: float) -> Self:
+        rho = super().__new__(cls, np.sign(signed_range) * np.exp(-1 / abs(signed_range)))
+        rho.range = float(signed_range)
+        return rho
+
+    def __getnewargs__(self) -> tuple[float]:
+        return (self.range,)
+
+    def __pow__(self, distance: Any) -> Any:  # type: ignore[override]
+        exponent = np.multiply(distance, -1 / abs(self.range))
+        # Half of a Markov structure's entries are on a diagonal, and the exponential is most of its cost.
+        size = np.exp(exponent, out=np.ones_like(exponent), where=exponent != 0)[()]
+        return size if self.range > 0 else size * (1 - 2 * (np.rint(distance).astype(np.int64) & 1))
+
+    def log_slope(self, distance: Any) -> Any:
+        """The derivative of log |rho ** distance| along the range, which is this kind's natural form."""
+        return distance * (1 / self.range / abs(self.range))
+
+
+def _per_unit(value: Any) -> PerUnit:
+    if isinstance(value, PerUnit):
+        return value
+    size = float(np.clip(abs(value), 1e-300, 1 - 1e-16))
+    return PerUnit(np.copysign(1 / np.log(size), value))
+
+
+class Decay(Length):
+    """The ρ of ρ ** distance: from 0 to 1, or from -1 to 1 where every gap is a whole number."""
+
+    upper = 1.0
+
+    def __init__(self) -> None:
+        super().__init__()  # so that the error for a wrong call names this class
+
+    def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
+        super()._adapt(context, structure, variance)
+        self._signed = self._gaps.whole
+        self.lower = -1.0 if self._signed else 0.0
+
+    def starts(self) -> list[Floats]:
+        positive = super().starts()
+        return [*positive, -positive[0]] if self._signed else positive
+
+    def scan(self) -> list[Floats]:
+        positive = super().scan()
+        return [-unconstrained for unconstrained in positive[::-1]] + positive if self._signed else positive
+
+    def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
+        # The two signs meet at a range so short that the correlation is zero to rounding.
+        sign = np.copysign(1, unconstrained) if self._signed else 1
+        size = super()._map(sign * unconstrained)[0]
+        return sign * size, size, sign * size
+
+    def value(self, constrained: Floats) -> PerUnit:
+        return PerUnit(constrained[0])
+
+    def unconstrained(self, value: Any) -> Floats:
+        signed_range = _per_unit(value).range
+        return np.copysign([max(np.log(abs(signed_range) / self._scale), 0)], signed_range if self._signed else 1)
+
+    def unconstrain(self, constrained: Floats) -> Floats:
+        return np.sign(constrained) * np.log(np.abs(constrained) / self._scale)
+
+    def change(self, before: PerUnit, after: PerUnit) -> Floats:
+        return np.array([before and before * np.expm1(1 / abs(before.range) - 1 / abs(after.range))])
+
+    def checked(self, name: str, value: Any) -> PerUnit:
+        super().checked(name, value)
+        return _per_unit(value)
+
+    def _allows(self, array: Floats) -> Any:
+        return Kind._allows(self, array)
+
+
+def congruence(basis: Floats, matrix: Floats) -> Floats:
+    """basis · matrix · basisᵀ, which is NaN only where it depends on a NaN."""
+    unknown = np.abs(basis) @ np.isnan(matrix) @ np.abs(basis).T > 0
+    return np.where(unknown, np.nan, basis @ np.nan_to_num(matrix) @ basis.T)
+
+
+class CovarianceMatrix(Kind):
+    """Any positive semidefinite matrix over the levels. Its natural form is its lower triangle, row by row.
+
+    The free form is the symmetric square root. A Cholesky factor would do in the interior, but on the boundary it
+    has false maxima that depend on the order of the levels. Only a held first variance needs a triangular root.
+    """
+
+    is_variance = True
+    needs_levels = True
+
+    @staticmethod
+    def element(first: Ints, second: Ints) -> Ints:
+        """Where the covariance of two levels lies in the natural form."""
+        high = np.maximum(first, second)
+        return high * (high + 1) // 2 + np.minimum(first, second)
+
+    def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
+        self._levels, self._basis = context.levels, context.basis
+        count = len(self._levels)
+        if count > MOST_LEVELS:
+            raise InputError(
+                f"A free covariance matrix over {count:,} levels has {count * (count + 1) // 2:,} parameters; the "
+                f"limit is {MOST_LEVELS} levels. Use scheduled visits, or a structure over time such as spatial_power."
+            )
+        self.held = int(variance is None)
+        self._rows, self._columns = (index[self.held :] for index in np.nonzero(np.tri(count)))
+        self.shape, self.size = (count, count), len(self._rows)
+        self.lower = np.where(self._rows == self._columns, 0, -np.inf)
+        deviations = np.sqrt(context.variances * (1 / context.variances[0] if variance is None else variance))
+        self._scale = np.outer(deviations, deviations)
+        self._start = self._root_of(context.correlations)
+
+    @cached_property
+    def _directions(self) -> Floats:
+        """The root's derivative along each free number."""
+        directions = np.zeros((self.size, *self.shape))
+        directions[np.arange(self.size), self._rows, self._columns] = 1
+        return directions if self.held else np.maximum(directions, directions.mT)
+
+    @property
+    def _reach(self) -> float:
+        return _REACH * len(self._levels) ** 0.5
+
+    def _stretched(self, unconstrained: Floats) -> tuple[Floats, Floats | None]:
+        """The root's entries, and their Jacobian unless they are the free numbers themselves.
+
+        Far out their length grows exponentially, so that a variance 10⁸ times its start is a few steps away.
+        """
+        length = math.hypot(*unconstrained)
+        if length <= self._reach:
+            return unconstrained, None
+        beyond, direction = min(length - self._reach, 100), unconstrained / length
+        across, along = (self._reach + np.sinh(beyond)) / length, np.cosh(beyond)
+        return across * unconstrained, across * np.eye(self.size) + (along - across) * np.outer(direction, direction)
+
+    def _shrunk(self, entries: Floats) -> Floats:
+        """The inverse of `_stretched`."""
+        length = math.hypot(*entries)
+        return entries if length <= self._reach else entries * (self._reach + np.arcsinh(length - self._reach)) / length
+
+    def _root(self, unconstrained: Floats) -> Floats:
+        root = (self._stretched(unconstrained)[0] @ self._directions.reshape(self.size, self._scale.size)).reshape(
+            self.shape
+        )
+        root[0, 0] += self.held
+        return root
+
+    def _root_of(self, relative: Floats) -> Floats:
+        spectrum, axes = lapack.dsyev(relative)[:2]
+        root = (axes * np.sqrt(np.maximum(spectrum, 0))) @ axes.T
+        if self.held:
+            root = np.transpose(np.linalg.qr(root)[1])
+            root = root / root[0, 0]
+        return self._shrunk(root[self._rows, self._columns])
+
+    def rescale(self, factor: float) -> None:
+        self._scale = self._scale * factor
+
+    def starts(self) -> list[Floats]:
+        return [self._start]
+
+    def constrained(self, unconstrained: Floats) -> tuple[Floats, Floats]:
+        root, rows, columns = self._root(unconstrained), self._rows, self._columns
+        half, scale = self._directions @ root.T, self._scale[rows, columns]
+        jacobian, stretch = (
+            (scale * (half[:, rows, columns] + half[:, columns, rows])).T,
+            self._stretched(unconstrained)[1],
+        )
+        return scale * (root @ root.T)[rows, columns], jacobian if stretch is None else jacobian @ stretch
+
+    def curvature(self, unconstrained: Floats, gradient: Floats) -> Floats:
+        weights = np.zeros(self.shape)
+        weights[self._rows, self._columns] = gradient
+        moved = ((weights + weights.T) * self._scale) @ self._directions
+        curvature = self._directions.reshape(self.size, -1) @ moved.reshape(self.size, -1).T
+        # The stretch's own second-order term vanishes at a maximum, on a boundary too.
+        stretch = self._stretched(unconstrained)[1]
+        return curvature if stretch is None else stretch @ curvature @ stretch
+
+    def value(self, constrained: Floats) -> Floats:
+        matrix = np.ones(self.shape)
+        matrix[self._rows, self._columns] = matrix[self._columns, self._rows] = constrained
+        return matrix
+
+    def reported(self, value: Floats) -> Floats:
+        return value if self._basis is None else congruence(self._basis, value)
+
+    def elements(self, value: Any) -> Floats:
+        return np.asarray(value)[self._rows, self._columns]
+
+    def unconstrained(self, value: Any) -> Floats:
+        fitted = value if self._basis is None else congruence(np.linalg.inv(self._basis), value)
+        return self._root_of(np.nan_to_num(fitted) / self._scale)
+
+    def unconstrain(self, constrained: Floats) -> Floats:
+        return self._root_of(
+            self.value(constrained) / self._scale
+        )  # not by the user's basis, where an origin costs digits
+
+    def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
+        step = 5e-6 * self._scale[self._rows, self._columns]
+        return constrained - step, constrained + step
+
+    def labels(self, name: str) -> list[str]:
+        pairs = zip(self._rows, self._columns, strict=True)
+        return [f"var({self._levels[i]})" if i == j else f"cov({self._levels[j]}, {self._levels[i]})" for i, j in pairs]
+
+    def snapped(self, unconstrained: Floats) -> Floats:
+        spectrum, axes, _ = lapack.dsyev(self._root(unconstrained))
+        small = np.abs(spectrum) < NEAR
+        if self.held or not small.any():
+            return unconstrained
+        return self._shrunk(((axes * np.where(small, 0, spectrum)) @ axes.T)[self._rows, self._columns])
+
+    def checked(self, name: str, value: Any) -> Floats:
+        matrix = super().checked(name, value)
+        size = np.abs(matrix).max()
+        if np.abs(matrix - matrix.T).max() > 1e-10 * size or np.linalg.eigvalsh(matrix)[0] < -1e-10 * size:
+            raise InputError(f"{name} must be symmetric and positive semidefinite.")
+        return matrix
+
+    def _allows(self, array: Floats) -> Any:
+        return True

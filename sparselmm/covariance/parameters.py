@@ -69,36 +69,36 @@ class Parameters:
             vector[slot.span] = piece
         return vector
 
-    def natural(self, free: Floats) -> tuple[Floats, Floats]:
+    def constrained(self, unconstrained: Floats) -> tuple[Floats, Floats]:
         """The natural form and its Jacobian."""
-        natural, jacobian = np.empty(self.size), np.zeros((self.size, self.size))
+        constrained, jacobian = np.empty(self.size), np.zeros((self.size, self.size))
         for slot in self._used:
-            natural[slot.span], jacobian[slot.span, slot.span] = slot.kind.natural(free[slot.span])
+            constrained[slot.span], jacobian[slot.span, slot.span] = slot.kind.constrained(unconstrained[slot.span])
         if self.margin is None:
-            return natural, jacobian
-        return natural + self.margin * (self.typical - natural), (1 - self.margin)[:, None] * jacobian
+            return constrained, jacobian
+        return constrained + self.margin * (self.typical - constrained), (1 - self.margin)[:, None] * jacobian
 
-    def free(self, natural: Floats) -> Floats:
-        return self._joined(slot.kind.free_of(natural[slot.span]) for slot in self._used)
+    def unconstrained(self, constrained: Floats) -> Floats:
+        return self._joined(slot.kind.unconstrain(constrained[slot.span]) for slot in self._used)
 
-    def curvature(self, free: Floats, gradient: Floats) -> Floats:
+    def curvature(self, unconstrained: Floats, gradient: Floats) -> Floats:
         """The chain rule's second-order term, for a gradient along the natural form."""
         curvature = np.zeros((self.size, self.size))
         for slot in self._used:
-            curvature[slot.span, slot.span] = slot.kind.curvature(free[slot.span], gradient[slot.span])
+            curvature[slot.span, slot.span] = slot.kind.curvature(unconstrained[slot.span], gradient[slot.span])
         return curvature
 
     @property
     def typical(self) -> Floats:
         """The natural form of the likeliest start."""
-        return self._joined(slot.kind.natural(slot.kind.starts()[0])[0] for slot in self._used)
+        return self._joined(slot.kind.constrained(slot.kind.starts()[0])[0] for slot in self._used)
 
-    def growth(self, natural: Floats) -> Floats:
+    def growth(self, constrained: Floats) -> Floats:
         """Each variance over its likeliest start; zero for the other parameters."""
 
         def of(slot: Slot) -> Any:
             kind = slot.kind
-            now, start = (kind.elements(kind.value(point[slot.span])) for point in (natural, typical))
+            now, start = (kind.elements(kind.value(point[slot.span])) for point in (constrained, typical))
             return np.divide(
                 now, start, out=np.zeros(kind.size), where=kind.is_variance & (np.asarray(kind.lower) == 0)
             )
@@ -119,13 +119,13 @@ class Parameters:
         first = self._joined(own[0] for _, own in starts)
         return [first, *(_with(first, slot, other) for slot, own in starts for other in own[1:])]
 
-    def restarts(self, free: Floats) -> list[Floats]:
-        """`free` with each parameter that has several starts put back at each of them."""
+    def restarts(self, unconstrained: Floats) -> list[Floats]:
+        """`unconstrained` with each parameter that has several starts put back at each of them."""
         starts = [(slot, slot.kind.starts()) for slot in self._used]
-        return [_with(free, slot, start) for slot, own in starts if len(own) > 1 for start in own]
+        return [_with(unconstrained, slot, start) for slot, own in starts if len(own) > 1 for start in own]
 
-    def mixed_starts(self, free: Floats, most: int) -> list[Floats]:
-        """`free` with the parameters that have several starts at each combination of them; of too many, the outer ones.
+    def mixed_starts(self, unconstrained: Floats, most: int) -> list[Floats]:
+        """`unconstrained` with the parameters that have several starts at each combination of them; of too many, the outer ones.
 
         Two correlations that compete may both have to change sign before the likelihood rises.
         """
@@ -134,7 +134,7 @@ class Parameters:
         if prod(map(len, choices)) > most:
             choices = [[own[-1], own[0]] for own in choices]
         combinations = islice(product(*choices), most) if len(slots) > 1 else ()
-        return [_with_each(free, slots, pieces) for pieces in combinations]
+        return [_with_each(unconstrained, slots, pieces) for pieces in combinations]
 
     def cycles(self, frequencies: Floats) -> list[Floats]:
         """The likeliest start with a cycle of each frequency, in all the parameters that can hold one; or none."""
@@ -142,10 +142,12 @@ class Parameters:
         first = self.starts()[0]
         return [_with_each(first, slots, [slot.kind.cycle(one) for slot in slots]) for one in frequencies if slots]
 
-    def inflated(self, free: Floats, factor: float) -> Floats:
-        """`free` with every variance multiplied by this factor."""
-        larger = factor * self.natural(free)[0]
-        return self._joined(s.kind.free_of(larger[s.span]) if s.kind.is_variance else free[s.span] for s in self._used)
+    def inflated(self, unconstrained: Floats, factor: float) -> Floats:
+        """`unconstrained` with every variance multiplied by this factor."""
+        larger = factor * self.constrained(unconstrained)[0]
+        return self._joined(
+            s.kind.unconstrain(larger[s.span]) if s.kind.is_variance else unconstrained[s.span] for s in self._used
+        )
 
     def dwarfing_starts(self, factor: float) -> list[Floats]:
         """The likeliest start with each term's free form in turn multiplied by this, and the other terms small."""
@@ -173,13 +175,13 @@ class Parameters:
         """Which parameters can have several maxima."""
         return self._joined(bool(slot.kind.starts()[1:] or slot.kind.scan()) for slot in self._used) > 0
 
-    def scans(self, free: Floats, among: NDArray[np.bool_] | None = None) -> list[list[Floats]]:
-        """Lines through `free`, each across the range of a parameter that can have several maxima: all, or some."""
+    def scans(self, unconstrained: Floats, among: NDArray[np.bool_] | None = None) -> list[list[Floats]]:
+        """Lines through `unconstrained`, each across the range of a parameter that can have several maxima: all, or some."""
         slots = [slot for slot in self._used if among is None or among[slot.span].any()]
-        return [[_with(free, slot, other) for other in line] for slot in slots if (line := slot.kind.scan())]
+        return [[_with(unconstrained, slot, other) for other in line] for slot in slots if (line := slot.kind.scan())]
 
-    def snapped(self, free: Floats) -> Floats:
-        return self._joined(slot.kind.snapped(free[slot.span]) for slot in self._used)
+    def snapped(self, unconstrained: Floats) -> Floats:
+        return self._joined(slot.kind.snapped(unconstrained[slot.span]) for slot in self._used)
 
     def start_from(self, values: Mapping[tuple[str, str], Any]) -> Floats:
         """The likeliest start, but for the parameters that another fit's `values` hold in the same shape."""
@@ -187,8 +189,10 @@ class Parameters:
         for slot in self._used:
             value = values.get(slot.key)
             if value is not None and np.shape(value) == slot.kind.shape:
-                free = slot.kind.free(value / factor if (factor := self._factor(slot, values)) != 1 else value)
-                start[slot.span] = np.where(np.isfinite(free), free, start[slot.span])
+                unconstrained = slot.kind.unconstrained(
+                    value / factor if (factor := self._factor(slot, values)) != 1 else value
+                )
+                start[slot.span] = np.where(np.isfinite(unconstrained), unconstrained, start[slot.span])
         return start
 
     def _factor(self, slot: Slot, values: Mapping[tuple[str, str], Any]) -> float:
@@ -197,27 +201,27 @@ class Parameters:
         found, means = values.get(self.centring.coefficients.key, ()), self.centring.means
         return np.exp(-2 * (means @ found)) if np.shape(found) == means.shape else 1
 
-    def values(self, natural: Floats) -> dict[tuple[str, str], Any]:
+    def values(self, constrained: Floats) -> dict[tuple[str, str], Any]:
         """Each parameter's value as the user gets it back, by owner and attribute."""
-        values = {slot.key: slot.kind.shown(slot.kind.value(natural[slot.span])) for slot in self.slots}
+        values = {slot.key: slot.kind.reported(slot.kind.value(constrained[slot.span])) for slot in self.slots}
         for slot in self.centring.variances if self.centring else ():
             values[slot.key] = values[slot.key] * self._factor(slot, values)
         return values
 
-    def shown(self, natural: Floats) -> Floats:
+    def reported(self, constrained: Floats) -> Floats:
         """The numbers that `labels` name."""
-        values = self.values(natural)
+        values = self.values(constrained)
         return self._joined(slot.kind.elements(values[slot.key]) for slot in self._used)
 
-    def neighbours(self, natural: Floats) -> tuple[Floats, Floats]:
-        ends = [slot.kind.neighbours(natural[slot.span]) for slot in self._used]
+    def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
+        ends = [slot.kind.neighbours(constrained[slot.span]) for slot in self._used]
         return self._joined(below for below, _ in ends), self._joined(above for _, above in ends)
 
-    def shown_jacobian(self, natural: Floats) -> Floats:
-        below, above = self.neighbours(natural)
+    def reported_jacobian(self, constrained: Floats) -> Floats:
+        below, above = self.neighbours(constrained)
         jacobian = np.empty((self.size, self.size))
         for place, moved in enumerate(np.eye(self.size, dtype=bool)):
-            before, after = (self.values(np.where(moved, end, natural)) for end in (below, above))
+            before, after = (self.values(np.where(moved, end, constrained)) for end in (below, above))
             change = self._joined(slot.kind.change(before[slot.key], after[slot.key]) for slot in self._used)
             jacobian[:, place] = change / (above[place] - below[place])
         return jacobian
@@ -228,13 +232,13 @@ class Parameters:
         return self._joined(s.kind.lower for s in self._used), self._joined(s.kind.upper for s in self._used)
 
 
-def _with(free: Floats, slot: Slot, piece: Floats) -> Floats:
-    changed = free.copy()
+def _with(unconstrained: Floats, slot: Slot, piece: Floats) -> Floats:
+    changed = unconstrained.copy()
     changed[slot.span] = piece
     return changed
 
 
-def _with_each(free: Floats, slots: Sequence[Slot], pieces: Sequence[Any]) -> Floats:
+def _with_each(unconstrained: Floats, slots: Sequence[Slot], pieces: Sequence[Any]) -> Floats:
     for slot, piece in zip(slots, pieces, strict=True):
-        free = _with(free, slot, piece)
-    return free
+        unconstrained = _with(unconstrained, slot, piece)
+    return unconstrained

@@ -1,14 +1,18 @@
-"""Where a structure is evaluated: the rows' coordinates, gathered into batches of blocks."""
+"""Where a structure is evaluated, and the facts about those places from which its parameters take their scales."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
+from scipy.spatial import KDTree
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.partitions import sorted_order
 
 _Array = TypeVar("_Array", bound=np.ndarray)
 
@@ -66,30 +70,152 @@ class Points:
 
 
 @dataclass(frozen=True)
-class Site:
+class Coordinates:
     """What one structure knows of each row. Rows of different groups are uncorrelated."""
 
-    coordinates: Floats
+    values: Floats  # (rows, d)
     level: Ints | None = None
     group: Ints | None = None
 
-    def take(self, rows: Ints | slice) -> "Site":
+    @property
+    def blocks(self) -> Ints:
+        """The groups; without any, all the rows are one."""
+        return np.zeros(len(self.values), np.intp) if self.group is None else self.group
+
+    @property
+    def largest_block(self) -> int:
+        return int(np.bincount(self.blocks).max(initial=1))
+
+    def take(self, rows: Ints | slice) -> "Coordinates":
         level, group = (None if column is None else column[rows] for column in (self.level, self.group))
-        return Site(self.coordinates[rows], level, group)
+        return Coordinates(self.values[rows], level, group)
 
 
 @dataclass(frozen=True)
 class Batch:
     """Blocks of one size, as (blocks, k) row numbers into every site."""
 
-    sites: Sequence[Site]
+    coordinate_sets: Sequence[Coordinates]
     rows: Ints
     _points: dict[int, tuple[Points, Any]] = field(default_factory=dict)
 
-    def at(self, site: int) -> tuple[Points, NDArray[np.bool_] | None]:
+    def at(self, coordinate_set: int) -> tuple[Points, NDArray[np.bool_] | None]:
         """A site's points, and which pairs of them share a group; None where all do."""
-        if site not in self._points:
-            here = self.sites[site].take(self.rows)
+        if coordinate_set not in self._points:
+            here = self.coordinate_sets[coordinate_set].take(self.rows)
             together = None if here.group is None else here.group[:, :, None] == here.group[:, None, :]
-            self._points[site] = Points(here.coordinates, here.level), together
-        return self._points[site]
+            self._points[coordinate_set] = Points(here.values, here.level), together
+        return self._points[coordinate_set]
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """Distances from rows to their neighbours in a block, and across a block. Those of separate blocks add up."""
+
+    shortest: float = 1.0
+    short: float = 1.0
+    typical: float = 1.0
+    span: float = 1.0
+    whole: bool = True
+    step: int = 1  # the greatest common divisor of whole gaps
+    longest: int = 0  # lag in a block
+    count: int = 0  # of the gaps; with none, the other values are mere defaults
+
+    @classmethod
+    def of(cls, coordinates: Coordinates) -> "Gaps":
+        dimensions = coordinates.values.shape[1]
+        if not dimensions:
+            return cls()
+        order = sorted_order([coordinates.blocks, *coordinates.values.T])
+        blocks, places = coordinates.blocks[order], coordinates.values[order]
+        starts = np.flatnonzero(np.r_[True, blocks[1:] != blocks[:-1]])
+        spans = np.maximum.reduceat(places, starts) - np.minimum.reduceat(places, starts)
+        span = float(np.linalg.norm(spans, axis=1).max())
+        if span == 0:
+            return cls()
+        if dimensions == 1:
+            gaps = np.diff(places[:, 0])[blocks[1:] == blocks[:-1]]
+        else:
+            apart = np.unique(np.column_stack([places, 2 * span * blocks]), axis=0)
+            gaps = KDTree(apart).query(apart, [2], distance_upper_bound=1.5 * span)[0]
+        gaps = gaps[(gaps > 0) & np.isfinite(gaps)]
+        shortest, short, typical = np.quantile(gaps, [0, 0.05, 0.5])
+        whole = dimensions == 1 and shortest > 0.5 and bool(np.all(np.abs(gaps - np.rint(gaps)) < 1e-9))
+        step = int(np.gcd.reduce(np.rint(gaps).astype(np.int64))) if whole and span < 2**62 else 1
+        return cls(float(shortest), float(short), float(typical), span, whole, step, round(span), len(gaps))
+
+    def __add__(self, other: "Gaps") -> "Gaps":
+        """Exact but for the two quantiles, which only set starts. Those are averaged."""
+        if not (self.count and other.count):
+            return self if self.count else other
+        counts = self.count, other.count
+        return Gaps(
+            shortest=min(self.shortest, other.shortest),
+            short=float(np.average([self.short, other.short], weights=counts)),
+            typical=float(np.average([self.typical, other.typical], weights=counts)),
+            span=max(self.span, other.span),
+            whole=self.whole and other.whole,
+            step=math.gcd(self.step, other.step),
+            longest=max(self.longest, other.longest),
+            count=sum(counts),
+        )
+
+
+@dataclass(frozen=True)
+class Context:
+    """The facts about the data from which one structure's parameters take their sizes, ranges and starts.
+
+    A fact that is `known`, from a summary of all the rows or from a file, is taken as it is. Any other is measured on
+    the `coordinates`, which may be a sample.
+    """
+
+    coordinates: Coordinates | None = None
+    levels: tuple[str, ...] = ()
+    residuals: Floats | None = None  # of least squares, where the site's rows are observations
+    basis: Floats | None = None  # takes effects as they are fitted to effects as the user wrote them
+    known: Mapping[str, Any] = field(default_factory=dict)
+    used: dict[str, Any] = field(default_factory=dict)  # those that a parameter asked for, which a file must hold
+
+    @property
+    def block_size(self) -> int:
+        """The most rows in a block."""
+        return self._fact("block_size", lambda: 1 if self.coordinates is None else self.coordinates.largest_block)
+
+    @property
+    def gaps(self) -> Gaps:
+        return self._fact("gaps", lambda: Gaps() if self.coordinates is None else Gaps.of(self.coordinates))
+
+    @property
+    def variances(self) -> Floats:
+        """Each level's variance, relative to the others."""
+        return self._fact("variances", self._measure_variances)
+
+    def _fact(self, name: str, measure: Callable[[], Any]) -> Any:
+        if name not in self.used:
+            self.used[name] = self.known[name] if name in self.known else measure()
+        return self.used[name]
+
+    def _measure_variances(self) -> Floats:
+        if self.residuals is None or self.coordinates is None or self.coordinates.level is None:
+            return np.ones(len(self.levels))
+        squares = self.residuals**2 / np.mean(self.residuals**2)
+        # One row's worth of the pooled variance keeps a level with few rows, or none, away from zero.
+        sums, counts = (np.bincount(self.coordinates.level, weights, len(self.levels)) for weights in (squares, None))
+        return (sums + squares.mean() / max(counts.max(), 1)) / np.maximum(counts, 1)
+
+    @cached_property
+    def correlations(self) -> Floats:
+        """A positive definite guess at the correlations between levels."""
+        size = len(self.levels)
+        if self.residuals is None or self.coordinates is None or self.coordinates.level is None:
+            return np.eye(size)
+        places = (self.coordinates.blocks, self.coordinates.level)
+        scaled = self.residuals / np.sqrt(np.mean(self.residuals**2) * self.variances[self.coordinates.level])
+        values, seen = (
+            sparse.csr_array((column, places), shape=(self.coordinates.blocks.max() + 1, size))
+            for column in (scaled, np.ones(len(scaled)))
+        )
+        guess = (values.T @ values).toarray() / ((seen.T @ seen).toarray() + 1)
+        np.fill_diagonal(guess, 1)
+        spectrum, axes = np.linalg.eigh(guess)
+        return (axes * np.maximum(spectrum, 0.05)) @ axes.T

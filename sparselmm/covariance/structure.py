@@ -1,10 +1,15 @@
-"""The interface of every covariance structure, built in or a user's."""
+"""The plug-in interface: a covariance structure, its registered name, and its statement as a term of R."""
 
+import ast
+import inspect
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from functools import cache, cached_property, reduce
+from importlib.metadata import entry_points
+from operator import add, mul
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -12,11 +17,19 @@ from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.kinds import Kind
 from sparselmm.covariance.points import Points
 from sparselmm.errors import InputError, did_you_mean
-
-if TYPE_CHECKING:
-    from sparselmm.covariance.residual import Placement
+from sparselmm.messages import advice_on_structure
 
 OPTIONS = {"heterogeneous": False, "nugget": False, "by": None}
+
+Reads = Literal["nothing", "labels", "lags", "distances"]
+
+ENTRY_POINT_GROUP = "sparselmm.structures"
+
+_EXAMPLE = '"spatial_power(time | id)"'
+
+
+if TYPE_CHECKING:
+    pass
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,11 @@ class CovarianceStructure(ABC):
     0 is a diagonal matrix, 1 a Markov process. Declaring it makes a block of k rows cost O(k).
     """
 
+    reads: ClassVar[Reads | None] = None
+    """What `covariance` reads of the points: `"distances"` or coordinates, whole `"lags"`, the visits' `"labels"`,
+    or `"nothing"`. Left as None, that is found by watching it run.
+    """
+
     basis_free: ClassVar[bool] = False
     """True where, as G, the family is unchanged by any linear recombination of the random effects."""
 
@@ -77,9 +95,8 @@ class CovarianceStructure(ABC):
         """
         return {}
 
-    def on(self, where: str, **values: Any) -> "Placement":
+    def on(self, where: str, **values: Any) -> "ResidualTerm":
         """This structure as a residual covariance on `"coordinates | group"`."""
-        from sparselmm.covariance.residual import place
 
         if not isinstance(where, str):
             raise InputError(f'on() takes text such as "time | id", not {where!r}.')
@@ -134,3 +151,200 @@ def keywords(structure: CovarianceStructure) -> list[str]:
         f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={np.asarray(value).tolist()}"
         for name, value in given(structure).items()
     ]
+
+
+_Class = TypeVar("_Class", bound=type[CovarianceStructure])
+
+
+_registered: dict[str, type[CovarianceStructure]] = {}
+
+
+def register(name: str) -> Callable[[_Class], _Class]:
+    """Let `residual=` and random terms refer to the decorated class by `name`.
+
+    Registering a name again replaces the earlier class, as when a notebook's cell is run twice, unless it is built in.
+    """
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise InputError(f'register takes a name of letters, digits and underscores, as in @register("stable"): {name}')
+
+    def decorate(structure: _Class) -> _Class:
+        if not (isinstance(structure, type) and issubclass(structure, CovarianceStructure)):
+            raise InputError(f"Only a subclass of CovarianceStructure can be registered as {name!r}, not {structure}.")
+        earlier = _registered.get(name, structure)
+        if earlier is not structure and earlier.__module__.startswith("sparselmm."):
+            raise InputError(f"{name!r} is a built-in structure. Register {structure.__name__} under another name.")
+        _registered[name] = structure
+        return structure
+
+    return decorate
+
+
+def lookup(name: str) -> type[CovarianceStructure]:
+    """The class registered as `name`, here or by an installed package."""
+    if name not in _registered:
+        offered = entry_points(group=ENTRY_POINT_GROUP)
+        if name not in offered.names:
+            known = sorted({*_registered, *offered.names})
+            guess = advice_on_structure(name) or did_you_mean(name, known)
+            raise InputError(f"No covariance structure is named {name!r}.{guess} There are: {', '.join(known)}.")
+        register(name)(offered[name].load())
+    return _registered[name]
+
+
+def name_of(structure: type[CovarianceStructure]) -> str:
+    """The registered name, or else the class's own."""
+    return next((name for name, known in _registered.items() if known is structure), structure.__name__)
+
+
+class Residual:
+    """`a + b` adds two covariances, and `a * b` multiplies them entry by entry."""
+
+    def terms(self) -> Iterator["ResidualTerm"]:
+        raise NotImplementedError
+
+    def __add__(self, other: "Residual | str") -> "Residual":
+        return Sum.of(self, as_residual(other))
+
+    def __mul__(self, other: "Residual | str") -> "Residual":
+        return Product.of(self, as_residual(other))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ResidualTerm(Residual):
+    """One structure, on coordinates, within groups."""
+
+    structure: CovarianceStructure
+    coordinates: tuple[str, ...]
+    group: str | None
+
+    @property
+    def name(self) -> str:
+        return name_of(type(self.structure))
+
+    def terms(self) -> Iterator["ResidualTerm"]:
+        yield self
+
+    def __repr__(self) -> str:
+        where = ", ".join(self.coordinates)
+        where = f"{where or 1} | {self.group}" if self.group else where
+        return f"{self.name}({', '.join(filter(None, [where, *keywords(self.structure)]))})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Combination(Residual):
+    parts: tuple[Any, ...]  # residuals; in a fit's result, their fitted structures
+
+    @classmethod
+    def of(cls, *parts: Residual) -> Residual:
+        return cls(tuple(inner for part in parts for inner in (part.parts if isinstance(part, cls) else [part])))
+
+    def terms(self) -> Iterator[ResidualTerm]:
+        for part in self.parts:
+            yield from part.terms()
+
+
+class Sum(Combination):
+    """The sum of the covariances in `parts`."""
+
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self.parts))
+
+
+class Product(Combination):
+    """The entry-by-entry product of the covariances in `parts`. The later ones have variance 1."""
+
+    def __repr__(self) -> str:
+        return " * ".join(f"({part})" if isinstance(part, Sum) else repr(part) for part in self.parts)
+
+
+def as_residual(residual: Any) -> Residual:
+    """The residual covariance that text or an object states."""
+    if isinstance(residual, Residual) and not (isinstance(residual, Combination) and _is_fitted(residual)):
+        return residual
+    if isinstance(residual, str):
+        return reduce(add, [reduce(mul, map(_factor, _split(term, "*"))) for term in _split(residual, "+")])
+    raise InputError(
+        f"residual takes text such as {_EXAMPLE}, or a structure with its columns such as "
+        f'SpatialPower().on("time | id"), not {residual!r}.'
+    )
+
+
+def _is_fitted(combination: Combination) -> bool:
+    return any(not isinstance(part, Residual) for part in combination.parts)
+
+
+def _factor(text: str) -> Residual:
+    call = re.fullmatch(r"(\w*)\s*\((.*)\)", text, re.DOTALL)
+    if not call:
+        raise InputError(f"Cannot read {text!r} as a covariance. Write name(coordinates | group), as in {_EXAMPLE}.")
+    name, inside = call.groups()
+    return place(lookup(name), inside, {}) if name else as_residual(inside)
+
+
+def place(structure: type[CovarianceStructure], text: str, values: Mapping[str, Any]) -> ResidualTerm:
+    """Read `coordinates | group, keyword=value, ...`."""
+    if inspect.isabstract(structure):
+        raise InputError(f"{structure.__name__} needs a method covariance(self, points).")
+    values, where = dict(values), []
+    for item in _split(text, ","):
+        if keyword := re.fullmatch(r"(\w+)\s*=(?!=)\s*(.*)", item, re.DOTALL):
+            if keyword[1] in values:
+                raise InputError(f"{keyword[1]} is given twice in {name_of(structure)}({text}). Give it once.")
+            values[keyword[1]] = _value(*keyword.groups())
+        elif item:
+            where.append(item)
+    coordinates, *groups = _split(", ".join(where), "|")
+    if len(groups) > 1 or (groups and (not groups[0] or len(_split(groups[0], ",")) > 1)):
+        raise InputError(f"{name_of(structure)}({text}) needs one group after one bar; for pairs of labels write a:b.")
+    columns = tuple(column for column in _split(coordinates, ",") if column not in ("", "1"))
+    return ResidualTerm(structure(**values), columns, groups[0] if groups else None)
+
+
+def _value(name: str, text: str) -> Any:
+    """A Python literal, R's spelling of a truth value or a vector, or else a column's name."""
+    truths = {"TRUE": "True", "FALSE": "False"} | ({} if name == "by" else {"T": "True", "F": "False"})
+    try:
+        return ast.literal_eval(re.sub(r"^c\s*\((.*)\)$", r"[\1]", truths.get(text, text), flags=re.DOTALL))
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def _split(text: str, separator: str) -> list[str]:
+    """Split at a character, except inside brackets, quotes or backticks."""
+    pieces, depth = [""], 0
+    for token in re.findall(r"`[^`]*`|'[^']*'|\"[^\"]*\"|.", text, re.DOTALL):
+        depth += (token in "([{") - (token in ")]}")
+        if depth < 0:
+            break
+        if token == separator and not depth:
+            pieces.append("")
+        else:
+            pieces[-1] += token
+    if depth:
+        raise InputError(f"The brackets in {text!r} do not match.")
+    return [piece.strip() for piece in pieces]
+
+
+def fault(blocks: Floats) -> str | None:
+    """Why some of these matrices are not covariances."""
+    if not np.isfinite(blocks).all():
+        return "NaN or infinite values"
+    sizes = np.abs(blocks).max(axis=(1, 2), keepdims=True)
+    if np.any(np.abs(blocks - blocks.mT) > 1e-9 * sizes):
+        return "a matrix that is not symmetric"
+    try:
+        np.linalg.cholesky(blocks + (1e-9 * sizes + np.finfo(float).tiny) * np.eye(blocks.shape[1]))
+    except np.linalg.LinAlgError:
+        return "an indefinite matrix, with a negative eigenvalue"
+    return None
+
+
+def band_fault(blocks: Floats, bandwidth: int) -> str | None:
+    """Whether rows further apart than the bandwidth are dependent, given the rows in between."""
+    for last in range(bandwidth + 1, min(blocks.shape[1], bandwidth + 8)):
+        window, earlier = slice(last - bandwidth, last), slice(last - bandwidth)
+        slopes = np.linalg.pinv(blocks[:, window, window], hermitian=True) @ blocks[:, window, last, None]
+        left = blocks[:, earlier, last, None] - blocks[:, earlier, window] @ slopes
+        if np.abs(left).max() > 1e-6 * np.abs(blocks).max():
+            return f"a matrix whose inverse does not have the declared bandwidth of {bandwidth}"
+    return None

@@ -17,13 +17,13 @@ import xarray as xr
 from dask.dataframe.utils import clear_known_categories
 from dask.highlevelgraph import HighLevelGraph
 
-from sparselmm.design.data.columns import is_category
-from sparselmm.design.data.rows import plain_labels
-from sparselmm.design.data.sources import OBS, read_columns
-from sparselmm.distributed.reading import Reading, name_of
+from sparselmm.design.columns import is_category
+from sparselmm.design.sources import OBS, plain_labels, read_columns
+from sparselmm.design.summary import Variables
+from sparselmm.distributed.keys import grouping_name
 from sparselmm.distributed.tasks import Pieces, each, reduced
 from sparselmm.errors import InputError
-from sparselmm.wording import few
+from sparselmm.messages import few
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class Input:
     labels: dict[Hashable, pd.Index] = field(default_factory=dict)  # of those dimensions that have them
 
     @classmethod
-    def of(cls, data: Any, reading: Reading) -> "Input":
-        found = _from_dataset(data, reading) if isinstance(data, xr.Dataset) else cls(data)
-        table = found.table[[name for name in reading.columns if name in found.table.columns]]
+    def of(cls, data: Any, variables: Variables) -> "Input":
+        found = _from_dataset(data, variables) if isinstance(data, xr.Dataset) else cls(data)
+        table = found.table[[name for name in variables.columns if name in found.table.columns]]
         # Each partition may have its own categories. A group's stay so, since they grow with the rows.
-        for name in reading.columns_of(reading.values):
+        for name in variables.columns_of(variables.values):
             if name in table.columns and is_category(table[name]) and not table[name].cat.known:
                 types = reduced(lambda frame: [frame.iloc[:, 0].dtype], found.frames([name]), _distinct_types)
                 table = table.assign(**{name: table[name].cat.set_categories(_union(types, name))})
@@ -108,30 +108,30 @@ def plain_type(dtype: Any) -> np.dtype[Any]:
     return dtype if isinstance(dtype, np.dtype) else np.dtype(object)
 
 
-def grid_roles(data: Any, reading: Reading) -> dict[str, str]:
+def grid_roles(data: Any, variables: Variables) -> dict[str, str]:
     """The subject and the visit of a plain grid, which its rows alone would not show."""
-    if not isinstance(data, xr.Dataset) or len(dims := _dimensions(data, reading)) != 2:
+    if not isinstance(data, xr.Dataset) or len(dims := _dimensions(data, variables)) != 2:
         return {}
-    subject = name_of(reading.named.get("subject", ())) or str(dims[0])
+    subject = grouping_name(variables.named.get("subject", ())) or str(dims[0])
     roles = {"subject": subject} | ({"visit": str(dims[subject == dims[0]])} if subject in dims else {})
-    return {role: name for role, name in roles.items() if role not in reading.named}
+    return {role: name for role, name in roles.items() if role not in variables.named}
 
 
-def _dimensions(data: xr.Dataset, reading: Reading) -> list[Hashable]:
+def _dimensions(data: xr.Dataset, variables: Variables) -> list[Hashable]:
     """The response's, with the subjects' first: that along which the groups lie, and the visits do not."""
-    response = reading.columns_of([reading.formula.response])
+    response = variables.columns_of([variables.formula.response])
     dims = list(dict.fromkeys(dim for name in response for dim in data[name].dims))
     if not dims:
         raise InputError(f"{response[0]!r} is a single value. It needs at least one dimension.")
-    visit = reading.columns_of(reading.named.get("visit", ()))
-    times = reading.columns_of(variable for axis in reading.axes for variable in axis.coordinates)
-    groups = [data[name].dims for grouping in reading.groups for name in reading.columns_of(grouping)]
+    visit = variables.columns_of(variables.named.get("visit", ()))
+    times = variables.columns_of(variable for axis in variables.axes for variable in axis.coordinates)
+    groups = [data[name].dims for grouping in variables.groups for name in variables.columns_of(grouping)]
     return sorted(dims, key=lambda dim: (dim in visit, (dim,) not in groups, dim in times))
 
 
-def _from_dataset(data: xr.Dataset, reading: Reading) -> Input:
-    names, response = reading.columns, reading.columns_of([reading.formula.response])
-    along, *others = dims = _dimensions(data, reading)
+def _from_dataset(data: xr.Dataset, variables: Variables) -> Input:
+    names, response = variables.columns, variables.columns_of([variables.formula.response])
+    along, *others = dims = _dimensions(data, variables)
     data = data[[name for name in names if name in data.variables]].reset_coords().transpose(*dims, ...)
     chunks = next((own.chunksizes[along] for own in data.variables.values() if along in own.chunksizes), None)
 

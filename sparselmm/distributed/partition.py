@@ -9,29 +9,22 @@ import cloudpickle
 import psutil
 from dask.utils import SerializableLock
 
-from sparselmm.absent import Absent
-from sparselmm.errors import SparseLMMError
-from sparselmm.likelihood.part import Source
-from sparselmm.linalg.memory import memory_limit
+from sparselmm.engine.chunks import ChunksInMemory
+from sparselmm.linalg.resources import memory_limit
 
 _ROOM = 0.5  # of a worker's memory limit. Dask starts to spill at 0.7, and reading a partition needs some too
-
-
-class RowsNeeded(SparseLMMError):
-    """A pass needs more than the cross-products that were kept."""
 
 
 @dataclass(frozen=True)
 class Census:
     rows: int = 0
-    left_out: Counter[str] = field(default_factory=Counter)
     levels: Counter[str] = field(default_factory=Counter)  # of each group
     components: int = 0
 
 
 class Partition:
-    def __init__(self, source: Source | None, census: Census) -> None:
-        self._source, self.census = source, census  # no source where no row is used
+    def __init__(self, chunks: ChunksInMemory | None, census: Census) -> None:
+        self._chunks, self.census = chunks, census  # no source where no row is used
         self._lock = SerializableLock()  # parts remember their factors, and two passes may run at once
         self._size = 0
 
@@ -41,21 +34,21 @@ class Partition:
 
     def lean(self) -> "Partition":
         """Without the rows of the parts that iterate on cross-products."""
-        for part in self._source.parts if self._source else ():
-            part.shed_rows(Absent("This part has kept only its cross-products.", RowsNeeded))
+        for chunk in self._chunks.members if self._chunks else ():
+            chunk.shed_rows()
         buffers: list[Any] = []
-        self._size = len(cloudpickle.dumps(self._source, 5, buffers.append)) + sum(one.raw().nbytes for one in buffers)
+        self._size = len(cloudpickle.dumps(self._chunks, 5, buffers.append)) + sum(one.raw().nbytes for one in buffers)
         return self
 
-    def run(self, function: Callable[[Source], Any]) -> Any:
-        if self._source is None:
+    def run(self, function: Callable[[ChunksInMemory], Any]) -> Any:
+        if self._chunks is None:
             return None
         with self._lock:
             try:
-                return function(self._source)
+                return function(self._chunks)
             finally:
-                for part in self._source.parts if _is_crowded() else ():
-                    part.forget()
+                for chunk in self._chunks.members if _is_crowded() else ():
+                    chunk.forget()
 
 
 def _is_crowded() -> bool:

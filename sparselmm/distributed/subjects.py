@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.design.formulas.formula import Grouping
+from sparselmm.design.formula import Grouping
+from sparselmm.design.summary import Variables, distinct
 from sparselmm.distributed.inputs import Input, as_table
-from sparselmm.distributed.reading import Reading, distinct, keys_of, name_of, scrambled
+from sparselmm.distributed.keys import grouping_name, keys_of, scrambled
 from sparselmm.distributed.tasks import Pieces, each, gathered, persisted
 from sparselmm.errors import InputError
 
@@ -27,19 +28,19 @@ class Subjects:
     shuffled: bool
 
     @classmethod
-    def of(cls, data: Input, reading: Reading) -> "Subjects":
-        outermost = _outermost(data, reading, reading.groups)
-        whole = _outermost(data, reading, distinct([outermost, reading.named.get("cluster", ())]))
-        frames = data.frames(reading.columns_of(whole) or None)
+    def of(cls, data: Input, variables: Variables) -> "Subjects":
+        outermost = _outermost(data, variables, variables.groups)
+        whole = _outermost(data, variables, distinct([outermost, variables.named.get("cluster", ())]))
+        frames = data.frames(variables.columns_of(whole) or None)
 
         def keys(frame: pd.DataFrame) -> Ints:
-            return keys_of(reading.table(frame, whole), whole)
+            return keys_of(variables.table(frame, whole), whole)
 
         lengths, ranges = zip(*gathered(lambda frame: (len(frame), _range(keys(frame))), frames), strict=True)
         apart = all(first[1] < second[0] for first, second in pairwise(sorted(filter(None, ranges))))
         if apart or not whole or len(set(_count_levels(frames, keys))) == 1:
             return cls(data, data.frames(), outermost, lengths, shuffled=False)
-        return cls(data, _shuffle(data, reading, whole), outermost, lengths, shuffled=True)
+        return cls(data, _shuffle(data, variables, whole), outermost, lengths, shuffled=True)
 
     def per_row(self, function: Callable[..., Floats], *others: Sequence[Any]) -> Pieces:
         """Lazy values for the rows of each of the input's partitions, from a function of whole subjects."""
@@ -66,7 +67,7 @@ def _count_levels(frames: Pieces, keys: Callable[[pd.DataFrame], Ints]) -> tuple
     return sum(gathered(lambda frame: frame[_KEY].nunique(), met.to_delayed())), sum(gathered(len, own))
 
 
-def _outermost(data: Input, reading: Reading, groupings: Sequence[Grouping]) -> Grouping:
+def _outermost(data: Input, variables: Variables, groupings: Sequence[Grouping]) -> Grouping:
     """The grouping within whose levels those of all the others lie."""
     if not groupings:
         return ()
@@ -74,13 +75,13 @@ def _outermost(data: Input, reading: Reading, groupings: Sequence[Grouping]) -> 
         return shared
 
     def count(grouping: Grouping) -> int:
-        return _count_levels(data.frames(), lambda frame: keys_of(reading.table(frame), grouping))[0]
+        return _count_levels(data.frames(), lambda frame: keys_of(variables.table(frame), grouping))[0]
 
     counts = {grouping: count(grouping) for grouping in groupings}
     outer = min(counts, key=counts.__getitem__)
     for inner in groupings:
         if not set(outer) <= set(inner) and count((*outer, *inner)) > counts[inner]:
-            first, second = name_of(outer), name_of(inner)
+            first, second = grouping_name(outer), grouping_name(inner)
             raise InputError(
                 f"The groups {first} and {second} cross: some level of {second} has rows in several of {first}. "
                 f"On Dask all random terms, residual blocks and clusters must be nested. If {second} is numbered "
@@ -90,9 +91,9 @@ def _outermost(data: Input, reading: Reading, groupings: Sequence[Grouping]) -> 
     return outer
 
 
-def _shuffle(data: Input, reading: Reading, whole: Grouping) -> Pieces:
+def _shuffle(data: Input, variables: Variables, whole: Grouping) -> Pieces:
     def tagged(frame: pd.DataFrame, piece: int) -> pd.DataFrame:
-        table, places = reading.table(frame, whole), np.arange(len(frame))
+        table, places = variables.table(frame, whole), np.arange(len(frame))
         keys = scrambled(places)  # rows with no subject may go anywhere
         keys[table.rows.used] = keys_of(table, whole)
         return frame.assign(**{_KEY: keys, _PIECE: piece, _PLACE: places})

@@ -10,39 +10,38 @@ import numpy as np
 import pandas as pd
 
 from sparselmm.arrays import Floats
-from sparselmm.design.data.columns import Origin, is_dates
-from sparselmm.design.formulas.evaluation import calls_in, find_constant, find_function, is_stateful, run
-from sparselmm.design.formulas.expressions import Expression, encode
-from sparselmm.design.formulas.transforms import TRANSFORMS
+from sparselmm.design.columns import Origin, is_dates
+from sparselmm.design.expressions import Expression, calls_in, encode, find_constant, find_function, is_stateful, run
+from sparselmm.design.summary import Variables
+from sparselmm.design.transforms import TRANSFORMS
 from sparselmm.distributed.column import Column
 from sparselmm.distributed.inputs import Input
-from sparselmm.distributed.reading import Reading
+from sparselmm.distributed.sample import extremes
 from sparselmm.distributed.tasks import Pieces, reduced
-from sparselmm.distributed.witnesses import extremes
 from sparselmm.errors import InputError
 
 State = dict[str, Any]
 
 
-def with_global_states(reading: Reading, data: Input) -> Reading:
+def with_global_states(variables: Variables, data: Input) -> Variables:
     frames = data.frames()
-    reading = replace(reading, learnt=reading.learnt.copy())
-    states = reading.learnt.transform_states
-    for variable in reading.variables:
+    variables = replace(variables, learnt=variables.learnt.copy())
+    states = variables.learnt.transform_states
+    for variable in variables.uses:
         calls = calls_in(ast.parse(variable.code)) if variable.code else []
-        dated = [name for name in reading.columns_of([variable]) if data.may_hold_dates(name)]
+        dated = [name for name in variables.columns_of([variable]) if data.may_hold_dates(name)]
         if dated and variable.code and not (variable.uses_calendar or variable.makes_labels):
-            _learn_origin(variable, dated, reading, frames)
+            _learn_origin(variable, dated, variables, frames)
         for text, call in reversed(calls):  # the innermost first
-            function = _function(call, variable, reading)
+            function = _function(call, variable, variables)
             if is_stateful(function) and text not in states:
                 if function not in _LEARNERS or not call.args:
                     raise _refusal(text)
-                settings = _settings(text, call, function, variable, reading)
+                settings = _settings(text, call, function, variable, variables)
                 argument = replace(variable, code=ast.unparse(call.args[0]), makes_labels=False)
-                column = _argument(argument, reading, frames)
+                column = _argument(argument, variables, frames)
                 states[text] = _LEARNERS[function](column, **settings) if column.count else {}
-    return reading
+    return variables
 
 
 def _refusal(text: str) -> InputError:
@@ -52,17 +51,17 @@ def _refusal(text: str) -> InputError:
     )
 
 
-def _function(call: ast.Call, variable: Expression, reading: Reading) -> Any:
+def _function(call: ast.Call, variable: Expression, variables: Variables) -> Any:
     if isinstance(call.func, ast.Name):
-        return find_function(call.func.id, variable, reading.context)
+        return find_function(call.func.id, variable, variables.context)
     return None
 
 
-def _settings(text: str, call: ast.Call, function: Any, variable: Expression, reading: Reading) -> dict[str, Any]:
+def _settings(text: str, call: ast.Call, function: Any, variable: Expression, variables: Variables) -> dict[str, Any]:
     """The call's arguments after the first, by name."""
-    constants = [name for name in variable.names if name not in reading.available]
-    namespace = {encode(name): find_constant(name, reading.context) for name in constants}
-    namespace |= {name: find_function(name, variable, reading.context) for name in variable.functions}
+    constants = [name for name in variable.names if name not in variables.available]
+    namespace = {encode(name): find_constant(name, variables.context) for name in constants}
+    namespace |= {name: find_function(name, variable, variables.context) for name in variable.functions}
     binding = ast.Call(ast.Name("__bind__"), [ast.Constant(None), *call.args[1:]], call.keywords)
     try:
         bound = run(ast.unparse(binding), namespace | {"__bind__": inspect.signature(function).bind}, {})
@@ -74,22 +73,22 @@ def _settings(text: str, call: ast.Call, function: Any, variable: Expression, re
     return dict(list(bound.arguments.items())[1:])
 
 
-def _argument(variable: Expression, reading: Reading, frames: Pieces) -> Column:
-    reading = replace(reading, learnt=reading.learnt.copy())  # as it stands now, should a partition be made again
-    return Column.of(lambda frame: reading.table(frame).numbers(variable, "argument of"), frames)
+def _argument(variable: Expression, variables: Variables, frames: Pieces) -> Column:
+    variables = replace(variables, learnt=variables.learnt.copy())  # as it stands now, should a partition be made again
+    return Column.of(lambda frame: variables.table(frame).numbers(variable, "argument of"), frames)
 
 
-def _learn_origin(variable: Expression, names: list[str], reading: Reading, frames: Pieces) -> None:
-    def witnesses(dates: pd.DataFrame) -> pd.DataFrame:
+def _learn_origin(variable: Expression, names: list[str], variables: Variables, frames: Pieces) -> None:
+    def earliest_and_latest(dates: pd.DataFrame) -> pd.DataFrame:
         return dates.take([row for name in names for row in extremes(dates[name])])
 
     def of_frame(frame: pd.DataFrame) -> pd.DataFrame | None:
-        table = reading.table(frame)
-        return witnesses(pd.DataFrame({name: table.columns[name] for name in names})) if len(table) else None
+        table = variables.table(frame)
+        return earliest_and_latest(pd.DataFrame({name: table.columns[name] for name in names})) if len(table) else None
 
-    found = reduced(of_frame, frames, lambda some: witnesses(pd.concat(some)))
+    found = reduced(of_frame, frames, lambda some: earliest_and_latest(pd.concat(some)))
     if found is not None and (dates := [found[name] for name in names if is_dates(found[name])]):
-        reading.learnt.origins[variable.label] = Origin.earliest(dates)
+        variables.learnt.origins[variable.label] = Origin.earliest(dates)
 
 
 def _scale(column: Column, center: Any = True, scale: Any = False, ddof: float = 1, **others: Any) -> State:

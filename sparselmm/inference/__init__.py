@@ -1,1 +1,1 @@
-"""What follows from a maximum: standard errors, degrees of freedom, tests and predictions, on plain arrays."""
+"""Standard errors, tests and intervals."""

@@ -3,8 +3,8 @@
 import numpy as np
 
 from sparselmm.arrays import Floats
+from sparselmm.linalg.resources import threads_for
 from sparselmm.linalg.solvers import Analysis
-from sparselmm.linalg.threads import threads_for
 
 
 class BlockCholesky:

@@ -13,16 +13,14 @@ from scipy.linalg import lapack
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.linalg.blocks import BlockCholesky
-from sparselmm.linalg.factorisation import Factorisation
-from sparselmm.linalg.memory import require_memory
-from sparselmm.linalg.solvers import NotPositiveDefinite
-from sparselmm.linalg.threads import threads_for
+from sparselmm.linalg.resources import require_memory, threads_for
+from sparselmm.linalg.solvers import Factorisation, NotPositiveDefinite
 
 FILL_CURE = "Drop the crossed random term with the second most levels, or coarsen its levels."
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _AlikeBlocks:
     """Leading blocks with the same number of neighbours in the border."""
 
     blocks: Ints  # (batch,)
@@ -68,13 +66,13 @@ class Bordered:
         low, high = np.minimum(rows, columns).astype(np.int64), np.maximum(rows, columns)
         self._entries = np.searchsorted(keys, low * lower.shape[0] + high)
 
-    def _batch(self, lower: sparse.csc_matrix, starts: Ints) -> Iterator[_Batch]:
+    def _batch(self, lower: sparse.csc_matrix, starts: Ints) -> Iterator[_AlikeBlocks]:
         counts = _neighbour_counts(lower, self._leading)
         for count in np.unique(counts[counts > 0]):
             alike = np.flatnonzero(counts == count)
             for blocks in np.array_split(alike, min(len(alike), len(alike) * count**2 // 2**17 + 1)):
                 places = starts[blocks][:, :, None] + np.arange(count)
-                yield _Batch(blocks, places, lower.indices[places[:, 0]].astype(np.int64) - self._head)
+                yield _AlikeBlocks(blocks, places, lower.indices[places[:, 0]].astype(np.int64) - self._head)
 
     def factorise(self, values: Floats) -> Factorisation:
         values = values[self._places]

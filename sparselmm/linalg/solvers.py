@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from scipy import sparse
@@ -17,7 +17,7 @@ from scipy.sparse.linalg import spilu, splu
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.errors import InputError
-from sparselmm.wording import require_choice
+from sparselmm.messages import require_choice
 
 
 class NotPositiveDefinite(ArithmeticError):
@@ -158,3 +158,24 @@ def _superlu(lower: sparse.csc_matrix) -> Cholesky:
         return scaled[:, factor.perm_c][factor.perm_c]
 
     return Cholesky(pivots[factor.perm_c], factor.solve, root)
+
+
+@dataclass(frozen=True)
+class Factorisation:
+    logdet: float
+    solve: Callable[[Floats], Floats]
+    inverse: Callable[[], Floats]  # at the pattern's entries
+
+
+class SparsePattern(Protocol):
+    """An analysed pattern, to be refilled with values."""
+
+    factorisations: tuple[str, ...]  # the names of those that `factorise` runs
+
+    def factorise(self, values: Floats) -> Factorisation: ...
+
+
+def lower_triangle(rows: Ints, columns: Ints, size: int) -> sparse.csc_matrix:
+    """The lower triangle, holding for each entry its place among those given."""
+    places = np.flatnonzero(rows >= columns)
+    return sparse.csc_matrix((places, (rows[places], columns[places])), shape=(size, size))

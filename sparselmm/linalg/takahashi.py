@@ -14,10 +14,8 @@ from scipy.linalg import lapack
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.linalg.bordered import FILL_CURE
-from sparselmm.linalg.factorisation import Factorisation, lower_triangle
-from sparselmm.linalg.memory import memory_limit, require_memory
-from sparselmm.linalg.solvers import Analysis
-from sparselmm.linalg.threads import threads_for
+from sparselmm.linalg.resources import memory_limit, require_memory, threads_for
+from sparselmm.linalg.solvers import Analysis, Factorisation, lower_triangle
 
 _BYTES_PER_ENTRY = 64  # the factor, its copy, the inverse, and their indices
 _CHEAP = 10  # operations per entry of the matrix below which no other order is worth looking for

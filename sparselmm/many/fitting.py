@@ -11,18 +11,19 @@ from formulaic.utils.context import capture_context
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
-from sparselmm.design import Design
-from sparselmm.design.data.sources import flatten
-from sparselmm.design.formulas.formula import parse_formula, with_response
+from sparselmm.design.formula import parse_formula, with_response
+from sparselmm.design.sources import flatten
 from sparselmm.errors import InputError, SparseLMMError
-from sparselmm.fitter import Fitter
-from sparselmm.linalg import one_thread
+from sparselmm.families.family import GaussianFamily
+from sparselmm.fitting import Fitter
+from sparselmm.labels import RESIDUAL_USED, residual_record
+from sparselmm.linalg.resources import one_thread
 from sparselmm.many.records import Extracted, Standard, unpacked
 from sparselmm.many.responses import Responses
-from sparselmm.progress import progress_bar
-from sparselmm.results.fit import Fit
-from sparselmm.results.labels import RESIDUAL_USED, residual_record
-from sparselmm.wording import few, no_such_column, require_switch, require_unused
+from sparselmm.messages import few, no_such_column, progress_bar, require_switch, require_unused
+from sparselmm.model.estimation import bind, check
+from sparselmm.model.fitted import DataInMemory
+from sparselmm.results import Fit
 
 # With spaces, so that no name of the user's is the same.
 _STAND_IN, _NUMBERS = "any response", "numbers of a fit"
@@ -57,18 +58,16 @@ def fit_many(
         raise InputError(f"extract takes a function of a fit, such as lambda fit: fit.anova(), not {extract!r}.")
     require_switch("progress", progress)
     fitter = Fitter.of(formula, options)
-    designs, responses = _survey(fitter, dataset, dims, capture_context(1))
+    chain, responses = _survey(fitter, dataset, dims, capture_context(1))
     arrays = [dataset[name].transpose(..., *own) for name, own in responses.varying.items()]
     record: Standard | Extracted
     if extract is None:
-        pairs = zip(designs, fitter.plan.residuals, strict=True)
-        labels = dict.fromkeys(label for pair in pairs for label in fitter.plan.parameter_labels(*pair))
-        record = Standard.of(designs[0], list(labels))
+        record = Standard.of(chain[0].summary.metadata.specification, _parameter_labels(fitter, chain))
     else:
         record = Extracted.of(extract, _fullest_fit(responses, arrays, dims))
     template, lazy = record.template, any(array.chunks for array in arrays)
     along = [name for name, values in dataset.coords.items() if values.dims and set(values.dims) <= set(dims)]
-    has_chain = len(fitter.plan.residuals) > 1
+    has_chain = len(fitter.request.residuals) > 1
     added = {"status", RESIDUAL_USED} if has_chain else {"status"}
     require_unused(dict.fromkeys([*dims, *along]), {*template.dims, *template.variables, *added})
     require_unused(template.variables, added)
@@ -88,7 +87,7 @@ def fit_many(
     )
     result = unpacked(numbers, template).assign(status=status)
     if not extract:
-        result = result.assign_attrs(fitter.options.record | residual_record(fitter.plan.residuals))
+        result = result.assign_attrs(fitter.options.record | residual_record(fitter.request.residuals))
     if has_chain:  # each response may have got another covariance, so no one attribute can name it
         result.attrs = {name: value for name, value in result.attrs.items() if name != "residual"}
         result[RESIDUAL_USED] = used
@@ -113,9 +112,9 @@ def _dimensions(formula: str, dataset: Any, over: Any) -> list[Hashable]:
 
 def _survey(
     fitter: Fitter, dataset: xr.Dataset, dims: list[Hashable], context: Mapping[str, Any] | None
-) -> tuple[list[Design], Responses]:
+) -> tuple[list[DataInMemory], Responses]:
     """The designs of a response with nothing missing, for which no real one is read: a mistake shows at once."""
-    plan, random, formula = fitter.plan, np.random.default_rng(0), parse_formula(fitter.plan.formula)
+    request, random, formula = fitter.request, np.random.default_rng(0), parse_formula(fitter.request.formula)
     varying = {
         str(name): tuple(dim for dim in variable.dims if dim not in dims)
         for name, variable in dataset.variables.items()
@@ -135,20 +134,31 @@ def _survey(
         for name, own in varying.items()
         if set(own) <= rows.keys()
     }
-    values = random.normal(size=shape) if plan.family is None else np.resize([0, 1], shape)
+    values = random.normal(size=shape) if isinstance(request.family, GaussianFamily) else np.resize([0, 1], shape)
     trial = shared.assign(stand_ins | {_STAND_IN: (tuple(rows), values)})
-    designs = replace(plan, formula=with_response(plan.formula, _STAND_IN)).designs(trial, context)
-    used = [*formula.response.names, *(name for design in designs for name in design.recipe.kinds)]
-    borrowed = {name: value for design in designs for name, value in design.recipe.borrowed.values.items()}
+    chain = replace(request, formula=with_response(request.formula, _STAND_IN)).read(trial, context)
+    designs = [data.summary.design for data in chain]
+    used = [*formula.response.names, *(name for design in designs for name in design.specification.kinds)]
+    borrowed = {name: value for design in designs for name, value in design.specification.borrowed.values.items()}
     borrowed |= {
         name: context[name]
         for name in (*formula.response.names, *formula.response.functions)
         if context and name in context and name not in dataset
     }
     # These designs have a stand-in on the left, so whatever they read is read by the rest of the model.
-    elsewhere = {name for design in designs for name in (*design.recipe.kinds, design.recipe.visit)}
+    elsewhere = {name for design in designs for name in (*design.specification.kinds, design.specification.visit)}
     needed = {name: varying[name] for name in used if name in varying}
-    return designs, Responses(fitter, shared, needed, borrowed, elsewhere.isdisjoint(needed))
+    return chain, Responses(fitter, shared, needed, borrowed, elsewhere.isdisjoint(needed))
+
+
+def _parameter_labels(fitter: Fitter, chain: list[DataInMemory]) -> list[str]:
+    """Those that a fit would have, under any covariance of the chain."""
+    labels = []
+    for data, residual in zip(chain, fitter.request.residuals, strict=True):
+        model = bind(fitter.request, residual, data, fitter.solver)
+        check(model, data, model.observations(data.summary.design))
+        labels += model.covariance.parameters.labels
+    return list(dict.fromkeys(labels))
 
 
 def _stand_in(variable: xr.DataArray, shape: list[int], is_factor: bool, random: np.random.Generator) -> NDArray[Any]:

@@ -8,11 +8,11 @@ import numpy as np
 import xarray as xr
 
 from sparselmm.arrays import Floats
-from sparselmm.design import Design
+from sparselmm.design.encoding import ModelSpecification
 from sparselmm.errors import InputError
-from sparselmm.inference.tables import Estimates
-from sparselmm.results.fit import Fit
-from sparselmm.results.labels import as_xarray
+from sparselmm.inference.wald import WaldTable, chosen_options, wald_inference
+from sparselmm.labels import as_xarray
+from sparselmm.results import Fit
 
 
 @dataclass(frozen=True)
@@ -24,40 +24,40 @@ class Standard:
     references: Mapping[str, Any]  # each factor's first level
 
     @classmethod
-    def of(cls, design: Design, parameters: list[str]) -> "Standard":
-        """From a design with every row."""
-        terms = {name: place for place, name in enumerate(design.recipe.row_space.columns)}
-        return cls(terms, {name: place for place, name in enumerate(parameters)}, _references(design))
+    def of(cls, specification: ModelSpecification, parameters: list[str]) -> "Standard":
+        """From a recipe learnt on every row."""
+        terms = {name: place for place, name in enumerate(specification.row_space.columns)}
+        return cls(terms, {name: place for place, name in enumerate(parameters)}, _references(specification))
 
     @property
     def template(self) -> xr.Dataset:
-        variables: dict[str, Any] = {name: ("term", np.zeros(len(self.terms))) for name in Estimates._fields}
+        variables: dict[str, Any] = {name: ("term", np.zeros(len(self.terms))) for name in WaldTable._fields}
         variables["covariance_parameters"] = ("parameter", np.zeros(len(self.parameters)))
         coordinates = {"term": np.array(list(self.terms), str), "parameter": np.array(list(self.parameters), str)}
         return xr.Dataset(variables | {"loglik": 0.0, "n_obs": 0.0, "singular": False}, coordinates)
 
     def __call__(self, fit: Fit) -> Floats:
-        for name, level in _references(fit._design).items():
+        for name, level in _references(fit.model.specification).items():
             if level != self.references.get(name, level):
                 raise InputError(
                     f"No row of this response has {name}={self.references[name]!r}, the level that the others' "
                     "effects are measured from. Fit it on its own."
                 )
-        table = np.full((len(Estimates._fields), len(self.terms)), np.nan)
-        sampling, terms = fit._sampling(fit._chosen({})), fit._terms
+        table = np.full((len(WaldTable._fields), len(self.terms)), np.nan)
+        inference, terms = wald_inference(fit, chosen_options(fit)), fit.model.metadata.columns
         if unknown := [term for term in terms if term not in self.terms]:
             raise InputError(f"Only this response has the term {unknown[0]!r}. Fit it on its own.")
-        table[:, [self.terms[term] for term in terms]] = sampling.table(np.eye(len(terms)), fit._options.confidence)
-        parameters, estimates = fit._solution.model.parameters, np.full(len(self.parameters), np.nan)
+        table[:, [self.terms[term] for term in terms]] = inference.table(np.eye(len(terms)), fit.options.confidence)
+        parameters, estimates = fit.model.covariance.parameters, np.full(len(self.parameters), np.nan)
         if unknown := [label for label in parameters.labels if label not in self.parameters]:
             raise InputError(f"Only this response has the parameter {unknown[0]!r}. Fit it on its own.")
-        estimates[[self.parameters[label] for label in parameters.labels]] = parameters.shown(fit._solution.natural)
+        estimates[[self.parameters[label] for label in parameters.labels]] = parameters.reported(fit.estimates.known)
         return np.concatenate([table.ravel(), estimates, [fit.loglik, fit.n_obs, fit.singular]])
 
 
-def _references(design: Design) -> dict[str, Any]:
-    coded = {variable.label for variable in design.recipe.formula.fixed.variables}
-    return {name: levels[0] for name, levels in design.recipe.learnt.levels.items() if name in coded}
+def _references(specification: ModelSpecification) -> dict[str, Any]:
+    coded = {variable.label for variable in specification.formula.fixed.variables}
+    return {name: levels[0] for name, levels in specification.learnt.levels.items() if name in coded}
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ import pandas as pd
 import xarray as xr
 
 from sparselmm.arrays import Floats
-from sparselmm.design import Design
-from sparselmm.design.data.sources import Original
-from sparselmm.design.formulas.formula import parse_formula
-from sparselmm.estimation.constant_visits import exactly_fitted
-from sparselmm.fitter import Fitter
-from sparselmm.results.fit import Fit
+from sparselmm.design.formula import parse_formula
+from sparselmm.design.sources import Original
+from sparselmm.families.family import GaussianFamily
+from sparselmm.fitting import Fitter
+from sparselmm.model.checks import exactly_fitted
+from sparselmm.model.fitted import DataInMemory
+from sparselmm.results import Fit
 
 _REMEMBERED = 16  # sets of observed rows
 
@@ -26,7 +27,7 @@ class Responses:
     varying: Mapping[str, tuple[Hashable, ...]]  # the others, with the dimensions that one response leaves them
     context: Mapping[str, Any]
     only_on_the_left: bool  # nothing else in the model, such as the weights, reads the response
-    _known: dict[bytes, tuple[list[Design], Fit]] = field(default_factory=dict, init=False)
+    _known: dict[bytes, tuple[list[DataInMemory], Fit]] = field(default_factory=dict, init=False)
 
     def data(self, values: Sequence[Floats]) -> xr.Dataset:
         return self.shared.assign(
@@ -35,25 +36,25 @@ class Responses:
 
     def fit(self, values: Sequence[Floats], whole: bool) -> Fit:
         """For one value of each varying variable. Unless `whole`, the fit's table may hold an earlier response."""
-        plan, response = self.fitter.plan, parse_formula(self.fitter.plan.formula).response
+        request, response = self.fitter.request, parse_formula(self.fitter.request.formula).response
         same_design = self.only_on_the_left and list(self.varying) == list(response.names[:1])
         if not same_design or values[0].dtype.kind not in "fiub":
-            return self.fitter.fit(plan.designs(self.data(values), self.context))
+            return self.fitter.fit(request.read(self.data(values), self.context))
         column = values[0].astype(float).ravel()
-        designs, like = self._known.get(key := np.packbits(np.isnan(column)).tobytes(), (None, None))
+        chain, like = self._known.get(key := np.packbits(np.isnan(column)).tobytes(), (None, None))
         # A transform, a family's checks and an infinite value are all the design's business.
-        if designs is None or response.code or plan.family or np.any(np.abs(column) > 1e100):
-            designs = plan.designs(self.data(values), self.context)
+        if chain is None or response.code or request.family.outcome != "measurements" or np.any(np.abs(column) > 1e100):
+            chain = request.read(self.data(values), self.context)
         else:
-            designs = [design.with_response(column[design.rows.used]) for design in designs]
-            if any(any(exactly_fitted(design)) for design in designs[1:]):  # no other check depends on the response
-                plan.check_fallbacks(designs)
+            chain = [data.with_response(column[data.summary.design.rows.used]) for data in chain]
+            if any(map(exactly_fitted, chain[1:])):  # no other check depends on the response
+                request.check_fallbacks(chain)
             if whole:
                 original = Original(self.data(values))
-                designs = [_with_columns(design, column, original) for design in designs]
-        fit = self.fitter.fit(designs, like=like)
+                chain = [_with_columns(data, column, original) for data in chain]
+        fit = self.fitter.fit(chain, like=like if isinstance(request.family, GaussianFamily) else None)
         if like is None and len(self._known) < _REMEMBERED:
-            self._known[key] = designs, fit
+            self._known[key] = chain, fit
         return fit
 
     def fresh(self) -> "Responses":
@@ -61,10 +62,14 @@ class Responses:
         return replace(self)
 
 
-def _with_columns(design: Design, response: Floats, original: Original) -> Design:
+def _with_columns(data: DataInMemory, response: Floats, original: Original) -> DataInMemory:
     """With this response wherever the design keeps the data, and not only in its arrays."""
+    design = data.summary.design
     name = design.response_name
-    columns = design.input_columns | {name: pd.Series(response)}
-    return replace(
-        design, table=design.table.assign(**{name: design.response}), input_columns=columns, original=original
+    design = replace(
+        design,
+        columns=design.columns | {name: pd.Series(design.response)},
+        input_columns=design.input_columns | {name: pd.Series(response)},
+        original=original,
     )
+    return DataInMemory(replace(data.summary, design=design))

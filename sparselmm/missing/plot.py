@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from sparselmm.missing.observed import patterns
-from sparselmm.results.display.plots import canvas
-from sparselmm.results.display.plots.canvas import Axes, Target
+from sparselmm.report.plots import canvas
+from sparselmm.report.plots.canvas import Axes, Target
 
 _MOST_PATTERNS, _MOST_RULED = 20, 60
 

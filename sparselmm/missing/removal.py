@@ -10,12 +10,12 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
-from sparselmm.design.data.columns import is_labels, not_numbers
+from sparselmm.design.columns import is_labels, not_numbers
 from sparselmm.errors import InputError
+from sparselmm.messages import few, require_switch
+from sparselmm.missing.imputation import spread_over
 from sparselmm.missing.schedule import Cells
-from sparselmm.results.draws import Seed, generator
-from sparselmm.results.rows.imputing import spread_over
-from sparselmm.wording import few, require_switch
+from sparselmm.simulation.draws import Seed, generator
 
 Mechanism = Callable[[xr.DataArray, xr.DataArray], Any]
 

@@ -8,14 +8,20 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sparselmm.design.data.columns import find_missing, is_category, is_labels, standardise, unwrap
-from sparselmm.design.data.levels import find_schedule, locate, to_factor
-from sparselmm.design.data.misread import refuse_missing_markers
-from sparselmm.design.data.sources import column_names, flatten, read_columns
-from sparselmm.design.data.spelling import visible
-from sparselmm.design.model.missed import row_numbers
+from sparselmm.design.columns import (
+    find_missing,
+    is_category,
+    is_labels,
+    refuse_missing_markers,
+    standardise,
+    unwrap,
+    visible,
+)
+from sparselmm.design.factors import find_schedule, locate, to_factor
+from sparselmm.design.sources import column_names, flatten, read_columns
 from sparselmm.errors import InputError
-from sparselmm.wording import few, no_such_column
+from sparselmm.messages import few, no_such_column
+from sparselmm.missing.cells import row_numbers
 
 _CELL_BYTES = 50.0
 

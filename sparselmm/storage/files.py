@@ -14,8 +14,8 @@ import numpy as np
 import xarray as xr
 
 from sparselmm.errors import InputError
+from sparselmm.messages import few
 from sparselmm.storage.atomic import replacing
-from sparselmm.wording import few
 
 FORMAT, VERSION = "sparselmm fit", 1
 

@@ -2,29 +2,29 @@
 
 import numpy as np
 
-from sparselmm.design import Recipe
-from sparselmm.design.formulas.expressions import Expression
-from sparselmm.design.formulas.vetting import unknown_part
-from sparselmm.design.model.build import grouping_of
+from sparselmm.design.encoding import ModelSpecification
+from sparselmm.design.expressions import Expression
+from sparselmm.design.summary import grouping_of
+from sparselmm.design.vetting import unknown_part
 from sparselmm.errors import InputError
 
 
-def refuse_code(recipe: Recipe, cluster: str | None, action: str) -> None:
+def refuse_code(specification: ModelSpecification, cluster: str | None, action: str) -> None:
     """The caller's own functions and constants pass, since only `load(context=...)` can supply them."""
-    names, values = recipe.borrowed.names, recipe.borrowed.values
-    for variable in recipe.variables:
+    names, values = specification.borrowed.names, specification.borrowed.values
+    for variable in specification.variables:
         # Stand-ins for what is yet to be supplied. Every variable is vetted again, with the real ones, when it is used.
         supplied = {name: abs if name in variable.functions else values.get(name, np) for name in names}
-        if part := unknown_part(variable, recipe.kinds, supplied):
+        if part := unknown_part(variable, specification.kinds, supplied):
             raise _runs_code(action, part, variable)
-    for variable in grouping_of(cluster, recipe.kinds) if cluster else ():
-        if part := unknown_part(variable, recipe.kinds, {}):
+    for variable in grouping_of(cluster, specification.kinds) if cluster else ():
+        if part := unknown_part(variable, specification.kinds, {}):
             raise _runs_code(action, part, variable)
 
 
-def refuse_unrepeatable(recipe: Recipe) -> None:
-    if recipe.not_row_wise:
-        label = next(iter(recipe.not_row_wise))
+def refuse_unrepeatable(specification: ModelSpecification) -> None:
+    if specification.not_row_wise:
+        label = next(iter(specification.not_row_wise))
         raise InputError(
             f"This fit cannot be saved: {label} at one row depends on the other rows, so it could not be evaluated "
             "again. Refit with center() or scale(), which remember the fit's values, or a precomputed column."

@@ -13,18 +13,15 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from sparselmm.design import Design, Recipe
-from sparselmm.design.data.columns import is_labels
-from sparselmm.design.data.levels import cross
-from sparselmm.design.formulas.expressions import Expression, column, encode
-from sparselmm.design.formulas.formula import Grouping
-from sparselmm.design.means.margins import margin_columns
-from sparselmm.design.model.build import grouping_of
-from sparselmm.design.model.clusters import all_groups
-from sparselmm.design.model.outline import Outline
-from sparselmm.design.parts import Factor
-from sparselmm.design.terms.table import Table
+from sparselmm.design.columns import Factor, is_labels
+from sparselmm.design.encoding import Design, ModelSpecification
+from sparselmm.design.expressions import Expression, column, encode
+from sparselmm.design.factors import cross
+from sparselmm.design.formula import Grouping
+from sparselmm.design.frame import Table
+from sparselmm.design.summary import DesignMetadata, grouping_of
 from sparselmm.errors import InputError
+from sparselmm.means.margins import margin_columns
 from sparselmm.partitions import lies_within
 
 _MOST_SUBJECTS = 0.5  # the share that may have a level of their own
@@ -52,13 +49,13 @@ class LevelOwners:
     @classmethod
     def of(cls, design: Design, cluster: str | None) -> Self:
         """`cluster` stands for the subjects of a model that has no groups."""
-        recipe = design.recipe
-        table = Table(dict(design.table.items()), design.rows, recipe.borrowed.values, recipe.learnt)
-        groups = {group.name: group for group in (*all_groups(design), design.subject) if group}
+        specification = design.specification
+        table = Table(design.columns, design.rows, specification.borrowed.values, specification.learnt)
+        groups = {group.name: group for group in (*design.all_groups, design.subject) if group}
         if cluster and not groups:
-            groups[cluster] = _factor(grouping_of(cluster, recipe.kinds), table)
+            groups[cluster] = _factor(grouping_of(cluster, specification.kinds), table)
         factors = [(factor, False) for factor in _named_factors(design, table)]
-        factors += [(factor, True) for factor in _interactions(recipe, table)]
+        factors += [(factor, True) for factor in _interactions(specification, table)]
         owners = {
             _Pair(factor.name, name, is_interaction): _owners(factor, group)
             for name, group in groups.items()
@@ -75,12 +72,14 @@ class LevelOwners:
         return LevelOwners(owners, self.counts + other.counts, self.clusters & other.clusters)
 
 
-def refuse_identifiers(found: LevelOwners, outline: Outline, subject_is_named: bool) -> None:
-    subject = outline.recipe.subject
+def refuse_identifiers(found: LevelOwners, metadata: DesignMetadata, subject_is_named: bool) -> None:
+    subject = metadata.specification.subject
     # Unless it was named, the subject is a guess. Items may outnumber the people, and so may eyes or single rows.
     others = set() if subject_is_named else set(found.counts)
     innermost = found.counts[str(subject)]
-    sites = {name for name in found.clusters if _SMALLEST_SITE * found.counts[name] <= innermost < outline.n_obs}
+    coordinate_sets = {
+        name for name in found.clusters if _SMALLEST_SITE * found.counts[name] <= innermost < metadata.n_obs
+    }
     for pair, owners in found.owners.items():
         count = found.counts[pair.subjects]
         if subject is None or pair.subjects == subject:
@@ -88,7 +87,7 @@ def refuse_identifiers(found: LevelOwners, outline: Outline, subject_is_named: b
         else:
             # A site may have parameters of its own. Another column with a label for each is likelier people's names.
             is_alias = len(owners) == count and not (pair.is_interaction or _is_group(pair.factor, pair.subjects))
-            is_suspect = pair.subjects in others and (is_alias or pair.subjects not in sites)
+            is_suspect = pair.subjects in others and (is_alias or pair.subjects not in coordinate_sets)
             identifies = is_suspect and _names_each(owners, count)
         if identifies:
             raise InputError(_refusal(pair, subject_is_named))
@@ -113,13 +112,13 @@ def _refusal(pair: _Pair, subject_is_named: bool) -> str:
     )
 
 
-def without_new_labels(reason: str, recipe: Recipe, parameters: list[str]) -> str:
+def without_new_labels(reason: str, specification: ModelSpecification, parameters: list[str]) -> str:
     """Why an earlier covariance failed, unless that names levels which the file has not otherwise.
 
     They belong to columns that the fit's own model does not use as factors, so nothing has checked them.
     """
-    axes = (own for levels in recipe.axis_levels for own in (levels.by, levels.schedule) if own is not None)
-    saved = {str(level) for levels in (*recipe.learnt.levels.values(), *axes) for level in levels}
+    axes = (own for levels in specification.axis_levels for own in (levels.by, levels.schedule) if own is not None)
+    saved = {str(level) for levels in (*specification.learnt.levels.values(), *axes) for level in levels}
     saved |= {level for name in parameters for level in _levels_in(name)}
     return reason if _levels_in(reason) <= saved else "The reason names levels of the data, and was not saved."
 
@@ -164,36 +163,45 @@ def _owners(factor: Factor, subjects: Factor) -> dict[str, str | None]:
 
 def _named_factors(design: Design, table: Table) -> Iterator[Factor]:
     """Those whose labels reach the names of columns and parameters, the notes, the margins or the model's text."""
-    recipe = design.recipe
-    names = margin_columns(recipe.formula, table.columns)[0]
-    names += [name for name, kind in recipe.kinds.items() if kind.declared is not None]
-    names += _compared_with_labels(recipe, table)
-    variables = [*map(column, names), *(one for one in recipe.variables if one.label in recipe.learnt.levels)]
+    specification = design.specification
+    names = margin_columns(specification.formula, table.columns)[0]
+    names += [name for name, kind in specification.kinds.items() if kind.declared is not None]
+    names += _compared_with_labels(specification, table)
+    variables = [
+        *map(column, names),
+        *(one for one in specification.variables if one.label in specification.learnt.levels),
+    ]
     yield from (_factor((variable,), table) for variable in dict.fromkeys(variables))
-    for axis, request, levels in zip(design.axes, recipe.axis_requests, recipe.axis_levels, strict=True):
+    for axis, request, levels in zip(design.axes, specification.axis_requests, specification.axis_levels, strict=True):
         if axis.by:
             yield axis.by
         if axis.visits and (request.needs_levels or (request.reads == "lags" and levels.schedule is not None)):
             yield axis.visits
 
 
-def _compared_with_labels(recipe: Recipe, table: Table) -> Iterator[str]:
+def _compared_with_labels(specification: ModelSpecification, table: Table) -> Iterator[str]:
     """The columns of which the model's text or its constants spell out a label, as I(id == 1007) does."""
-    grouped = {name for grouping in recipe.groupings for variable in grouping for name in variable.names}
-    for variable in recipe.variables:
+    grouped = {name for grouping in specification.groupings for variable in grouping for name in variable.names}
+    for variable in specification.variables:
         for name in (name for name in variable.names if name in table.columns and variable.code):
             own = re.escape(encode(name))
             pattern = rf"\b{own}\W*(==|!=|in\b|not in\b|isin\b)|(==|!=|isin\()\s*{own}\b"
-            holds_labels = is_labels(table.columns[name]) or name in grouped or name == recipe.subject
+            holds_labels = is_labels(table.columns[name]) or name in grouped or name == specification.subject
             if holds_labels and re.search(pattern, str(variable.code)):
                 yield name
 
 
-def _interactions(recipe: Recipe, table: Table) -> Iterator[Factor]:
+def _interactions(specification: ModelSpecification, table: Table) -> Iterator[Factor]:
     """The cells of each term with several factors, of which none alone need tell the subjects apart."""
-    every = [recipe.formula.fixed, *(spec.terms for spec in recipe.formula.random), recipe.dispersion]
+    every = [
+        specification.formula.fixed,
+        *(spec.terms for spec in specification.formula.random),
+        specification.dispersion,
+    ]
     for terms in filter(None, every):
-        coded = {variable.label: variable for variable in terms.variables if variable.label in recipe.learnt.levels}
+        coded = {
+            variable.label: variable for variable in terms.variables if variable.label in specification.learnt.levels
+        }
         for term in terms.formula:
             if len(variables := tuple(coded[one.expr] for one in term.factors if one.expr in coded)) > 1:
                 yield _factor(variables, table)
@@ -204,7 +212,7 @@ def _holds_subjects(group: Factor, design: Design, table: Table) -> bool:
     subject = design.subject
     if subject is None or not lies_within(subject.codes, group.codes):
         return False
-    stated = (one for one in design.recipe.groupings if ":".join(part.label for part in one) == subject.name)
+    stated = (one for one in design.specification.groupings if ":".join(part.label for part in one) == subject.name)
     parts: tuple[Expression, ...] = next(stated, ())
     return len(parts) < 2 or any(table.series(part).nunique() == len(subject.levels) for part in parts)
 

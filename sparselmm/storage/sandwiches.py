@@ -12,9 +12,9 @@ from typing import Self
 import numpy as np
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.engine.chunks import Chunk
 from sparselmm.errors import InputError
-from sparselmm.inference.distributions.sandwich import Sandwich, in_steps
-from sparselmm.likelihood.part import Part
+from sparselmm.inference.sandwich import Sandwich, in_steps
 
 MOST_TERMS = 40  # for which the quartic is kept; it then has 123,410 coefficients
 
@@ -80,9 +80,9 @@ def _polynomials(sandwich: Sandwich) -> tuple[Floats, Floats]:
     (first, second), places = np.triu_indices(size), _pair_places(size)
     counts = np.where(first == second, 1, 2)
 
-    def sums(part: Part) -> tuple[Floats, Floats, Floats]:
+    def sums(chunk: Chunk) -> tuple[Floats, Floats, Floats]:
         trace, (squares, products) = np.zeros(len(first)), np.zeros((2, len(first), len(first)))
-        for batch in clusters(part):
+        for batch in clusters(chunk):
             for some in in_steps(len(batch.axes), size**2):
                 axes, leverages, inflations = batch.axes[some], batch.leverages[some], batch.inflations[some]
                 spectra = inflations**2 * leverages, (inflations * leverages) ** 2, inflations * leverages
@@ -92,7 +92,7 @@ def _polynomials(sandwich: Sandwich) -> tuple[Floats, Floats]:
                 products += pulls.T @ pulls
         return trace, squares, products
 
-    trace, squares, pulls = sandwich.source.sum(sums)
+    trace, squares, pulls = sandwich.chunks.sum(sums)
     both_ways = pulls[places[:, None, first], places[:, second]] + pulls[places[:, None, second], places[:, first]]
     products = (both_ways * counts / 2).reshape(size**2, -1)
     indices = np.sort(np.broadcast_arrays(first[:, None], second[:, None], first, second), axis=0).reshape(4, -1)

@@ -5,12 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from sparselmm.covariance.decay import PerUnit
-from sparselmm.covariance.registry import lookup
-from sparselmm.covariance.residual import Combination, Placement, Product, Residual, Sum
-from sparselmm.covariance.structure import CovarianceStructure
-from sparselmm.design.data.tagged import pack, unpack
-from sparselmm.design.model.outline import GroupOutline, TermOutline
+from sparselmm.covariance.kinds import PerUnit
+from sparselmm.covariance.structure import (
+    Combination,
+    CovarianceStructure,
+    Product,
+    Residual,
+    ResidualTerm,
+    Sum,
+    lookup,
+)
+from sparselmm.design.json_values import pack, unpack
+from sparselmm.design.summary import GroupMetadata
+from sparselmm.design.terms import RandomTerm
 from sparselmm.errors import InputError
 
 Plain = Mapping[str, Any]
@@ -23,7 +30,7 @@ def write_residual(residual: Residual, names: Iterator[str]) -> Plain:
     if isinstance(residual, Combination):
         operation = next(name for name, kind in _COMBINATIONS.items() if isinstance(residual, kind))
         return {"operation": operation, "parts": [write_residual(part, names) for part in residual.parts]}
-    assert isinstance(residual, Placement)
+    assert isinstance(residual, ResidualTerm)
     keywords = {name: _write_keyword(name, value) for name, value in vars(residual.structure).items()}
     return {
         "structure": next(names),
@@ -37,10 +44,10 @@ def read_residual(plain: Plain) -> Residual:
     if "operation" in plain:
         return _COMBINATIONS[plain["operation"]](tuple(map(read_residual, plain["parts"])))
     keywords = {name: _read_keyword(value) for name, value in plain["keywords"].items()}
-    return Placement(_structure(plain["structure"])(**keywords), tuple(plain["coordinates"]), plain["group"])
+    return ResidualTerm(_structure(plain["structure"])(**keywords), tuple(plain["coordinates"]), plain["group"])
 
 
-def write_group(group: GroupOutline) -> Plain:
+def write_group(group: GroupMetadata) -> Plain:
     terms = [
         {
             "structure": term.structure,
@@ -50,16 +57,16 @@ def write_group(group: GroupOutline) -> Plain:
         }
         for term in group.terms
     ]
-    return {"name": group.name, "terms": terms}
+    return {"name": group.name, "terms": terms, "triangle": group.r_factor.tolist()}
 
 
-def read_group(plain: Plain) -> GroupOutline:
-    def term(own: Plain) -> TermOutline:
+def read_group(plain: Plain) -> GroupMetadata:
+    def term(own: Plain) -> RandomTerm:
         _structure(own["structure"])
         positions = None if own["positions"] is None else np.array(own["positions"])
-        return TermOutline(own["structure"], own["keywords"], tuple(own["columns"]), positions)
+        return RandomTerm(own["structure"], own["keywords"], tuple(own["columns"]), positions)
 
-    return GroupOutline(plain["name"], tuple(map(term, plain["terms"])))
+    return GroupMetadata(plain["name"], tuple(map(term, plain["terms"])), np.array(plain["triangle"]))
 
 
 def _structure(name: str) -> type[CovarianceStructure]:
@@ -82,4 +89,4 @@ def _write_keyword(name: str, value: Any) -> Any:
 
 
 def _read_keyword(plain: Any) -> Any:
-    return PerUnit(plain["signed_range"]) if isinstance(plain, dict) and "signed_range" in plain else unpack(plain, {})
+    return PerUnit(plain["signed_range"]) if isinstance(plain, dict) and "signed_range" in plain else unpack(plain)

@@ -20,21 +20,20 @@ from formulaic import Formula
 from formulaic.errors import FormulaicError
 from formulaic.parser.types import Factor
 
-from sparselmm.covariance.needs import needs
-from sparselmm.covariance.registry import lookup
-from sparselmm.covariance.residual import place
-from sparselmm.design import Recipe
-from sparselmm.design.data.spelling import is_blank
-from sparselmm.design.formulas.expressions import decode, parse_expression, to_python
-from sparselmm.design.formulas.syntax import as_call, outline, split
-from sparselmm.design.formulas.wilkinson import parse_terms
-from sparselmm.design.means.margins import Margins
-from sparselmm.design.means.type3 import Coding
-from sparselmm.design.terms.axes import AxisLevels
-from sparselmm.design.terms.table import Learnt
+from sparselmm.covariance.binding import needs
+from sparselmm.covariance.structure import lookup, place
+from sparselmm.design.axes import AxisLevels
+from sparselmm.design.columns import is_blank
+from sparselmm.design.encoding import ModelSpecification
+from sparselmm.design.expressions import as_call, decode, outline, parse_expression, split, to_python
+from sparselmm.design.formula import parse_terms
+from sparselmm.design.frame import Learnt
 from sparselmm.errors import InputError
+from sparselmm.means.margins import Margins
+from sparselmm.means.type3 import Coding
+from sparselmm.storage.schema import read_margins, read_recipe, write_margins, write_recipe
 from sparselmm.storage.statement import Plain, read_group
-from sparselmm.storage.version_1_expressions import FUNCTIONS, Rewriter, spelled, state_key
+from sparselmm.storage.version_1_expressions import VERSION_1_FUNCTIONS, Rewriter, spelled, state_key
 from sparselmm.storage.version_1_tables import known_levels, renamed_levels, with_declared
 
 _THEN = "The release that saved this fit"
@@ -43,56 +42,64 @@ _REFIT = "Fit again if that is not the model you meant."
 
 def migrated(arrays: xr.Dataset) -> xr.Dataset:
     """The group `/model` of a file, as this release would have written it."""
-    recipe = Recipe.from_json(arrays.attrs["recipe"])
+    specification = read_recipe(arrays.attrs["recipe"])
     if json.loads(arrays.attrs["recipe"])["version"] > 1:
         return arrays
-    margins, description = Margins.from_json(arrays.attrs["margins"]), json.loads(arrays.attrs["description"])
-    migration = _Migration(recipe, margins)
+    margins, description = read_margins(arrays.attrs["margins"]), json.loads(arrays.attrs["description"])
+    migration = _Migration(specification, margins)
     try:
         texts = migration.recipe_texts()
         description = migration.description(description)
     except (FormulaicError, SyntaxError) as error:
         raise ValueError("its formula cannot be read") from error
-    recipe, margins = migration.relabelled_recipe(texts), migration.relabelled_margins()
-    labels = {name: levels for name in recipe.kinds for levels in known_levels(name, recipe, margins)}
-    recipe = with_declared(recipe, labels)
-    description["notes"] += dict.fromkeys([*migration.notes, *_notes_on_distances(recipe, description)])
+    specification, margins = migration.relabelled_recipe(texts), migration.relabelled_margins()
+    labels = {name: levels for name in specification.kinds for levels in known_levels(name, specification, margins)}
+    specification = with_declared(specification, labels)
+    description["notes"] += dict.fromkeys([*migration.notes, *_notes_on_distances(specification, description)])
     coordinates = {
         name: np.array(list(map(migration.relabelled, arrays[name].values.tolist())), object)
         for name in ("term", "parameter")
     }
-    attributes = {"description": json.dumps(description), "recipe": recipe.to_json(), "margins": margins.to_json()}
+    attributes = {
+        "description": json.dumps(description),
+        "recipe": write_recipe(specification),
+        "margins": write_margins(margins),
+    }
     return arrays.assign_coords(coordinates).assign_attrs(attributes)
 
 
 class _Migration:
     """Respells texts, and collects the labels that change with them. A text that means the same stays as it is."""
 
-    def __init__(self, recipe: Recipe, margins: Margins) -> None:
-        self.recipe, self.margins = recipe, margins
+    def __init__(self, specification: ModelSpecification, margins: Margins) -> None:
+        self.specification, self.margins = specification, margins
         self.labels: dict[str, str] = {}  # of every calculated variable, then and now
         self.calls: dict[str, str] = {}  # the keys of the transforms' states
         self.powers: set[str] = set()  # the labels whose columns were numbered from 0
-        self.levels = {old: new for name in recipe.kinds for old, new in renamed_levels(name, recipe, margins).items()}
+        self.levels = {
+            old: new
+            for name in specification.kinds
+            for old, new in renamed_levels(name, specification, margins).items()
+        }
         self.notes = [
             f"{_THEN} had a level {old!r}, which is {'missing' if is_blank(old) else 'zero'} in new rows. "
             f"Write {new!r} for that level."
             for old, new in self.levels.items()
         ]
 
-    def recipe_texts(self) -> Recipe:
-        recipe = self.recipe
-        formula = self._respelled(recipe.formula_text, self._formula)
-        dispersion = recipe.dispersion_text and self._respelled(recipe.dispersion_text, self._dispersion)
+    def recipe_texts(self) -> ModelSpecification:
+        specification = self.specification
+        formula = self._respelled(specification.formula_text, self._formula)
+        dispersion = specification.dispersion_text and self._respelled(specification.dispersion_text, self._dispersion)
         requests = tuple(
             replace(one, coordinates=self._times(one.coordinates), group=self._group(one.group), by=self._group(one.by))
-            for one in recipe.axis_requests
+            for one in specification.axis_requests
         )
-        return replace(recipe, formula_text=formula, dispersion_text=dispersion, axis_requests=requests)
+        return replace(specification, formula_text=formula, dispersion_text=dispersion, axis_requests=requests)
 
     def description(self, saved: Plain) -> dict[str, Any]:
         cluster = saved["defaults"]["cluster"]
-        clusters = {} if cluster in self.recipe.kinds else {cluster: self._group(cluster)}
+        clusters = {} if cluster in self.specification.kinds else {cluster: self._group(cluster)}
         new: dict[str, Any] = dict(saved, residual=saved["residual"] and self._residual(saved["residual"]))
         for entry in (new["defaults"], *new.get("sandwiches", ())):
             entry["cluster"] = clusters.get(entry["cluster"], entry["cluster"])
@@ -103,26 +110,34 @@ class _Migration:
         new["rows"]["levels"] = {self.relabelled(name): count for name, count in new["rows"]["levels"].items()}
         return new
 
-    def relabelled_recipe(self, recipe: Recipe) -> Recipe:
+    def relabelled_recipe(self, specification: ModelSpecification) -> ModelSpecification:
         def all_of(names: tuple[str, ...]) -> tuple[str, ...]:
             return tuple(map(self.relabelled, names))
 
         learnt = Learnt(
-            {self.calls.get(call, call): state for call, state in recipe.learnt.transform_states.items()},
-            {self.labels.get(label, label): origin for label, origin in recipe.learnt.origins.items()},
-            {self.labels.get(label, label): self._levels(own) for label, own in recipe.learnt.levels.items()},
+            {self.calls.get(call, call): state for call, state in specification.learnt.transform_states.items()},
+            {self.labels.get(label, label): origin for label, origin in specification.learnt.origins.items()},
+            {self.labels.get(label, label): self._levels(own) for label, own in specification.learnt.levels.items()},
         )
-        called = [name for variable in recipe.variables for name in variable.functions if name in FUNCTIONS]
+        called = [
+            name for variable in specification.variables for name in variable.functions if name in VERSION_1_FUNCTIONS
+        ]
         return replace(
-            recipe,
-            subject=recipe.subject and self.relabelled(recipe.subject),
-            kinds={name: replace(kind, declared=self._levels(kind.declared)) for name, kind in recipe.kinds.items()},
+            specification,
+            subject=specification.subject and self.relabelled(specification.subject),
+            kinds={
+                name: replace(kind, declared=self._levels(kind.declared)) for name, kind in specification.kinds.items()
+            },
             learnt=learnt,
-            axis_levels=tuple(AxisLevels(*map(self._levels, vars(axis).values())) for axis in recipe.axis_levels),
-            row_space=replace(recipe.row_space, columns=all_of(recipe.row_space.columns)),
-            random_columns=tuple(map(all_of, recipe.random_columns)),
-            dispersion_columns=all_of(recipe.dispersion_columns),
-            borrowed=replace(recipe.borrowed, names=tuple(dict.fromkeys([*recipe.borrowed.names, *called]))),
+            axis_levels=tuple(
+                AxisLevels(*map(self._levels, vars(axis).values())) for axis in specification.axis_levels
+            ),
+            row_space=replace(specification.row_space, columns=all_of(specification.row_space.columns)),
+            random_columns=tuple(map(all_of, specification.random_columns)),
+            dispersion_columns=all_of(specification.dispersion_columns),
+            borrowed=replace(
+                specification.borrowed, names=tuple(dict.fromkeys([*specification.borrowed.names, *called]))
+            ),
         )
 
     def relabelled_margins(self) -> Margins:
@@ -162,7 +177,9 @@ class _Migration:
         if (new := respell(python)) == python:
             return text
         new = decode(new)
-        meaning = " Functions named version_1 compute as that release did." * any(name in new for name in FUNCTIONS)
+        meaning = " Functions named version_1 compute as that release did." * any(
+            name in new for name in VERSION_1_FUNCTIONS
+        )
         self.notes.append(f"{_THEN} read {text} as {new}.{meaning} {_REFIT}")
         return new
 
@@ -248,7 +265,7 @@ class _Migration:
         if re.fullmatch(r"[\w.]+", text.strip()):
             return text
         tree = ast.parse(text.strip(), mode="eval").body
-        rewriter = Rewriter(tree, self.recipe, self.margins)
+        rewriter = Rewriter(tree, self.specification, self.margins)
         label, new = decode(ast.unparse(tree)), spelled(rewriter.tree)
         if not isinstance(tree, ast.Name):
             self.labels[label] = parse_expression(new).label
@@ -257,12 +274,14 @@ class _Migration:
         return text if new == ast.unparse(tree) else new
 
     def _find_raw_powers(self, label: str) -> None:
-        recipe = self.recipe
-        if re.match(r"(I\()*poly\(", label) and "poly" not in recipe.borrowed.names:
+        specification = self.specification
+        if re.match(r"(I\()*poly\(", label) and "poly" not in specification.borrowed.names:
             call = ast.parse(to_python(label), mode="eval").body
             while isinstance(call, ast.Call) and ast.unparse(call.func) == "I":
                 call = call.args[0]
-            learnt = recipe.learnt.transform_states.get(state_key(call))  # orthogonal polynomials learn their basis
+            learnt = specification.learnt.transform_states.get(
+                state_key(call)
+            )  # orthogonal polynomials learn their basis
             if isinstance(call, ast.Call) and not learnt:
                 self.powers.add(label)
                 self.notes.append(f"{_THEN} numbered the columns of {label} from 0. Here column k is the power k.")
@@ -285,14 +304,14 @@ def _means(text: str, terms: list[list[str]]) -> bool:
     return False
 
 
-def _notes_on_distances(recipe: Recipe, description: Plain) -> Iterator[str]:
+def _notes_on_distances(specification: ModelSpecification, description: Plain) -> Iterator[str]:
     """The file keeps the positions of G's effects, which were their places in a factor whatever the structure."""
     for term in (term for group in description["groups"] for term in read_group(group).terms):
         structure = place(lookup(term.structure), term.options, {}).structure
-        factors = [label for label in recipe.learnt.levels if term.columns[0].startswith(f"{label}[")]
+        factors = [label for label in specification.learnt.levels if term.columns[0].startswith(f"{label}[")]
         if needs(structure, 1).reads != "distances" or not factors or term.positions is None:
             continue
-        levels = recipe.learnt.levels[factors[0]]
+        levels = specification.learnt.levels[factors[0]]
         if levels.dtype.kind in "if" and len(levels) == len(term.positions):
             shifts = levels.to_numpy() - term.positions
             if not np.any(shifts - shifts[0] if structure.stationary else shifts):

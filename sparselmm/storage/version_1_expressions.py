@@ -1,7 +1,8 @@
 """Spells an expression of a version 1 recipe so that it has the values that were fitted.
 
 Then the operators had Python's precedence and NumPy's meaning, and the transforms were formulaic's. Where a formula
-cannot say what was computed, or the file does not tell whether a value was true or false, it calls one of `FUNCTIONS`.
+cannot say what was computed, or the file does not tell whether a value was true or false, it calls one of
+`VERSION_1_FUNCTIONS`.
 """
 
 import ast
@@ -15,12 +16,11 @@ from typing import Any, Literal
 import numpy as np
 from formulaic.transforms import basis_spline, stateful_transform
 
-from sparselmm.design import Recipe
-from sparselmm.design.data.columns import SAS_ZERO
-from sparselmm.design.formulas import transforms
-from sparselmm.design.formulas.evaluation import is_own_function
-from sparselmm.design.formulas.expressions import as_written, decode, parse_expression
-from sparselmm.design.means.margins import Margins
+from sparselmm.design import transforms
+from sparselmm.design.columns import SAS_ZERO
+from sparselmm.design.encoding import ModelSpecification
+from sparselmm.design.expressions import as_written, decode, is_own_function, parse_expression
+from sparselmm.means.margins import Margins
 from sparselmm.storage.version_1_tables import known_levels, renamed_levels
 
 # "either" may be truth values or numbers. "binary" is the numbers 0 and 1.
@@ -50,7 +50,7 @@ def _bs(*arguments: Any, _state: Any = None, **keywords: Any) -> Any:
     return basis_spline(*arguments, _state=_state, **keywords)
 
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+VERSION_1_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "version_1_bs": _bs,
     **{f"version_1_{name}": getattr(operator, f"__{name}__") for name in _OPERATORS.values()},
     **{f"version_1_{name}": partial(getattr(np, name)) for name in _HALF_PRECISION},
@@ -58,13 +58,17 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def with_functions(context: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The caller's context and `FUNCTIONS`. A fit takes from it only the names that it borrowed.
+    """The caller's context and `VERSION_1_FUNCTIONS`. A fit takes from it only the names that it borrowed.
 
     So a library's namesake of a transform is meant here, though in the namespace of a new fit it is not.
     """
     given = dict(context or {})
     namesakes = [name for name in given if name in transforms.FUNCTIONS and callable(given[name])]
-    return FUNCTIONS | given | {name: partial(given[name]) for name in namesakes if not is_own_function(name, given)}
+    return (
+        VERSION_1_FUNCTIONS
+        | given
+        | {name: partial(given[name]) for name in namesakes if not is_own_function(name, given)}
+    )
 
 
 def spelled(tree: ast.expr) -> str:
@@ -89,24 +93,26 @@ class _Brackets(ast.NodeTransformer):
 class Rewriter:
     """Of one expression. `tree` is the result, and `calls` gives the new key of each transform's state."""
 
-    def __init__(self, tree: ast.expr, recipe: Recipe, margins: Margins) -> None:
-        self.recipe, self.margins = recipe, margins
+    def __init__(self, tree: ast.expr, specification: ModelSpecification, margins: Margins) -> None:
+        self.specification, self.margins = specification, margins
         self.variable = parse_expression(spelled(tree))
         self.calls: dict[str, str] = {}
         self.levels = {
-            old: new for name in self.variable.names for old, new in renamed_levels(name, recipe, margins).items()
+            old: new
+            for name in self.variable.names
+            for old, new in renamed_levels(name, specification, margins).items()
         }
         self.tells_zero_apart = self._tells_zero_apart(tree)
         # Outside a factor numbers became floats, which could stand only on the right of a logical operator.
         firsts = [vars(node).get("left") or vars(node)["operand"] for node in ast.walk(tree) if _is_logic(node)]
         self.truths = set() if self.variable.makes_labels else set(map(_name, firsts))
-        levels = recipe.learnt.levels.get(decode(ast.unparse(tree)))
+        levels = specification.learnt.levels.get(decode(ast.unparse(tree)))
         gave_numbers = self.variable.makes_labels and levels is not None and levels.dtype.kind in "if"
         self.numeric = getattr(tree, "args", [])[:1] if gave_numbers else []
 
         self.spell_out = False
         self.tree = self._visit(tree)[0]
-        if FUNCTIONS.keys() & set(parse_expression(spelled(self.tree)).functions):
+        if VERSION_1_FUNCTIONS.keys() & set(parse_expression(spelled(self.tree)).functions):
             # Beside such a function constants are not saved, and without logic a boolean column arrives as floats.
             self.spell_out = True
             self.tree = self._visit(tree)[0]
@@ -114,7 +120,7 @@ class Rewriter:
     def _visit(self, node: ast.expr) -> tuple[ast.expr, Holds]:
         """The new node, and what the old one held."""
         if (name := _name(node)) is not None:
-            return self._column(node, name) if name in self.recipe.kinds else self._constant(node, name)
+            return self._column(node, name) if name in self.specification.kinds else self._constant(node, name)
         match node:
             case ast.Constant(value=value):
                 return ast.Constant(self.levels.get(value, value)), _holds(value)
@@ -140,13 +146,13 @@ class Rewriter:
         holds = self._column_holds(name)
         if holds == "truth" and self.spell_out and not self.variable.makes_labels:
             return ast.Compare(node, [ast.Eq()], [ast.Constant(1)]), holds
-        if self.tells_zero_apart and SAS_ZERO in renamed_levels(name, self.recipe, self.margins):
+        if self.tells_zero_apart and SAS_ZERO in renamed_levels(name, self.specification, self.margins):
             is_zero = ast.Compare(node, [ast.Eq()], [ast.Constant(0)])
             return _call("np.where", is_zero, ast.Constant(SAS_ZERO), node), holds
         return node, holds
 
     def _column_holds(self, name: str) -> Holds:
-        kind, levels = self.recipe.kinds[name], next(known_levels(name, self.recipe, self.margins), None)
+        kind, levels = self.specification.kinds[name], next(known_levels(name, self.specification, self.margins), None)
         if kind.holds != "numbers":
             return (
                 "text" if kind.holds == "labels" and (levels is None or levels.inferred_type == "string") else "other"
@@ -161,9 +167,9 @@ class Rewriter:
         return "either" if not moments or np.isclose(moments.variance, moments.mean * (1 - moments.mean)) else "numbers"
 
     def _constant(self, node: ast.expr, name: str) -> tuple[ast.expr, Holds]:
-        if name not in self.recipe.borrowed.values:
+        if name not in self.specification.borrowed.values:
             return node, "other"
-        value = self.recipe.borrowed.values[name]
+        value = self.specification.borrowed.values[name]
         plain = value.tolist() if isinstance(value, np.ndarray) else value
         if self.spell_out:
             with suppress(ValueError, SyntaxError):  # a date has no literal
@@ -175,7 +181,7 @@ class Rewriter:
         (left, right), held = zip(*map(self._visit, (node.left, node.right)), strict=True)
         same, holds = ast.BinOp(left, node.op, right), "numbers" if node in self.numeric else _together(held)
         if _is_logic(node):
-            is_floats = _name(node.right) in self.recipe.kinds and not self.variable.makes_labels
+            is_floats = _name(node.right) in self.specification.kinds and not self.variable.makes_labels
             if is_floats and held[0] == "truth" and held[1] != "truth":  # any number but zero was true
                 is_true = right if held[1] == "binary" else ast.Compare(right, [ast.NotEq()], [ast.Constant(0)])
                 return ast.BinOp(left, node.op, is_true), "truth"
@@ -202,11 +208,11 @@ class Rewriter:
         keywords = [ast.keyword(one.arg, self._visit(one.value)[0]) for one in node.keywords]
         function, holds = ast.unparse(node.func), _together(held)
         name = function.rpartition(".")[2]
-        if function in self.recipe.borrowed.names:
+        if function in self.specification.borrowed.names:
             return ast.Call(node.func, arguments, keywords), "either"
         if function == "exp10":
             return _call("np.power", *arguments, ast.Constant(10)), "numbers"
-        knots = self.recipe.learnt.transform_states.get(state_key(node), {}).get("knots", [])
+        knots = self.specification.learnt.transform_states.get(state_key(node), {}).get("knots", [])
         if (function == "bs" and knots != sorted(knots)) or (name in _HALF_PRECISION and holds == "truth"):
             function = f"version_1_{name}"
         elif function == "factor" and len(node.args) == 2 and self._is_vector(node.args[1]):
@@ -222,7 +228,7 @@ class Rewriter:
     def _is_vector(self, node: ast.expr) -> bool:
         if isinstance(node, ast.List | ast.Tuple):
             return not any(isinstance(item, ast.List | ast.Tuple) for item in node.elts)
-        return np.ndim(self.recipe.borrowed.values.get(str(_name(node)), 0)) == 1
+        return np.ndim(self.specification.borrowed.values.get(str(_name(node)), 0)) == 1
 
     def _tells_zero_apart(self, tree: ast.expr) -> bool:
         """Whether it matters that a zero of a SAS transport file was a tiny positive number."""
@@ -230,7 +236,7 @@ class Rewriter:
             match node:
                 case ast.Compare(left=ast.Constant(value=0)) | ast.Compare(comparators=[ast.Constant(value=0)]):
                     return True
-                case ast.BinOp(op=ast.Div(), right=operand) if _name(operand) in self.recipe.kinds:
+                case ast.BinOp(op=ast.Div(), right=operand) if _name(operand) in self.specification.kinds:
                     return True
                 case ast.Call(func=function, args=[operand, *_]):
                     name = ast.unparse(function).rpartition(".")[2]

@@ -14,21 +14,27 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sparselmm.design import Recipe
-from sparselmm.design.data.columns import SAS_ZERO, is_category, is_labels, standardise
-from sparselmm.design.data.levels import to_factor
-from sparselmm.design.data.misread import refuse_false_labels
-from sparselmm.design.data.sources import Columns, flatten, read_columns
-from sparselmm.design.data.spelling import decoded, is_blank
-from sparselmm.design.formulas.expressions import Expression, encode, parse_expression
-from sparselmm.design.means.margins import Margins
+from sparselmm.design.columns import (
+    SAS_ZERO,
+    decoded,
+    is_blank,
+    is_category,
+    is_labels,
+    refuse_false_labels,
+    standardise,
+)
+from sparselmm.design.encoding import ModelSpecification
+from sparselmm.design.expressions import Expression, encode, parse_expression
+from sparselmm.design.factors import to_factor
+from sparselmm.design.sources import Columns, flatten, read_columns
 from sparselmm.errors import InputError
+from sparselmm.means.margins import Margins
 
 _BESIDE_SAS_ZERO = np.nextafter(SAS_ZERO, 1)  # gives the same results, and is not taken for a zero
 
 
 class AsFitted(NamedTuple):
-    recipe: Recipe
+    specification: ModelSpecification
     data: Any  # of which the recipe makes the rows that were fitted
     columns: Columns  # as they were read then, over all rows
 
@@ -37,18 +43,20 @@ class AsFitted(NamedTuple):
         return pd.DataFrame({name: standardise(values.take(used), name) for name, values in self.columns.items()})
 
 
-def as_fitted(data: Any, recipe: Recipe, margins: Margins) -> AsFitted:
+def as_fitted(data: Any, specification: ModelSpecification, margins: Margins) -> AsFitted:
     """Only the fingerprint can tell whether this is the right way to read the data."""
-    names = list(recipe.kinds)
+    names = list(specification.kinds)
     if isinstance(data, Mapping) and not isinstance(data, xr.Dataset):
-        data = pd.DataFrame({name: data[name] for name in (*names, recipe.subject, recipe.visit) if name in data})
+        data = pd.DataFrame(
+            {name: data[name] for name in (*names, specification.subject, specification.visit) if name in data}
+        )
     elif not isinstance(data, pd.DataFrame | xr.Dataset):
         frame = nw.from_native(data, eager_only=True)
         data = frame.to_pandas().assign(**{name: frame[name].to_pandas() for name in names})
-    response = [name for name in recipe.formula.response.names if name in names]
+    response = [name for name in specification.formula.response.names if name in names]
     columns = {name: _as_read(values) for name, values in read_columns(data, names, response)[0].items()}
     for name, values in columns.items():
-        has_zero = any(0 in levels for levels in known_levels(name, recipe, margins))
+        has_zero = any(0 in levels for levels in known_levels(name, specification, margins))
         if isinstance(data, xr.Dataset):
             variable = data[name].variable.to_base_variable()
             cells = np.asarray(_kept(_as_read(flatten(data[name])), has_zero)).reshape(variable.shape)
@@ -56,39 +64,39 @@ def as_fitted(data: Any, recipe: Recipe, margins: Margins) -> AsFitted:
         else:
             data = data.assign(**{name: _kept(values, has_zero).array})
     labels = {name: pd.Index(values.dropna().unique()) for name, values in columns.items() if is_labels(values)}
-    return AsFitted(with_declared(recipe, labels), data, columns)
+    return AsFitted(with_declared(specification, labels), data, columns)
 
 
-def known_levels(name: str, recipe: Recipe, margins: Margins) -> Iterator[pd.Index]:
+def known_levels(name: str, specification: ModelSpecification, margins: Margins) -> Iterator[pd.Index]:
     """Each list of the column's own values that a file has."""
     if name in margins.levels:
         yield margins.levels[name]
-    if name in recipe.kinds and (declared := recipe.kinds[name].declared) is not None:
+    if name in specification.kinds and (declared := specification.kinds[name].declared) is not None:
         yield declared
-    yield from (levels for label, levels in recipe.learnt.levels.items() if _is_column(label, name))
-    for request, axis in zip(recipe.axis_requests, recipe.axis_levels, strict=True):
+    yield from (levels for label, levels in specification.learnt.levels.items() if _is_column(label, name))
+    for request, axis in zip(specification.axis_requests, specification.axis_levels, strict=True):
         visits = axis.visits if axis.schedule is None and request.needs_levels else axis.schedule
         for text, levels in ((", ".join(request.coordinates), visits), (request.by, axis.by)):
             if levels is not None and _is_column(str(text), name):
                 yield levels
 
 
-def renamed_levels(name: str, recipe: Recipe, margins: Margins) -> dict[Any, Any]:
+def renamed_levels(name: str, specification: ModelSpecification, margins: Margins) -> dict[Any, Any]:
     """The column's levels that no rows can have, with those that take their place."""
-    levels = {level for own in known_levels(name, recipe, margins) for level in own}
+    levels = {level for own in known_levels(name, specification, margins) for level in own}
     zero = {SAS_ZERO: 0.0} if SAS_ZERO in levels and 0 not in levels else {}
     return zero | {level: _quoted(level) for level in levels if is_blank(level)}
 
 
-def with_declared(recipe: Recipe, labels: Mapping[str, pd.Index]) -> Recipe:
+def with_declared(specification: ModelSpecification, labels: Mapping[str, pd.Index]) -> ModelSpecification:
     """With each column a category whose labels would be refused as plain text, unless only a function reads it."""
-    plain = [one for one in recipe.variables if not set(one.functions) & set(recipe.borrowed.names)]
-    read = {recipe.subject, *(name for variable in plain for name in variable.names)}
-    kinds = dict(recipe.kinds)
+    plain = [one for one in specification.variables if not set(one.functions) & set(specification.borrowed.names)]
+    read = {specification.subject, *(name for variable in plain for name in variable.names)}
+    kinds = dict(specification.kinds)
     for name in labels.keys() & read:
         if kinds[name].holds == "labels" and _is_refused(labels[name], name):
             kinds[name] = replace(kinds[name], category=True, only_groups=False)
-    return replace(recipe, kinds=kinds)
+    return replace(specification, kinds=kinds)
 
 
 def _is_refused(labels: pd.Index, name: str) -> bool:

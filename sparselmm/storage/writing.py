@@ -1,63 +1,106 @@
-"""A fit's contents become the group `/model` of a file. Every name in quotes here belongs to the format."""
+"""A fit becomes the group `/model` of a file. Every name in quotes that is written here belongs to the format."""
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from sparselmm.inference.solutions.gaussian import GaussianSolution
-from sparselmm.inference.solutions.generalised import GeneralisedSolution
-from sparselmm.storage.contents import Contents
+from sparselmm.design.encoding import Design
+from sparselmm.diagnostics.shares import shares_of
+from sparselmm.engine.evaluators import ByLevels
+from sparselmm.errors import InputError
+from sparselmm.families.family import GaussianFamily
+from sparselmm.inference.information import coefficient_covariance, joint_root, parameter_errors
+from sparselmm.inference.sandwich import POWERS
+from sparselmm.inference.wald import DF_METHODS, chosen_options, wald_inference
+from sparselmm.means.margins import margins_of
+from sparselmm.model.fitted import FittedModel, Overrides, fingerprint_of, rows_of
+from sparselmm.partitions import lies_within
+from sparselmm.storage import files
 from sparselmm.storage.guards import refuse_code, refuse_unrepeatable
-from sparselmm.storage.privacy import without_new_labels
+from sparselmm.storage.privacy import LevelOwners, refuse_identifiers, without_new_labels
 from sparselmm.storage.sandwiches import SummedSandwich
+from sparselmm.storage.schema import write_margins, write_recipe
 from sparselmm.storage.statement import Plain, write_group, write_residual
+from sparselmm.storage.tree import public_tree
 
 _SQUARE = ("working", "working_2")
+_ALL_TESTS_ROWS = 100_000  # up to which every kind of test is worked out before saving
+SANDWICH_WORK = 1e12  # clusters × p³, the operations in a sandwich's degrees of freedom: up to a minute
 
 
-def refuse_unsavable(contents: Contents) -> None:
-    recipe = contents.outline.recipe
-    refuse_unrepeatable(recipe)
-    refuse_code(recipe, contents.options.cluster, "saved")
+def save(fit: FittedModel, path: files.Location) -> None:
+    files.require_replaceable(path := files.checked_path(path))
+    if not fit.estimates.converged:
+        raise InputError("This fit did not converge, so it has no estimates to save.")
+    refuse_unrepeatable(fit.model.specification)
+    refuse_code(fit.model.specification, fit.options.cluster, "saved")
+    if fit.rows is not None:  # without them a fit has only the labels that were saved before
+        owners = fit.rows.total(partial(LevelOwners.of, cluster=fit.options.cluster))
+        refuse_identifiers(owners, fit.model.metadata, fit.model.metadata.subject_is_named)
+    _work_out_tests(fit)
+    model = _model_group(fit)
+    files.write(public_tree(fit), model, path)
 
 
-def write_model(contents: Contents) -> xr.Dataset:
-    """With whatever the solution has computed for its tests."""
-    solution, parameters = contents.solution, contents.solution.model.parameters
+def _work_out_tests(fit: FittedModel) -> None:
+    """The estimates keep what each kind of test derives from the rows, and that is what gets saved."""
+    metadata = fit.model.metadata
+    wald_inference(fit, chosen_options(fit))
+    if not isinstance(fit.model.family, GaussianFamily):
+        return
+    wald_inference(fit, chosen_options(fit, df="satterthwaite", covariance="model"))
+    pairs = product(DF_METHODS, ("observed", "expected"))
+    others = [Overrides(df=df, information=information, covariance="model") for df, information in pairs]
+    clusters = min(metadata.level_counts.values(), default=metadata.n_obs)
+    if clusters * len(metadata.columns) ** 3 <= SANDWICH_WORK:
+        others += [Overrides(df="satterthwaite", covariance=sandwich) for sandwich in POWERS]
+    for overrides in others if metadata.n_obs <= _ALL_TESTS_ROWS else ():
+        with suppress(InputError, ArithmeticError, np.linalg.LinAlgError):  # not every kind suits every model
+            wald_inference(fit, chosen_options(fit, **overrides))
+
+
+def _model_group(fit: FittedModel) -> xr.Dataset:
+    model, estimates, parameters = fit.model, fit.estimates, fit.model.covariance.parameters
     arrays = {
-        "natural": ("parameter", solution.point.natural),
-        "shown": ("parameter", parameters.shown(solution.point.natural)),
-        "informed": ("parameter", solution.informed.astype(np.int8)),
-        "triangles": (("triangle", "column", "column_2"), [contents.outline.triangle, solution.basis.triangle]),
-        "coefficients": ("working", solution.point.coefficients),
+        "natural": ("parameter", estimates.constrained),
+        "shown": ("parameter", parameters.reported(estimates.constrained)),
+        "informed": ("parameter", estimates.identified.astype(np.int8)),
+        "triangles": (("triangle", "column", "column_2"), [model.metadata.r_factor, model.basis.r_factor]),
+        "coefficients": ("working", estimates.coefficients),
     }
-    own, details = _gaussian(solution) if isinstance(solution, GaussianSolution) else _generalised(solution)
+    own, details = _gaussian(fit) if isinstance(model.family, GaussianFamily) else _generalised(fit)
     return xr.Dataset(
         arrays | own,
-        {"parameter": np.array(parameters.labels, object), "term": np.array(contents.outline.columns, object)},
+        {"parameter": np.array(parameters.labels, object), "term": np.array(model.metadata.columns, object)},
         {
-            "description": json.dumps({**_description(contents), **details}),
-            "recipe": contents.outline.recipe.to_json(),
-            "margins": contents.margins.to_json(),
+            "description": json.dumps({**_description(fit), **details}),
+            "recipe": write_recipe(model.specification),
+            "margins": write_margins(margins_of(fit)),
         },
     )
 
 
-def _description(contents: Contents) -> Plain:
-    outline, options, solution, shares = contents.outline, contents.options, contents.solution, contents.shares
-    parameters = solution.model.parameters.labels
-    names = (request.structure for request in outline.recipe.axis_requests)
+def _description(fit: FittedModel) -> Plain:
+    model, estimates, options = fit.model, fit.estimates, fit.options
+    metadata, shares = model.metadata, shares_of(fit)
+    labels = model.covariance.parameters.labels
+    names = (request.structure for request in model.specification.axis_requests)
     return {
-        "method": "reml" if solution.restricted else "ml",
-        "solver": contents.solver,
-        "factorisations": list(contents.factorisations),
-        "iterations": solution.maximum.iterations,
-        "working_loglik": solution.point.value,
-        "singular": solution.singular,
-        "variance_growth": solution.variance_growth,
+        "family": model.family.name,
+        "link": model.family.link.name,
+        "method": model.method,
+        "solver": model.route.solver,
+        "factorisations": list(estimates.factorisations),
+        "iterations": estimates.iterations,
+        "working_loglik": estimates.loglik,
+        "singular": estimates.singular,
+        "variance_growth": estimates.variance_growth,
         "defaults": {
             "df": options.df,
             "information": options.information,
@@ -66,41 +109,51 @@ def _description(contents: Contents) -> Plain:
             "confidence": float(options.confidence),
         },
         "attempts": [
-            {"residual": text, "outcome": end, "reason": without_new_labels(why, outline.recipe, parameters)}
-            for text, end, why in contents.attempts
+            {"residual": text, "outcome": end, "reason": without_new_labels(why, model.specification, labels)}
+            for text, end, why in fit.attempts
         ],
-        "groups": [
-            {**write_group(group), "triangle": effects.triangle.tolist()}
-            for group, effects in zip(outline.groups, solution.model.effects, strict=True)
-        ],
-        "residual": None if contents.residual is None else write_residual(contents.residual, names),
+        "groups": [write_group(group) for group in metadata.groups],
+        "residual": None if model.residual is None else write_residual(model.residual, names),
         "rows": {
-            "used": outline.n_obs,
-            "left_out": dict(outline.left_out),
-            "levels": dict(outline.level_counts),
-            "independent_subjects": contents.independent_subjects,
-            "fingerprint": f"{contents.fingerprint:016x}",
+            "used": metadata.n_obs,
+            "left_out": dict(metadata.left_out),
+            "levels": dict(metadata.level_counts),
+            "independent_subjects": fit.estimates.once("independent_subjects", lambda: _subjects_are_independent(fit)),
+            "fingerprint": f"{fingerprint_of(fit):016x}",
         },
-        "notes": list(outline.notes),
+        "notes": list(metadata.notes),
         "variances": {"fixed": shares.fixed, "groups": shares.groups.tolist(), "residual": shares.residual},
     }
 
 
-def _gaussian(solution: GaussianSolution) -> tuple[dict[str, Any], Plain]:
-    model, memory = solution.model, solution.memory
-    arrays: dict[str, Any] = {"covariance": (_SQUARE, solution.covariance)}
+def _subjects_are_independent(fit: FittedModel) -> bool:
+    """Whether V is zero between subjects, so that a subject's own history is all that a forecast needs."""
+    model = fit.model
+
+    def exceptions(design: Design) -> int:
+        subject = design.subject
+        return subject is not None and not lies_within(model.observations(design).components, subject.codes)
+
+    return not rows_of(fit).total(exceptions)
+
+
+def _gaussian(fit: FittedModel) -> tuple[dict[str, Any], Plain]:
+    """With whatever has been derived for tests."""
+    model, derived = fit.model, fit.estimates.derived
+    arrays: dict[str, Any] = {"covariance": (_SQUARE, coefficient_covariance(fit))}
     for information in ("observed", "expected"):
-        if information in memory:
+        if (sensitivity := derived.get(("sensitivity", information))) is not None:
             direction = f"{information}_direction"
-            arrays[f"{information}_errors"] = "parameter", solution.parameter_errors(information)
-            arrays[f"{information}_root"] = ("parameter", direction), memory[information].directions
-            arrays[f"{information}_slopes"] = (direction, *_SQUARE), memory[information].slopes
-        if ("adjusted", information) in memory:
-            arrays[f"{information}_kenward_roger"] = _SQUARE, memory["adjusted", information]
-    if "between_within" in memory:
-        arrays["between_within_df"] = "term", memory["between_within"]
-    keys = [key for key in memory if isinstance(key, tuple) and key[0] == "sandwich"]
-    found = [memory[key] for key in keys]
+            arrays[f"{information}_errors"] = "parameter", parameter_errors(fit, information)
+            arrays[f"{information}_root"] = ("parameter", direction), sensitivity.directions
+            arrays[f"{information}_slopes"] = (direction, *_SQUARE), sensitivity.slopes
+        if ("adjusted", information) in derived:
+            arrays[f"{information}_kenward_roger"] = _SQUARE, derived["adjusted", information]
+    if "between_within" in derived:
+        arrays["between_within_df"] = "term", derived["between_within"]
+
+    keys = [key for key in derived if isinstance(key, tuple) and key[0] == "sandwich"]
+    found = [derived[key] for key in keys]
     if summed := [one if isinstance(one, SummedSandwich) else SummedSandwich.of(one) for one in found]:
         arrays |= {
             "sandwich_covariance": (("sandwich", *_SQUARE), [one.covariance for one in summed]),
@@ -109,17 +162,15 @@ def _gaussian(solution: GaussianSolution) -> tuple[dict[str, Any], Plain]:
             "sandwich_quadratic": (("sandwich", *_SQUARE), [one.quadratic for one in summed]),
             "sandwich_quartic": (("sandwich", "monomial"), [one.quartic for one in summed]),
         }
-    centring = model.parameters.centring
+    centring = model.covariance.parameters.centring
     return arrays, {
-        "family": "gaussian",
-        "link": "identity",
         "sandwiches": [{"covariance": kind, "cluster": cluster} for _, kind, cluster in keys],
-        "measured": [_measured(facts) for facts in model.measured],
+        "measured": [_measured(facts) for facts in model.facts],
         "dispersion_centre": None if centring is None else centring.means.tolist(),
         "blocks": {
-            "absorbed_group": None if model.absorbed is None else model.absorbed[0],
-            "proportional": model.proportional,
-            "linear": model.linear,
+            "absorbed_group": model.covariance.absorbed,
+            "proportional": model.route.by_statistics is not None,
+            "linear": model.route.by_statistics is ByLevels,
         },
     }
 
@@ -134,14 +185,13 @@ def _measured(facts: Mapping[str, Any]) -> Plain:
     return plain
 
 
-def _generalised(solution: GeneralisedSolution) -> tuple[dict[str, Any], Plain]:
-    root, coefficient_root = np.split(solution.covariance_root, [len(solution.informed)])
+def _generalised(fit: FittedModel) -> tuple[dict[str, Any], Plain]:
+    root, coefficient_root = np.split(joint_root(fit), [len(fit.estimates.constrained)])
     arrays = {
-        "observed_errors": ("parameter", solution.parameter_errors("observed")),
+        "observed_errors": ("parameter", parameter_errors(fit, "observed")),
         "observed_root": (("parameter", "observed_direction"), root),
         "coefficient_root": (("working", "observed_direction"), coefficient_root),
     }
-    change = solution.stillness
+    change = fit.estimates.quadrature_error
     check = change and {"estimates": change.estimates, "loglik": change.loglik, "enough": bool(change.enough)}
-    family = solution.family
-    return arrays, {"family": family.name, "link": family.link.name, "nodes": solution.nodes, "node_check": check}
+    return arrays, {"nodes": fit.estimates.nodes, "node_check": check}

@@ -16,7 +16,6 @@ from sparselmm.covariance import (
     SpatialPower,
     Spherical,
     Variance,
-    structures,
 )
 
 
@@ -103,9 +102,16 @@ INDEFINITE = planted(lambda x, points: 2 * np.exp(-x / 50) - points.identity)
 BY_POSITION = planted(lambda x, points: 0.5 ** np.abs(np.subtract.outer(*[np.arange(x.shape[1])] * 2)) + 0 * x)
 
 
-@pytest.mark.parametrize("name", structures.__all__)
+BUILT_IN = [
+    name
+    for name, value in vars(sparselmm.covariance).items()
+    if isinstance(value, type) and issubclass(value, CovarianceStructure) and value is not CovarianceStructure
+]
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_passes(name):
-    check_structure(getattr(structures, name))
+    check_structure(getattr(sparselmm.covariance, name))
 
 
 @pytest.mark.parametrize(

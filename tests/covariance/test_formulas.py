@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 from scipy.signal import lfilter
 
 from sparselmm.covariance import ARMA, Antedependence, IntegratedOU, Matern, Points
-from sparselmm.covariance.lags import ByLag
-from sparselmm.covariance.polynomial import Coefficients
+from sparselmm.covariance.structures.arma import LagCoefficients
+from sparselmm.covariance.structures.lags import ByLag
 
 
 def matrix(structure, times):
@@ -59,6 +59,6 @@ def test_integrated_ou_equals_its_formula_in_a_hundred_digits(reach):
 
 
 def test_values_keep_what_they_remember_through_pickle():
-    lags, coefficients = pickle.loads(pickle.dumps([ByLag.of([0.5], 7), Coefficients.of(np.array([0.5, 0.2]), 1)]))
+    lags, coefficients = pickle.loads(pickle.dumps([ByLag.of([0.5], 7), LagCoefficients.of(np.array([0.5, 0.2]), 1)]))
     assert (lags.step, list(lags)) == (7, [0.5])
     assert (list(coefficients.partials), list(coefficients)) == ([0.5, 0.2], [0.4, 0.2])

@@ -2,7 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from sparselmm.design import AxisRequest, build_design
+from sparselmm.design.axes import AxisRequest
+from sparselmm.design.encoding import build_design
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from sparselmm.design import build_design
+from sparselmm.design.encoding import build_design
 from sparselmm.errors import InputError
 
 
@@ -10,7 +10,7 @@ def test_triangle_is_the_cholesky_factor_of_the_cross_products():
     x, z, y = np.random.default_rng(0).normal(3, 1, size=(3, 30_000))  # several chunks
     fixed = build_design("y ~ x + I(2 * x) + z + offset(z)", {"x": x, "z": z, "y": y}).fixed
     stacked = np.column_stack([np.ones_like(x), x, z, y - z])
-    assert_allclose(fixed.triangle, np.linalg.cholesky(stacked.T @ stacked).T, rtol=1e-9)
+    assert_allclose(fixed.r_factor, np.linalg.cholesky(stacked.T @ stacked).T, rtol=1e-9)
 
 
 def test_the_later_column_is_dropped_and_named(cohort):
@@ -41,7 +41,7 @@ def test_far_origins_survive_and_their_rounded_copies_do_not(cohort, constant):
 def test_the_responses_units_do_not_matter(cohort, scale, shift):
     residuals = cohort.y - np.polyval(np.polyfit(cohort.x, cohort.y, 1), cohort.x)
     fixed = build_design("y ~ x", cohort.assign(y=scale * cohort.y + shift)).fixed
-    assert_allclose(fixed.triangle[-1, -1], scale * np.linalg.norm(residuals), rtol=1e-6)
+    assert_allclose(fixed.r_factor[-1, -1], scale * np.linalg.norm(residuals), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

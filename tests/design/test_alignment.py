@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 
 from sparselmm import InputError
-from sparselmm.design import Factor, align
+from sparselmm.design.columns import Factor
+from sparselmm.design.factors import align
 
 
 def aligned(*labels):

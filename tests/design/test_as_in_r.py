@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import sparselmm
-from sparselmm.design import build_design
-from sparselmm.design.formulas.formula import parse_formula
+from sparselmm.design.encoding import build_design
+from sparselmm.design.formula import parse_formula
 from sparselmm.errors import InputError
 
 rng = np.random.default_rng(4)

@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from sparselmm.design import AxisRequest, build_design
+from sparselmm.design.axes import AxisRequest
+from sparselmm.design.encoding import build_design
 from sparselmm.errors import InputError
 
 WORDS = ["Baseline", "Week 4", "Week 12", "End"]

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from sparselmm.design import build_design
+from sparselmm.design.encoding import build_design
 from sparselmm.errors import InputError
 
 

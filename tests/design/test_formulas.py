@@ -7,7 +7,7 @@ import pytest
 from formulaic import model_matrix
 from numpy.testing import assert_allclose, assert_array_equal
 
-from sparselmm.design import build_design
+from sparselmm.design.encoding import build_design
 from sparselmm.errors import InputError
 
 
@@ -40,7 +40,7 @@ def test_fixed_terms_are_formulaics(cohort, terms):
 def test_no_fixed_columns(cohort):
     fixed = build_design("y ~ 0 + (1 | id)", cohort).fixed
     assert fixed.matrix.shape == (24, 0)
-    assert_allclose(fixed.triangle, [[np.linalg.norm(cohort.y)]])
+    assert_allclose(fixed.r_factor, [[np.linalg.norm(cohort.y)]])
 
 
 def test_arithmetic_as_an_r_user_means_it(cohort):

@@ -8,7 +8,8 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_array_equal
 
-from sparselmm.design import build_design, to_grid
+from sparselmm.design.encoding import build_design
+from sparselmm.design.grid import to_grid
 from sparselmm.errors import InputError
 
 FORMULA = "y ~ arm + visit + x + (1 | id)"

@@ -7,12 +7,14 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sparselmm import InputError
-from sparselmm.design import AxisRequest, Origin, build_design, encode_rows, fixed_matrix, to_grid
-from sparselmm.design.model.new_rows import random_matrices
+from sparselmm.design.axes import AxisRequest
+from sparselmm.design.columns import Origin
+from sparselmm.design.encoding import build_design, encode_rows, fixed_matrix, random_matrices
+from sparselmm.design.grid import to_grid
 
 
 def recipe_of(formula, data, **options):
-    return build_design(formula, data, **options).recipe
+    return build_design(formula, data, **options).specification
 
 
 def test_one_row_takes_the_fits_centre_scale_levels_and_contrasts(cohort):
@@ -38,7 +40,7 @@ def test_fitted_rows_come_out_as_in_the_fit(cohort, terms, rows):
     axis = AxisRequest("shape", ("visit",), "id", "arm", "lags", True, True)
     formula = f"log(y + 9) ~ {terms} + (center(x) | id) + (1 | visit) + (0 + arm | id)"
     design = build_design(formula, cohort, axes=[axis], weights="w", dispersion="~ 0 + arm + log(x)")
-    new = encode_rows(design.recipe, cohort.iloc[rows], random=[1, 0], axes=True, response=True)
+    new = encode_rows(design.specification, cohort.iloc[rows], random=[1, 0], axes=True, response=True)
     assert_allclose(new.x, design.fixed.matrix[rows], atol=1e-14)
     assert_allclose(new.response, np.log(cohort.y + 9).iloc[rows])
     assert_allclose(new.weights, cohort.w.iloc[rows])
@@ -127,7 +129,7 @@ def test_given_states_and_origins_stand_in_for_the_rows_own(cohort):
     cohort["date"] = pd.Timestamp("2020-01-11") + pd.to_timedelta(cohort.week, "D")
     states, origins = {"center(x)": {"center": 100.0}}, {"date": Origin(pd.Timestamp("2020-01-01"))}
     design = build_design("y ~ center(x) + date", cohort, transform_states=states, origins=origins)
-    for x in (design.fixed.matrix, encode_rows(design.recipe, cohort).x):
+    for x in (design.fixed.matrix, encode_rows(design.specification, cohort).x):
         assert_allclose(x[:, 1:], np.c_[cohort.x - 100, cohort.week + 10])
     assert states == {"center(x)": {"center": 100.0}}
 
@@ -161,7 +163,7 @@ def test_refusals_name_the_column(cohort, change, message):
 
 def test_new_visits_need_a_position_and_perhaps_a_parameter(cohort, on_axis):
     def axis(column, value, **options):
-        recipe = on_axis(cohort, column, **options).recipe
+        recipe = on_axis(cohort, column, **options).specification
         return encode_rows(recipe, {"id": [1], "arm": ["C"], column: [value]}, axes=True).axes[0]
 
     cohort["visit"] = pd.Categorical(cohort.visit, ["V1", "V2", "V3", "V4", "V10"])
@@ -267,4 +269,4 @@ def test_what_depends_on_other_rows_is_fitted_but_not_encoded_again(cohort, term
 )
 def test_other_code_that_is_row_wise_is_encoded(cohort, term):
     design = build_design(f"y ~ {term}", cohort, context={"half": lambda x: x / 2, "pd": pd, "knots": np.array([9.0])})
-    assert_allclose(encode_rows(design.recipe, cohort[20:21]).x, design.fixed.matrix[20:21])
+    assert_allclose(encode_rows(design.specification, cohort[20:21]).x, design.fixed.matrix[20:21])

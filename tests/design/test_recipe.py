@@ -9,16 +9,18 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sparselmm import InputError
-from sparselmm.design import AxisRequest, Recipe, build_design, encode_rows
+from sparselmm.design.axes import AxisRequest
+from sparselmm.design.encoding import build_design, encode_rows
+from sparselmm.storage.schema import read_recipe, write_recipe
 
 
 def reloaded(recipe, context=None):
-    return Recipe.from_json(recipe.to_json(), context)
+    return read_recipe(write_recipe(recipe), context)
 
 
 def test_the_callers_names_are_kept_as_the_fit_saw_them(cohort):
     context = {"shift": 3, "bounds": [2, 9], "half": lambda x: x / 2, "unused": cohort}
-    recipe = build_design("y ~ half(x + shift) + np.clip(x, *bounds)", cohort, context=context).recipe
+    recipe = build_design("y ~ half(x + shift) + np.clip(x, *bounds)", cohort, context=context).specification
     context["bounds"][1] = 0
     assert set(recipe.borrowed.values) == {"shift", "bounds", "half"}
     assert encode_rows(recipe, {"x": [11], "shift": [50]}, context={"shift": 70}).x.tolist() == [[1, 7, 9]]
@@ -27,7 +29,7 @@ def test_the_callers_names_are_kept_as_the_fit_saw_them(cohort):
 @pytest.mark.parametrize("copy", [reloaded, lambda recipe: pickle.loads(pickle.dumps(recipe))])
 def test_what_cannot_be_stored_must_be_passed_again(cohort, copy):
     context = {"log": lambda x, base: np.log(x) / base, "constants": math}
-    recipe = copy(build_design("y ~ log(x, 2) + (0 + I(x * constants.pi) | id)", cohort, context=context).recipe)
+    recipe = copy(build_design("y ~ log(x, 2) + (0 + I(x * constants.pi) | id)", cohort, context=context).specification)
     with pytest.raises(InputError, match=r"uses 'log'.*context="):  # never the transform of that name
         encode_rows(recipe, cohort, context=None if recipe.trusted else context)  # nor, for a file, a later caller's
     recipe = recipe if recipe.trusted else reloaded(recipe, context)
@@ -51,14 +53,14 @@ def test_a_saved_recipe_encodes_as_the_fit_did(cohort, terms):
     axes = [AxisRequest("shape", (name,), "id", "arm", "lags", False, True) for name in ("visit", "date")]
     context = {"knots": np.array([8.0, 15.0]), "cut": 2}
     design = build_design(f"y ~ {terms} + (visit | id)", cohort, axes=axes, dispersion="~ arm", context=context)
-    recipe = reloaded(design.recipe)
+    recipe = reloaded(design.specification)
     new = encode_rows(recipe, cohort[-2:], random=[0], axes=True)
     assert_allclose(new.x, design.fixed.matrix[-2:], atol=1e-14)
     assert_array_equal(new.groups[0][1], [[1, 0, 1, 0], [1, 0, 0, 1]])
     assert [axis.coordinates[:, 0].tolist() for axis in new.axes] == [[2, 3], [12, 100]]
     assert new.dispersion.tolist() == [[1], [1]]
-    assert recipe.to_json() == design.recipe.to_json()
-    assert "2020-06-09" not in recipe.to_json()  # the date of a visit
+    assert write_recipe(recipe) == write_recipe(design.specification)
+    assert "2020-06-09" not in write_recipe(recipe)  # the date of a visit
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_a_saved_recipe_encodes_as_the_fit_did(cohort, terms):
 def test_levels_keep_their_types(cohort, levels):
     levels = pd.Index(levels)
     cohort["level"] = pd.Categorical.from_codes(np.arange(24) % len(levels), levels)
-    recipe = reloaded(build_design("y ~ 0 + level", cohort).recipe)
+    recipe = reloaded(build_design("y ~ 0 + level", cohort).specification)
     assert recipe.learnt.levels["level"].tolist() == levels.tolist()
     assert recipe.learnt.levels["level"].inferred_type == levels.inferred_type
     assert_array_equal(encode_rows(recipe, {"level": levels[::-1]}).x, np.eye(len(levels))[::-1])
@@ -92,8 +94,10 @@ def test_a_recipe_holds_no_subjects_label_or_value(cohort):
     context = {"look_up": lambda who, table: who.map(table).astype(float), "ages": dict.fromkeys(cohort.id, 1.0)}
     axis = AxisRequest("shape", ("x",), "id", None, "distances", False, True)
     terms = "scale(x, center=week) + arm + (1 | arm/id) + (1 | factor(id))"
-    assert b"patient" not in pickle.dumps(build_design(f"y ~ {terms}", cohort, axes=[axis]).recipe)
-    text = build_design(f"y ~ look_up(id, ages) + {terms}", cohort, axes=[axis], context=context).recipe.to_json()
+    assert b"patient" not in pickle.dumps(build_design(f"y ~ {terms}", cohort, axes=[axis]).specification)
+    text = write_recipe(
+        build_design(f"y ~ look_up(id, ages) + {terms}", cohort, axes=[axis], context=context).specification
+    )
     assert "patient" not in text
     assert not json.loads(text)["recipe"]["Recipe"]["learnt"]["Learnt"]["transform_states"]["mapping"]
 
@@ -120,10 +124,10 @@ def test_a_recipe_holds_no_subjects_label_or_value(cohort):
     ],
 )
 def test_a_saved_formula_runs_no_other_code(cohort, tmp_path, code):
-    saved = json.loads(build_design("y ~ x + (0 + x | id)", cohort).recipe.to_json())
+    saved = json.loads(write_recipe(build_design("y ~ x + (0 + x | id)", cohort).specification))
     code = code.replace("PATH", repr(str(tmp_path / "written")))
     saved["recipe"]["Recipe"] |= {"formula_text": f"y ~ x + (0 + {code} | id)", "trusted": True}
-    recipe = Recipe.from_json(json.dumps(saved), {})
+    recipe = read_recipe(json.dumps(saved), {})
     assert len(encode_rows(recipe, cohort).x) == 24  # refused only where it is needed
     with pytest.raises(InputError, match=r"runs no code.*context=.*precompute"):
         encode_rows(recipe, cohort, random=[0])
@@ -135,7 +139,7 @@ def test_text_in_a_saved_formula_stays_text(cohort, capsys):
     cohort[name] = cohort.arm
     design = build_design(f"y ~ `{name}` + center(x * (arm != '\" + print(1) + \"'))", cohort)
     assert_allclose(
-        encode_rows(reloaded(design.recipe), cohort).x,
+        encode_rows(reloaded(design.specification), cohort).x,
         np.c_[np.ones(24), cohort.arm == "B", cohort.x - cohort.x.mean()],
     )
     assert not capsys.readouterr().out
@@ -146,9 +150,9 @@ def test_text_in_a_saved_formula_stays_text(cohort, capsys):
 )
 def test_damaged_text_is_refused(text):
     with pytest.raises(InputError, match="damaged"):
-        Recipe.from_json(text)
+        read_recipe(text)
 
 
 def test_a_newer_format_is_refused():
     with pytest.raises(InputError, match="newer"):
-        Recipe.from_json('{"version": 99}')
+        read_recipe('{"version": 99}')

@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from sparselmm import InputError
-from sparselmm.design import build_design
+from sparselmm.design.encoding import build_design
 
 
 def build(y, outcome, n=None):

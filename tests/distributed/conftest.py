@@ -9,7 +9,7 @@ import xarray as xr
 @pytest.fixture(autouse=True)
 def small_pilot(monkeypatch):
     """With a sample of a few subjects, only the witnesses can make the pilot valid."""
-    monkeypatch.setattr("sparselmm.distributed.pilot.SAMPLE_ROWS", 60)
+    monkeypatch.setattr("sparselmm.distributed.sample.SAMPLE_ROWS", 60)
     with dask.config.set(scheduler="sync"):
         yield
 

@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster
 
 import sparselmm
 from sparselmm.covariance import Variance
-from sparselmm.distributed.source import DaskSource
+from sparselmm.distributed.rows import ChunksOnDask
 
 
 def test_a_worker_dies_during_the_fit(cohort, split, monkeypatch):
@@ -27,7 +27,7 @@ def test_a_worker_dies_during_the_fit(cohort, split, monkeypatch):
         return values / 2
 
     (rows, lazy), formula, residual = split(cohort, "scattered"), "y ~ halved(time) + (1 | id)", Decay().on("time | id")
-    expected, passes, original = sparselmm.fit(formula, rows, residual=residual), [], DaskSource.sum
+    expected, passes, original = sparselmm.fit(formula, rows, residual=residual), [], ChunksOnDask.sum
     options = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": 2, "threads_per_worker": 2}
     options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}  # with no dashboard it still takes a port
     with dask.config.set(scheduler=None), LocalCluster(**options) as cluster, Client(cluster) as client:
@@ -40,7 +40,7 @@ def test_a_worker_dies_during_the_fit(cohort, split, monkeypatch):
                 os.kill(processes[address], signal.SIGKILL)
             return original(source, function)
 
-        monkeypatch.setattr(DaskSource, "sum", eventful)
+        monkeypatch.setattr(ChunksOnDask, "sum", eventful)
         found = sparselmm.fit(formula, lazy, residual=residual)
         assert len(passes) > 4 and set(client.run(os.getpid).values()) != set(processes.values())
         assert found.loglik == pytest.approx(expected.loglik, rel=1e-8)

@@ -22,7 +22,7 @@ def fits(request, cohort, split):
     rows, lazy = split(cohort, request.param)
     options = {"residual": "ar1(visit | id)"} if request.param == "scattered" else {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sparselmm.distributed.pilot.SAMPLE_ROWS", 60)
+        patch.setattr("sparselmm.distributed.sample.SAMPLE_ROWS", 60)
         return sparselmm.fit(FORMULA, lazy, **options), sparselmm.fit(FORMULA, rows, **options), lazy
 
 

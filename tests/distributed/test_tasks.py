@@ -7,7 +7,7 @@ import dask
 import numpy as np
 import pytest
 
-from sparselmm.design.formulas.transforms import TRANSFORMS
+from sparselmm.design.transforms import TRANSFORMS
 from sparselmm.distributed.tasks import total
 from sparselmm.errors import InputError
 

@@ -321,18 +321,18 @@ def _objective(fit):
     The function gives the value, less a constant; the parameters as they are shown; the gradient; and the average
     information.
     """
-    optimum = fit._solution.point
+    optimum = fit.maximum.point
 
     def evaluate(free, what):
         point = optimum.likelihood(free)
         return {
             "value": lambda: point.value - optimum.value,
-            "theta": lambda: point.model.parameters.shown(point.natural),
+            "theta": lambda: point.model.parameters.reported(point.constrained),
             "gradient": lambda: point.gradient,
             "information": lambda: point.jacobian.T @ point.average_information @ point.jacobian,
         }[what]()
 
-    return optimum.free, evaluate
+    return optimum.unconstrained, evaluate
 
 
 def assert_derivatives(fit, oracle):

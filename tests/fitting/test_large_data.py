@@ -9,7 +9,7 @@ from oracle import Random, diagonal, gaps, known, same, scalar, unstructured
 from scipy import optimize
 
 import sparselmm
-from sparselmm.likelihood.observations import Observations
+from sparselmm.engine.observations import Observations
 from sparselmm.linalg.bordered import Bordered
 from sparselmm.linalg.takahashi import Takahashi
 

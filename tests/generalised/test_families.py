@@ -6,8 +6,8 @@ from generalised import textbook
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
-from sparselmm.likelihood.generalised.families import Binomial, NegativeBinomial, Poisson
-from sparselmm.likelihood.generalised.links import Cloglog, Log, Logit, Probit
+from sparselmm.families.family import Binomial, NegativeBinomial, Poisson
+from sparselmm.families.links import Cloglog, Log, Logit, Probit
 
 FAMILIES = {
     "logit": Binomial(Logit()),

@@ -7,8 +7,6 @@ from generalised.textbook import KINDS, errors, fit, gradient, integrated, lapla
 from numpy.testing import assert_allclose
 from scipy import special
 
-from sparselmm.likelihood.generalised import quadrature
-
 
 def reintegrated(found, kind, data, columns=(), **grid):
     return integrated(kind, data, found.coef.values, found.random_covariance().values, columns, shape_of(found), **grid)
@@ -66,10 +64,10 @@ def test_rare_events():
 
 def test_tiles_change_nothing(monkeypatch):
     data = study("negative_binomial", slope_sd=0.5)
-    point = fit("y ~ x + (1 + t | id)", data, "negative_binomial", nodes=5)._solution.point
-    whole = point.likelihood(point.free + 0.1)
-    monkeypatch.setattr(quadrature, "_CELLS", 100)
-    tiled = point.likelihood(point.free + 0.1)
+    point = fit("y ~ x + (1 + t | id)", data, "negative_binomial", nodes=5).maximum.point
+    whole = point.likelihood(point.unconstrained + 0.1)
+    monkeypatch.setattr("sparselmm.engine.quadrature._CELLS", 100)
+    tiled = point.likelihood(point.unconstrained + 0.1)
     assert_allclose([tiled.value, *tiled.gradient], [whole.value, *whole.gradient], rtol=1e-7)
 
 
@@ -132,7 +130,7 @@ def test_modes_fitted_values_residuals_and_ratios():
     ],
 )
 def test_gradient(kind, terms, nodes):
-    likelihood = fit(f"y ~ x + {terms}", study(kind, slope_sd=0.7), kind, nodes=nodes)._solution.point.likelihood
+    likelihood = fit(f"y ~ x + {terms}", study(kind, slope_sd=0.7), kind, nodes=nodes).maximum.point.likelihood
     free = likelihood.parameters.starts()[0] + np.random.default_rng(0).uniform(-0.2, 0.2, likelihood.parameters.size)
     expected = gradient(lambda free: likelihood(free).value, free, 1e-4)
     assert_allclose(likelihood(free).gradient, expected, rtol=1e-5, atol=1e-5)
@@ -141,8 +139,8 @@ def test_gradient(kind, terms, nodes):
 @pytest.mark.parametrize("kind", ["poisson", "negative_binomial", "cloglog"])
 @pytest.mark.parametrize("left", [-800.0, 800.0])
 def test_a_point_keeps_its_value_whatever_modes_another_left(kind, left):
-    point = fit("y ~ x + (1 | id) + (1 | rater)", study(kind), kind)._solution.point
-    for part in point.likelihood.source.parts:
+    point = fit("y ~ x + (1 | id) + (1 | rater)", study(kind), kind).maximum.point
+    for part in point.likelihood.chunks.members:
         part.warm_start = np.full(len(part.rows), left)
     with np.errstate(all="ignore"):
-        assert_allclose(point.likelihood(point.free).value, point.value, rtol=1e-10)
+        assert_allclose(point.likelihood(point.unconstrained).value, point.value, rtol=1e-10)

@@ -9,7 +9,7 @@ from generalised.textbook import errors, fit, study
 from numpy.testing import assert_allclose
 from scipy import special
 
-from sparselmm.likelihood.observations import Observations
+from sparselmm.engine.observations import Observations
 
 MODEL = "y ~ x + (1 | id)"
 
@@ -93,6 +93,6 @@ def test_a_sample_is_only_a_start(formula, monkeypatch):
     data = study("logit", subjects=7000)
     data["rare"] = data.id.between(6, 12)  # no subject of the sample has it
     found = fit(formula, data, nodes=3)
-    assert len(found._solution.point.likelihood.source.parts) > 1
+    assert len(found.maximum.point.likelihood.chunks.members) > 1
     monkeypatch.setattr(Observations, "sample", lambda *_: None)
     assert_same(found, fit(formula, data, nodes=3))

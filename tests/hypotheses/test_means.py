@@ -8,8 +8,8 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 import sparselmm
-from sparselmm.design import Recipe
-from sparselmm.design.means.margins import Margins, margin_levels
+from sparselmm.means.margins import Margins, margins_of
+from sparselmm.storage.schema import read_margins, read_recipe, write_margins, write_recipe
 
 
 def agrees(found, rtol=3e-4, **expected):
@@ -154,22 +154,23 @@ def test_many_nuisance_factors_make_no_large_grid():
 
 
 def test_margins_add_up_and_serve_without_the_data(trial):
-    recipe, table = trial._design.recipe, trial._design.table
-    levels = margin_levels(recipe, table, table["patient"].to_numpy())
+    recipe, table = trial.model.specification, trial.rows.design.table
+    levels = margins_of(trial).levels
     early = table["patient"] < 30
     total = Margins.of(recipe, table[early], levels) + Margins.of(recipe, table[~early], levels)
     assert total.cells == Margins.of(recipe, table, levels).cells
     assert total.covariates["baseline"].variance == pytest.approx(table["baseline"].var(ddof=0))
-    assert "patient" not in total.to_json()
-    bare = replace(trial, _design=replace(trial._design, table=None, recipe=Recipe.from_json(recipe.to_json())))
-    vars(bare)["_margins"] = Margins.from_json(total.to_json())
+    assert "patient" not in write_margins(total)
+    metadata = replace(trial.model.metadata, specification=read_recipe(write_recipe(recipe)))
+    estimates = replace(trial.estimates, derived={"margins": read_margins(write_margins(total))})
+    bare = replace(trial, model=replace(trial.model, metadata=metadata), estimates=estimates, rows=None)
     xr.testing.assert_allclose(bare.anova(), trial.anova())
     xr.testing.assert_allclose(*(fit.marginal_means("month", weights="proportional") for fit in (bare, trial)))
 
 
 def test_margins_keep_no_value_of_a_single_subject(chicks):
     fit = sparselmm.fit("weight ~ Time + age + (1 | Chick)", chicks.query("Chick < 6").eval("age = Chick + 0.125"))
-    assert list(fit._margins.levels) == ["Time"]
+    assert list(margins_of(fit).levels) == ["Time"]
 
 
 @pytest.mark.parametrize(

@@ -19,12 +19,11 @@ def data():
 
 def at_a_saddle(fit):
     """With the subjects' standard deviation near zero, though they differ much: the likelihood rises either way."""
-    solution = fit._solution
-    free = solution.point.free.copy()
-    free[0] = 1e-3
-    point = solution.point.likelihood(free)
-    maximum = replace(solution.maximum, point=point, curvature=point.curvature)
-    return replace(fit, _solution=replace(solution, maximum=maximum, memory={}))
+    unconstrained = fit.maximum.point.unconstrained.copy()
+    unconstrained[0] = 1e-3
+    point = fit.maximum.point.likelihood(unconstrained)
+    maximum = replace(fit.maximum, point=point, curvature=point.curvature)
+    return replace(fit, maximum=maximum, estimates=replace(fit.estimates, constrained=point.constrained, derived={}))
 
 
 @pytest.mark.parametrize("residual", ["independent()", "ar1(visit | id, rho=0.1)"])

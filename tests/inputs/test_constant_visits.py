@@ -142,7 +142,7 @@ def test_each_of_many_responses_is_checked_under_the_whole_chain():
 
 
 def test_dask_judges_by_all_the_rows(monkeypatch):
-    monkeypatch.setattr("sparselmm.distributed.pilot.SAMPLE_ROWS", 1)
+    monkeypatch.setattr("sparselmm.distributed.sample.SAMPLE_ROWS", 1)
     nearly = CHANGE.assign(y=CHANGE.y.mask(CHANGE.index == 68, 0.5))
     late = RAW.assign(y=RAW.y.mask(RAW.t == 3, 5))[(RAW.t < 3) | RAW.id.isin([13, 17])]
     with dask.config.set(scheduler="sync"):

@@ -23,7 +23,7 @@ DATA, FORMULA = trial(), "y ~ x + arm + (1 | id)"
 
 @pytest.fixture(autouse=True)
 def small_pilot(monkeypatch):
-    monkeypatch.setattr("sparselmm.distributed.pilot.SAMPLE_ROWS", 1)
+    monkeypatch.setattr("sparselmm.distributed.sample.SAMPLE_ROWS", 1)
     with dask.config.set(scheduler="sync"):
         yield
 

@@ -17,7 +17,7 @@ import numpy as np, psutil, sparselmm
 process = psutil.Process()
 cap = process.memory_info().vms + 2**30
 process.rlimit(psutil.RLIMIT_AS, (cap, cap))
-assert sparselmm.linalg.memory.memory_limit() <= cap / 2
+assert sparselmm.linalg.resources.memory_limit() <= cap / 2
 rows, random = np.arange(100_000), np.random.default_rng(0)
 data = {"y": np.sin(rows / 3) + random.normal(size=len(rows)), "t": rows + random.random(len(rows)) / 2}
 data |= {"id": rows // 5, "pair": rows // 2}

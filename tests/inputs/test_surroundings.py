@@ -16,7 +16,7 @@ from scipy.linalg import lapack
 from tqdm import tqdm
 
 import sparselmm
-from sparselmm.linalg import memory, solvers
+from sparselmm.linalg import resources, solvers
 
 
 def visits(subjects=12):
@@ -91,8 +91,8 @@ def container(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{limit}\n")
 
-    monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(resources, "CGROUPS", tmp_path)
     return set_up
 
 
@@ -106,9 +106,9 @@ def container(tmp_path, monkeypatch):
     ],
 )
 def test_a_containers_limit_counts(membership, limits, container):
-    assert memory.memory_limit() > 2**27
+    assert resources.memory_limit() > 2**27
     container(membership, limits)
-    assert memory.memory_limit() == 2**27
+    assert resources.memory_limit() == 2**27
 
 
 def test_predictions_and_sandwiches_that_would_not_fit_are_refused(container):
@@ -122,7 +122,7 @@ def test_predictions_and_sandwiches_that_would_not_fit_are_refused(container):
 
 
 def test_nothing_takes_clusters_times_columns_squared(monkeypatch):
-    monkeypatch.setattr("sparselmm.inference.distributions.sandwich._CELLS", 2**16)
+    monkeypatch.setattr("sparselmm.inference.sandwich._CELLS", 2**16)
     clusters, columns = 600, 100
     data = visits(clusters).assign(c=lambda data: pd.Categorical(data.id % columns))
     fit = sparselmm.fit("y ~ 0 + c + (1 | id)", data, covariance="bias_reduced")

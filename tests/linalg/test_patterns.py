@@ -6,7 +6,9 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from sparselmm.errors import InputError
-from sparselmm.linalg import BlockCholesky, NotPositiveDefinite, analyse, choose_solver
+from sparselmm.linalg.blocks import BlockCholesky
+from sparselmm.linalg.patterns import analyse
+from sparselmm.linalg.solvers import NotPositiveDefinite, choose_solver
 
 
 def effects_matrix(groups, slopes=1, seed=0):
@@ -68,7 +70,7 @@ def test_a_block_without_a_factor_is_refused(block, solver):
 
 
 def test_fill_that_would_not_fit_is_refused_with_its_size(solver, monkeypatch):
-    monkeypatch.setattr("sparselmm.linalg.memory.memory_limit", lambda: 2**27)
+    monkeypatch.setattr("sparselmm.linalg.resources.memory_limit", lambda: 2**27)
     rng = np.random.default_rng(0)
     matrix, leading = effects_matrix([np.repeat(np.arange(8000), 4), rng.integers(0, 7000, 32000)])
     with pytest.raises(InputError, match=r"entries would need about .* GiB"):

@@ -1,6 +1,6 @@
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from sparselmm.linalg.threads import one_thread, threads_for
+from sparselmm.linalg.resources import one_thread, threads_for
 
 
 def threads():

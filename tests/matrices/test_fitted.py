@@ -102,8 +102,8 @@ def test_a_multiindex_and_groups_with_labels_of_different_kinds(data):
 
 
 def test_a_fit_whose_v_is_too_large_still_gives_its_other_matrices(monkeypatch):
-    for module in ("memory", "assembled"):
-        monkeypatch.setattr(f"sparselmm.linalg.{module}.memory_limit", lambda: 2**27)
+    for module in ("linalg.resources", "matrices.assembled"):
+        monkeypatch.setattr(f"sparselmm.{module}.memory_limit", lambda: 2**27)
     rows = np.arange(6000)
     data = {"site": rows % 3, "t": rows, "y": np.random.default_rng(0).normal(size=6000) + rows % 3}
     model = sparselmm.fit("y ~ 1 + (1 | site)", data).matrices()

@@ -167,8 +167,8 @@ def test_bad_arguments_are_refused(call, message):
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    for module in ("memory", "assembled"):
-        monkeypatch.setattr(f"sparselmm.linalg.{module}.memory_limit", lambda: 2**27)
+    for module in ("linalg.resources", "matrices.assembled"):
+        monkeypatch.setattr(f"sparselmm.{module}.memory_limit", lambda: 2**27)
 
 
 def indicators(codes):

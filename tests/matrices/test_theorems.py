@@ -203,8 +203,8 @@ def test_many_subjects_give_the_balanced_closed_forms(solver):
 
 def test_rows_are_reordered_against_fill(solver, monkeypatch):
     """An arrow that points the wrong way fills in completely."""
-    monkeypatch.setattr("sparselmm.linalg.memory.memory_limit", lambda: 2**27)
-    monkeypatch.setattr("sparselmm.linalg.assembled.memory_limit", lambda: 2**27)
+    monkeypatch.setattr("sparselmm.linalg.resources.memory_limit", lambda: 2**27)
+    monkeypatch.setattr("sparselmm.matrices.assembled.memory_limit", lambda: 2**27)
     n = 4000
     R = sparse.eye_array(n).tolil()
     R[0, 1:], R[1:, 0] = 0.01, 0.01

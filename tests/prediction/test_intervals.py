@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import sparselmm
-from sparselmm.inference.distributions import uncertainty
-from sparselmm.inference.solutions import gaussian
+from sparselmm.predict import uncertainty
 
 LINES = "y ~ t + (1 + t | id)"
 
@@ -131,8 +130,8 @@ def test_long_series_need_no_dense_blocks(monkeypatch):
     data["y"] = data.y.rolling(2, min_periods=1).sum() + data.id
     new, model = data[data.t == 59].assign(t=60.0), {"formula": "y ~ 1 + (1 | id)", "residual": "ar1(t | id)"}
     expected = margins(sparselmm.fit(data=data, **model), new)
-    monkeypatch.setattr(gaussian, "_DENSE_ENTRIES", 0)
-    monkeypatch.delattr(gaussian.GaussianSolution, "_unbanded")
+    monkeypatch.setattr(uncertainty, "_DENSE_ENTRIES", 0)
+    monkeypatch.delattr("sparselmm.inference.information._in_dense_blocks")
     assert_allclose(margins(sparselmm.fit(data=data, **model), new), expected, 0.02)
 
 

@@ -165,7 +165,7 @@ def test_pooled_fits_agree_with_the_direct_one(trial, fit):
 
 
 def test_times_that_all_differ_are_refused_before_their_grid_is_made(monkeypatch):
-    monkeypatch.setattr("sparselmm.linalg.memory.memory_limit", lambda: 2**27)
+    monkeypatch.setattr("sparselmm.linalg.resources.memory_limit", lambda: 2**27)
     random = np.random.default_rng(0)
     rows = pd.DataFrame({"id": np.arange(3000) // 2, "t": random.random(3000), "y": random.normal(size=3000)})
     fit = sparselmm.fit("y ~ t", rows, subject="id", visit="t")

@@ -32,7 +32,8 @@ def test_the_bytes_and_the_arrays_show_no_subject(formula, options, tmp_path):
     assert not {len(DATA), DATA.id.nunique()} & {size for array in arrays for size in array.shape}
     numbers = np.concatenate([array.ravel() for array in arrays if array.dtype.kind == "f"])
     assert not np.isclose(numbers[:, None], values, rtol=1e-10, atol=0).any()
-    assert_alike(loaded, fit, lambda fit: fit.forecast(DATA[DATA.week == 4], DATA[DATA.week < 4]))
+    # The intervals take differences over a millionth of a standard error, which magnifies rounding.
+    assert_alike(loaded, fit, lambda fit: fit.forecast(DATA[DATA.week == 4], DATA[DATA.week < 4]), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

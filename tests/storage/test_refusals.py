@@ -13,7 +13,7 @@ from storage.saved import trial
 
 import sparselmm
 from sparselmm import CovarianceStructure, InputError, load, register
-from sparselmm.covariance import Interval, Length, Variance, registry
+from sparselmm.covariance import Interval, Length, Variance, structure
 from sparselmm.storage import atomic, files
 
 DATA = trial()
@@ -198,7 +198,7 @@ def test_a_structure_is_found_by_its_name_and_must_be_the_same(tmp_path, monkeyp
     def fading(**parameters):
         return type("Fading", (CovarianceStructure,), parameters | {"covariance": covariance})
 
-    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+    monkeypatch.setattr(structure, "_registered", dict(structure._registered))
     fit = sparselmm.fit("y ~ years", DATA, residual=fading(variance=Variance(), reach=Length())().on("years | id"))
     fit.save(path := tmp_path / "fit.nc")
     with pytest.raises(InputError, match=r"'Fading', which is not registered.*@register\('Fading'\)"):

@@ -15,9 +15,8 @@ from storage.saved import OVERRIDES, assert_alike, assert_same_tables, reloaded,
 import sparselmm
 from sparselmm import InputError
 from sparselmm.covariance import SpatialPower
-from sparselmm.results.methods import saving
-from sparselmm.storage import sandwiches
-from sparselmm.storage.fingerprint import combined, fingerprint
+from sparselmm.design.fingerprint import combined, fingerprint
+from sparselmm.storage import sandwiches, writing
 
 DATA = trial()
 SHUFFLED = DATA.sample(frac=1, random_state=0)
@@ -166,7 +165,7 @@ def test_a_history_is_not_enough_where_subjects_share_effects(other, tmp_path):
 
 
 def test_a_large_fit_saves_its_defaults_and_what_was_asked_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "FEW_ROWS", 10)
+    monkeypatch.setattr(writing, "_ALL_TESTS_ROWS", 10)
     fit = sparselmm.fit("y ~ arm * years + (1 | id)", DATA, df="between_within")
     fit.anova(covariance="empirical", cluster="site")
     loaded = reloaded(fit, tmp_path)
@@ -230,7 +229,7 @@ def test_a_fit_to_partitions_is_saved_like_any(groups, tmp_path):
     bare, whole = reloaded(fit, tmp_path), sparselmm.load(tmp_path / "fit.nc", DATA)
     assert_same_tables(bare, fit, OVERRIDES[-1:])
     assert_alike(whole, fit, lambda fit: fit.predict(LATER), 1e-6)
-    assert bare._independent_subjects == (groups == "id")
+    assert bare.estimates.derived["independent_subjects"] == (groups == "id")
 
 
 def test_the_tree_has_every_result(fit, path):

@@ -6,8 +6,7 @@ from scipy.special import gammainc
 from sparselmm.arrays import Floats
 from sparselmm.covariance.kinds import Length, Variance
 from sparselmm.covariance.points import Points
-from sparselmm.covariance.registry import register
-from sparselmm.covariance.structure import CovarianceStructure
+from sparselmm.covariance.structure import CovarianceStructure, register
 from sparselmm.errors import InputError
 
 

@@ -8,8 +8,7 @@ from scipy import special
 from sparselmm.arrays import Floats
 from sparselmm.covariance.kinds import Interval, Length, Variance
 from sparselmm.covariance.points import Points
-from sparselmm.covariance.registry import register
-from sparselmm.covariance.structure import CovarianceStructure
+from sparselmm.covariance.structure import CovarianceStructure, register
 from sparselmm.errors import InputError
 
 

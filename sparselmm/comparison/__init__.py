@@ -1,0 +1,1 @@
+"""Criteria and likelihood-ratio tests for several fits."""

@@ -1,0 +1,92 @@
+"""Whether one model lies within another, and whether on its boundary.
+
+No structure is asked. A typical V of the smaller model is matched by the larger one, by least squares on its
+entries. If it can be, the models are nested, and the parameters that match it are those of the null hypothesis. The
+match is sought on some pairs of rows, and then checked on pairs that cover every row.
+"""
+
+import numpy as np
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.parameters import Parameters
+from sparselmm.model.fitted import FittedModel, design_of, rows_in_memory
+
+_PAIRS = 1000  # of each kind, on which a match is first sought
+_MATCHED = 1e-6  # as a share of the two rows' standard deviations' product; more than least squares leaves
+
+
+def spans(larger: FittedModel, columns: Floats) -> bool:
+    """Whether these columns are combinations of a model's X."""
+    basis = design_of(larger).x @ larger.model.basis.matrix
+    left = columns - basis @ np.linalg.solve(basis.T @ basis, basis.T @ columns)
+    return bool(np.all(np.linalg.norm(left, axis=0) <= 1e-6 * np.linalg.norm(columns, axis=0)))
+
+
+def boundaries(smaller: FittedModel, larger: FittedModel) -> int | None:
+    """On how many of the larger model's limits the smaller's V lies; None if it is not among the larger's at all.
+
+    A parameter that loses all effect there, such as the range of a part with no variance, counts as one more.
+    """
+    from scipy.optimize import least_squares  # slow to import
+
+    random, parameters = np.random.default_rng(0), larger.model.covariance.parameters
+    kinds = [*_pairs(smaller, random), *_pairs(larger, random)]
+    pairs = np.concatenate(kinds)
+    sought = np.concatenate([np.arange(len(kind)) < _PAIRS for kind in kinds])
+    # Not at the estimates, which may be special by chance: a variance of zero lies within anything.
+    typical = smaller.model.covariance.parameters.starts()[0]
+    target = _entries(smaller, typical + random.uniform(0.05, 0.2, len(typical)), pairs)
+    sizes = np.sqrt(target[:, 0] * target[:, 2])[:, None]
+    sizes = np.maximum(sizes, 1e-6 * sizes.mean())
+
+    def misfit(unconstrained: Floats, which: Ints) -> Floats:
+        return ((_entries(larger, unconstrained, pairs[which]) - target[which]) / sizes[which]).ravel()
+
+    def unmatched(unconstrained: Floats) -> Ints:
+        errors = np.abs(misfit(unconstrained, np.arange(len(pairs)))).reshape(target.shape)
+        return np.flatnonzero(~(errors < _MATCHED).all(axis=1))
+
+    if not parameters.size:
+        return None if unmatched(np.empty(0)).size else 0
+    chosen = np.flatnonzero(sought)
+    for start in parameters.starts():
+        while True:
+            found = least_squares(misfit, start, ftol=1e-6, xtol=1e-8, gtol=1e-15, max_nfev=100, args=(chosen,))
+            if np.abs(found.fun).max() >= _MATCHED:
+                break
+            if (missed := np.setdiff1d(unmatched(found.x), chosen)).size:  # such as the rows of a rare level
+                chosen = np.concatenate([chosen, random.permutation(missed)[:_PAIRS]])
+                continue
+            limits = _limits_reached(parameters, found.x)
+            nearby = start + random.uniform(0.05, 0.2, len(start))
+            usual = least_squares(misfit, nearby, max_nfev=1, args=(chosen,)).jac
+            scale = 1e-5 * np.linalg.norm(usual, axis=0).max(initial=0)
+            lost = np.linalg.matrix_rank(usual, scale) - np.linalg.matrix_rank(found.jac, scale)
+            return limits and max(limits, int(lost))
+    return None
+
+
+def _limits_reached(parameters: Parameters, unconstrained: Floats) -> int:
+    """The map from the free form reaches a limit with zero slope, so its Jacobian loses one rank for each."""
+    usual, there = (
+        parameters.constrained(point)[1] for point in (parameters.starts()[0], parameters.snapped(unconstrained))
+    )
+    return len(unconstrained) - int(np.linalg.matrix_rank(there / np.linalg.norm(usual, axis=1, keepdims=True), 1e-12))
+
+
+def _pairs(fit: FittedModel, random: np.random.Generator) -> list[Ints]:
+    """Shuffled pairs of rows that the model may correlate: neighbours in time, and a chain through each group."""
+    rows = rows_in_memory(fit).observations
+    groups = [*(grouping.codes for grouping in rows.groupings), *([] if rows.blocks is None else [rows.blocks])]
+    kinds = [np.column_stack([rows.order, np.roll(rows.order, 1)])]
+    for codes in groups:
+        order = np.lexsort((random.random(len(codes)), codes))
+        pairs = np.column_stack([order[:-1], order[1:]])
+        kinds.append(pairs[codes[pairs[:, 0]] == codes[pairs[:, 1]]])
+    return [random.permutation(pairs) for pairs in kinds]
+
+
+def _entries(fit: FittedModel, unconstrained: Floats, pairs: Ints) -> Floats:
+    """For each pair, V's entries: the first row's variance, the covariance, and the second row's variance."""
+    model = fit.model.covariance.at(fit.model.covariance.parameters.constrained(unconstrained)[0])
+    return rows_in_memory(fit).observations.covariance(model, pairs)[:, [0, 0, 1], [0, 1, 1]]

@@ -1,0 +1,351 @@
+"""The coordinates, visits and blocks that a residual structure lies on, and the subjects and visits that label results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.binding import ResidualData, needs
+from sparselmm.covariance.points import Coordinates
+from sparselmm.covariance.structure import ResidualTerm, option
+from sparselmm.design.columns import (
+    Factor,
+    cure_for_text,
+    is_category,
+    is_dates,
+    is_labels,
+    not_numbers,
+    refuse_rounding_twins,
+)
+from sparselmm.design.expressions import Expression, column, parse_expression
+from sparselmm.design.factors import align, changes_within, find_schedule, locate, recode, reorder
+from sparselmm.design.formula import Grouping, ModelFormula, parse_grouping
+from sparselmm.design.frame import Table
+from sparselmm.design.sources import UsedRows
+from sparselmm.errors import InputError
+from sparselmm.messages import few, listing
+from sparselmm.partitions import concatenated
+
+_WHOLE = 1e-9  # how far arithmetic may have moved a time from a whole number
+_VISITS_SHOWN = 24
+_NO_PARAMETER = "The residual has parameters for those alone: use them, or fit a structure with none for each visit."
+
+
+@dataclass(frozen=True)
+class AxisRequest:
+    """The columns that one residual structure lies on, and how it reads them."""
+
+    structure: str  # for messages
+    coordinates: tuple[str, ...]
+    group: str | None
+    by: str | None
+    reads: Literal["nothing", "labels", "lags", "distances"]
+    needs_levels: bool  # some parameter has one value per visit
+    stationary: bool
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The answer to an `AxisRequest`."""
+
+    coordinates: Floats  # (rows, d): numbers, days, or the positions of labels; d is 0 where there are none
+    visits: Factor | None  # the attended visits in order; None unless the request reads labels or lags or needs levels
+    group: Factor | None
+    by: Factor | None
+
+
+@dataclass(frozen=True)
+class AxisLevels:
+    """What a fit's rows settled about an axis."""
+
+    visits: pd.Index | None
+    schedule: pd.Index | None  # where labels are read: each at its position, unattended ones too
+    by: pd.Index | None
+
+
+class _Positions(NamedTuple):
+    coordinates: Floats
+    visits: Factor | None
+    notes: tuple[str, ...] = ()
+    schedule: pd.Index | None = None
+
+
+@dataclass(frozen=True)
+class AxisSpec:
+    """A request with its text parsed."""
+
+    request: AxisRequest
+    coordinates: tuple[Expression, ...]
+    group: Grouping
+    by: Grouping
+
+    @property
+    def variables(self) -> tuple[Expression, ...]:
+        return (*self.coordinates, *self.group, *self.by)
+
+
+def axis_request(term: ResidualTerm) -> AxisRequest:
+    structure = term.structure
+    wants, by = needs(structure, len(term.coordinates)), option(structure, "by")
+    if not isinstance(by, str | None):
+        raise InputError(f"by= takes the name of a column, as in by=arm, not {by!r}.")
+    correlated = structure.bandwidth != 0
+    if by and correlated and not term.group:
+        raise InputError(f"{term} is one block, inside which {by} changes. Name a group after a bar.")
+    # Even where a structure ignores the visits, they put each block's rows in an order that is not the table's.
+    reads = "labels" if wants.reads == "nothing" and term.coordinates and correlated else wants.reads
+    return AxisRequest(term.name, term.coordinates, term.group, by, reads, wants.levels, structure.stationary)
+
+
+def parse_axis(request: AxisRequest) -> AxisSpec:
+    coordinates = tuple(parse_expression(text) for text in request.coordinates if text.strip() != "1")
+    name = request.structure
+    if not coordinates and (request.reads != "nothing" or request.needs_levels):
+        raise InputError(f"{name} needs a column of visits or times here, as in {name}(visit | id).")
+    if len(coordinates) > 1 and request.reads != "distances":
+        raise InputError(f"{name} lies on one column, not on {few(request.coordinates)}. Choose one, or combine them.")
+    group, by = (() if text is None else parse_grouping(text) for text in (request.group, request.by))
+    return AxisSpec(request, coordinates, group, by)
+
+
+def _refuse_sums(spec: AxisSpec) -> None:
+    for one in spec.coordinates:
+        if one.is_sum and len(one.names) > 1:
+            raise InputError(
+                f"In {spec.request.structure}, {one.label!r} could be several coordinates, as nlme reads it, or their "
+                f"sum. For the first write {', '.join(one.names)}; for the second write I({one.label})."
+            )
+
+
+def learn_axis(spec: AxisSpec, table: Table) -> tuple[AxisLevels, tuple[str, ...]]:
+    """Its visits, schedule and strata; and notes on the order and lags of labels, and the origin of dates."""
+    request = spec.request
+    if request.reads == "distances":
+        _refuse_sums(spec)
+    if request.reads in ("lags", "distances") and not _counts_labels(spec, table):
+        reading = _read_times(spec, table)
+    elif request.reads != "nothing" or request.needs_levels:
+        reading = _read_labels(spec, table)
+    else:
+        reading = _Positions(np.empty((len(table), 0)), None)
+    _, visits, notes, schedule = reading
+    if visits and request.needs_levels:
+        refuse_rounding_twins(visits)
+    _, by = _blocks(spec, table)
+    return AxisLevels(visits.levels if visits else None, schedule, by.levels if by else None), notes
+
+
+def encode_axis(spec: AxisSpec, table: Table, fitted: AxisLevels) -> Axis:
+    """The axis of some rows, with the fit's visits, positions and strata."""
+    request = spec.request
+    if fitted.schedule is None and request.reads == "labels":  # a saved fit keeps none that only order the rows
+        coordinates, visits = _read_labels(spec, table).coordinates, None
+    elif fitted.schedule is None and request.reads != "nothing":
+        coordinates, visits, *_ = _read_times(spec, table)
+    elif fitted.schedule is None:
+        coordinates, visits = np.empty((len(table), 0)), None
+    else:
+        visits = table.factor(spec.coordinates)
+        cure = "To place a further visit, declare it before the fit as a level of an ordered category."
+        scheduled = recode(visits, fitted.schedule, _NO_PARAMETER if request.needs_levels else cure)
+        coordinates = scheduled.codes[:, None].astype(np.float64)
+    if visits and fitted.visits is not None:
+        if request.needs_levels:
+            visits = recode(visits, fitted.visits, _NO_PARAMETER)
+        else:  # nothing depends on the level, so any will do for a new visit
+            visits = Factor(visits.name, locate(visits.levels, fitted.visits).clip(0)[visits.codes], fitted.visits)
+    group, by = _blocks(spec, table)
+    return Axis(coordinates, visits, group, recode(by, fitted.by) if by and fitted.by is not None else None)
+
+
+def _blocks(spec: AxisSpec, table: Table) -> tuple[Factor | None, Factor | None]:
+    group, by = (table.factor(grouping) if grouping else None for grouping in (spec.group, spec.by))
+    if by is not None:
+        _require_constant(by, group, spec.request)
+    return group, by
+
+
+def _counts_labels(spec: AxisSpec, table: Table) -> bool:
+    """Whether lags are differences of labels' positions."""
+    if spec.request.reads != "lags":
+        return False
+    (variable,) = spec.coordinates
+    table.refuse_labelled_measurement(variable)
+    values = table.series(variable)
+    if is_labels(values) and not variable.makes_labels and not is_category(values):
+        _refuse_spaced_numerals(values, table.factor(spec.coordinates))
+    return variable.makes_labels or is_labels(values)
+
+
+def _read_times(spec: AxisSpec, table: Table) -> _Positions:
+    if spec.request.reads == "lags":
+        return _read_lags(spec, table)
+    times = _times(spec, table)
+    visits = table.factor(spec.coordinates) if spec.request.needs_levels else None
+    return _Positions(times, visits, table.origin_notes(variable.label for variable in spec.coordinates))
+
+
+def _times(spec: AxisSpec, table: Table) -> Floats:
+    times = np.column_stack([table.numbers(variable, "time") for variable in spec.coordinates])
+    if not spec.request.stationary:
+        need = f"{spec.request.structure} needs the time since each subject's own origin, but"
+        for variable, values in zip(spec.coordinates, times.T, strict=True):
+            if is_dates(table.series(variable)):
+                raise InputError(f"{need} {variable.label!r} holds dates. Subtract each subject's starting date.")
+            if len(rows := np.flatnonzero(values < 0)):
+                raise InputError(
+                    f"{need} {variable.label!r} is negative at {table.rows.describe(rows)}. "
+                    "Count time from the start of the process."
+                )
+    return times
+
+
+def _read_lags(spec: AxisSpec, table: Table) -> _Positions:
+    (variable,) = spec.coordinates
+    values = table.series(variable)
+    times = _times(spec, table)
+    whole = np.round(times)
+    if len(rows := np.flatnonzero(np.abs(times - whole) > _WHOLE)):
+        raise InputError(
+            f"{spec.request.structure} counts lags in whole numbers, but {variable.label!r} is "
+            f"{few(pd.unique(times[rows, 0]))} at {table.rows.describe(rows)}. Use spatial_power for continuous time, "
+            f"or factor({variable.label}) to count the visits."
+        )
+    visits = table.factor(spec.coordinates)
+    if values.dtype.kind == "f":  # 2.9999999999999996 and 3 are one visit
+        codes, levels = pd.factorize(whole[:, 0], sort=True)
+        visits = Factor(variable.label, codes, pd.Index(levels))
+    unit = ", in days" if values.dtype.kind in "Mm" else ""
+    note = f"Lags are differences of {variable.label}{unit}"
+    return _Positions(whole, visits, (note, *table.origin_notes([variable.label])))
+
+
+def _read_labels(spec: AxisSpec, table: Table) -> _Positions:
+    (variable,) = spec.coordinates
+    visits = table.factor(spec.coordinates)
+    schedule = find_schedule(table.series(variable), visits.levels)
+    ordered = spec.request.reads == "lags"
+    if schedule is None and ordered:
+        raise InputError(
+            f"{spec.request.structure} needs the visits in order, but the labels of {variable.label!r} show none: "
+            f"{few(visits.levels)}. Declare it with pandas.Categorical(..., categories=[...], ordered=True), "
+            "or number the visits."
+        )
+    schedule = visits.levels if schedule is None else schedule
+    positions = schedule.get_indexer(visits.levels)
+    coordinates = positions[visits.codes, None].astype(np.float64)
+    if (np.diff(positions) < 0).any():
+        visits, positions = reorder(visits, np.argsort(positions)), np.sort(positions)
+    steps = (f"{label} = {position}" for label, position in zip(visits.levels, positions, strict=True))
+    note = f"Lags are differences of {variable.label}'s positions: {listing(steps, len(positions), _VISITS_SHOWN)}"
+    return _Positions(coordinates, visits, (note,) if ordered else (), schedule)
+
+
+def _refuse_spaced_numerals(values: pd.Series, visits: Factor) -> None:
+    """Text such as "0", "4", "12", or dates, has one set of lags as numbers and another as labels."""
+    numbers = pd.to_numeric(visits.levels, errors="coerce")
+    if (numbers.notna().all() and (np.diff(numbers) != 1).any()) or cure_for_text(visits.levels.tolist()):
+        raise InputError(
+            f"{not_numbers(values, f'The time {visits.name!r}')} Or write factor({visits.name}) to count the visits."
+        )
+
+
+def _require_constant(by: Factor, group: Factor | None, request: AxisRequest) -> None:
+    if group is None:
+        if request.reads in ("lags", "distances") and len(by.levels) > 1:
+            raise InputError(
+                f"by={by.name} changes inside {request.structure}'s one block of all rows. "
+                f"Give it a group, as in {request.structure}({', '.join(request.coordinates)} | {by.name})."
+            )
+        return
+    changes = changes_within(by.codes, group)
+    if changes.any():
+        raise InputError(
+            f"by={by.name} changes inside {group.name} {few(group.levels[np.unique(group.codes[changes])])}. Each "
+            f"block takes one set of parameters: correct {by.name!r}, or group by {group.name}:{by.name}."
+        )
+
+
+def choose_subject(
+    model: ModelFormula,
+    axes: Sequence[AxisSpec],
+    visit: str | None,
+    table: Table,
+    count_levels: Callable[[Grouping], int],
+) -> Factor | None:
+    """The residual's group, else the group with most levels. On a plain grid, the dimension along which that lies."""
+    groupings = [axis.group for axis in axes if axis.group] or [spec.group for spec in model.random]
+    if len(set(groupings)) > 1:
+        groupings.sort(key=lambda grouping: -count_levels(grouping))
+    groups = [table.factor(grouping) for grouping in groupings]
+    rows = table.rows
+    if len(rows.dimensions) != 2:
+        return groups[0] if groups else None
+    times = {visit, *(name for axis in axes for variable in axis.coordinates for name in variable.names)}
+    candidates = [
+        table.factor((column(dim),)) if dim in table.columns else _dimension_factor(rows, dim)
+        for dim in sorted(rows.dimensions, key=lambda dim: dim in times)
+        if dim != visit
+    ]
+    holders = (factor for group in groups for factor in candidates if not changes_within(group.codes, factor).any())
+    return next(holders, candidates[0])
+
+
+def choose_visit(subject: Factor | None, axes: Sequence[AxisSpec], table: Table) -> str | None:
+    """A plain grid's other dimension, else the column of the residual's coordinate: a time if there is a choice."""
+    dimensions = table.rows.dimensions
+    if len(dimensions) == 2 and subject is not None and subject.name in dimensions:
+        return next(dim for dim in dimensions if dim != subject.name)
+    for axis in sorted(axes, key=lambda axis: axis.request.reads not in ("lags", "distances")):
+        names = {name for variable in axis.coordinates for name in variable.names if name in table.columns}
+        if len(names) == 1:
+            return names.pop()
+    return None
+
+
+def label_rows(table: Table, subject: Factor | None, visit: str | None) -> UsedRows:
+    """The table's rows with their subjects and visits, which are known at rows left out too."""
+    rows = table.rows
+
+    def labels(name: str) -> pd.Series:
+        if name in table.columns and not rows.left_out:
+            return table.columns[name]
+        if name in table.given:
+            return table.given[name].copy()
+        if rows.is_grid and name in rows.dimensions:
+            return pd.Series(rows.dimensions[name].to_flat_index()[_along(rows, name, np.arange(rows.n_input))])
+        assert subject is not None  # only it can be calculated from columns
+        return spread_labels(subject, rows)
+
+    name = None if subject is None else subject.name
+    visit = None if visit == name else visit
+    return replace(rows, subject=name, visit=visit, coordinates={key: labels(key) for key in (name, visit) if key})
+
+
+def spread_labels(factor: Factor, rows: UsedRows) -> pd.Series:
+    """A factor of the used rows as labels over all the input's."""
+    codes = np.full(rows.n_input, -1)
+    codes[rows.used] = factor.codes
+    return pd.Series(pd.Categorical.from_codes(codes, factor.levels))
+
+
+def _along(rows: UsedRows, dim: str, cells: Ints) -> Ints:
+    return np.unravel_index(cells, rows.shape)[list(rows.dimensions).index(dim)]
+
+
+def _dimension_factor(rows: UsedRows, dim: str) -> Factor:
+    codes, attended = pd.factorize(_along(rows, dim, rows.used), sort=True)
+    return Factor(dim, codes, pd.Index(np.asarray(rows.dimensions[dim][attended])))
+
+
+def residual_data(axes: Sequence[Axis]) -> ResidualData:
+    """One placement's rows, from each piece's axis."""
+    first = axes[0]
+    level = None if first.visits is None else concatenated([axis.visits.codes for axis in axes if axis.visits])
+    group = None if first.group is None else concatenated(align([axis.group for axis in axes if axis.group]))
+    stratum = None if first.by is None else concatenated([axis.by.codes for axis in axes if axis.by])
+    coordinates = Coordinates(concatenated([axis.coordinates for axis in axes]), level, group)
+    return ResidualData(coordinates, stratum, () if first.by is None else tuple(first.by.levels))

@@ -1,1 +1,0 @@
-"""A user's containers, columns and labels, and the way back to them."""

@@ -1,1 +1,0 @@
-"""The text of a formula, parsed and vetted, and the running of its expressions."""

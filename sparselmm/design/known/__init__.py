@@ -1,1 +1,0 @@
-"""A user's own X, Z, G and R, read and checked."""

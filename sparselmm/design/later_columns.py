@@ -1,0 +1,78 @@
+"""Columns that are named only after the fit, and so are read from the caller's data when they are asked for."""
+
+import numpy as np
+import pandas as pd
+
+from sparselmm.arrays import Ints
+from sparselmm.design.columns import Factor, find_missing, standardise, unwrap
+from sparselmm.design.encoding import Design
+from sparselmm.design.frame import Table, columns_used, conform
+from sparselmm.design.sources import column_names, read_columns
+from sparselmm.design.summary import grouping_of
+from sparselmm.errors import InputError
+from sparselmm.partitions import lies_within
+
+
+def known_columns(design: Design) -> list[str]:
+    data = design.original.data
+    return list(dict.fromkeys([*design.table, *design.rows.coordinates, *([] if data is None else column_names(data))]))
+
+
+def column_at_fitted_rows(design: Design, name: str) -> pd.Series:
+    """One of `known_columns`. Unless the model reads it, its values are unchecked and may be missing."""
+    if name in design.table:
+        return design.table[name]
+    values = design.rows.coordinates[name] if name in design.rows.coordinates else _read_again(design, name)
+    return unwrap(values).take(design.rows.used).reset_index(drop=True)
+
+
+def _read_again(design: Design, name: str) -> pd.Series:
+    """The model's own columns are read with it, since they show whether the rows are still the fit's."""
+    response = [column for column in design.specification.formula.response.names if column in design.table]
+    columns, _ = read_columns(design.original.data, [name, *design.table], response)
+    if changed := [column for column in design.table if not _is_unchanged(design, column, columns[column])]:
+        raise InputError(
+            f"The data's {changed[0]!r} has changed since the fit, so {name!r} cannot be matched to the fitted rows. "
+            "Fit again, to a copy of the data if they are to be changed in place."
+        )
+    return columns[name]
+
+
+def _is_unchanged(design: Design, name: str, values: pd.Series) -> bool:
+    if len(values) != design.rows.n_input:
+        return False
+    values = unwrap(values).take(design.rows.used).reset_index(drop=True)
+    if find_missing(values, name).any():
+        return False
+    values = conform(standardise(values, name), name, design.specification.kinds[name])
+    return np.array_equal(values, design.table[name])
+
+
+def find_clusters(design: Design, name: str | None, components: Ints, least: int = 2) -> Factor:
+    """The named clusters, or with no name each row. `components` are the rows that V joins."""
+    if name is None:
+        clusters = Factor("obs", np.arange(len(components)), pd.RangeIndex(len(components)))
+    else:
+        clusters = next((group for group in design.all_groups if group.name == name), None) or _named(design, name)
+    if not lies_within(components, clusters.codes):
+        raise InputError(
+            f"A sandwich needs independent clusters, but a random term or the residual crosses those of "
+            f"{clusters.name}. Name a cluster= that contains every group, or use covariance='model'."
+        )
+    if len(clusters.levels) < least:
+        raise InputError(f"A sandwich needs several clusters, and {clusters.name} has one. Use covariance='model'.")
+    return clusters
+
+
+def _named(design: Design, name: str) -> Factor:
+    available = known_columns(design)
+    grouping, columns = grouping_of(name, available), {}
+    for column in columns_used(grouping, available, {}):
+        values = column_at_fitted_rows(design, column)
+        if len(rows := np.flatnonzero(find_missing(values, column))):
+            raise InputError(
+                f"The cluster {column!r} is missing at {design.rows.describe(rows)}. Fill it in, or pass "
+                "cluster= to fit(), which leaves those rows out."
+            )
+        columns[column] = standardise(values, column)
+    return Table(columns, design.rows, {}).factor(grouping)

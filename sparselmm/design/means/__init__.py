@@ -1,1 +1,0 @@
-"""The contrasts behind least-squares means and type III tests."""

@@ -1,1 +1,0 @@
-"""A whole model's design, and the encoding of other rows as its own were."""

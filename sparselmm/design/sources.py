@@ -1,0 +1,239 @@
+"""Reads chosen columns from each kind of data that a user may bring."""
+
+import json
+import math
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.design.columns import find_missing, has_long_integers, is_category, to_numpy
+from sparselmm.design.factors import text_order
+from sparselmm.design.json_values import pack, unpack
+from sparselmm.errors import InputError
+from sparselmm.messages import FEW, listing, show
+
+Columns = dict[str, pd.Series]  # all on one RangeIndex
+Dimensions = dict[str, pd.Index]  # `obs` for a long table; a grid's cells are its rows, in C order
+OBS = "obs"
+# xarray holds a category on one dimension only, so on more its declaration travels in these attributes.
+LEVELS, ORDERED = "category_levels", "category_ordered"
+
+
+class Original:
+    """The caller's data, shared and never written to, for a column that is named only after the fit.
+
+    A pickle leaves it behind, since it holds columns that the model has no business with.
+    """
+
+    def __init__(self, data: Any = None) -> None:
+        # A shallow copy, so that a column which the caller replaces later stays as it was.
+        if isinstance(data, pd.DataFrame | xr.Dataset):
+            data = data.copy(deep=False)
+        elif isinstance(data, MutableMapping):
+            data = dict(data)
+        self.data = data
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Original, ()
+
+
+def column_names(data: Any) -> list[str]:
+    """Every name that a model may use: also an index's levels, and a Dataset's coordinates and dimensions."""
+    if isinstance(data, xr.Dataset):
+        names = [*data.variables, *data.dims]
+    elif isinstance(data, pd.DataFrame):
+        names = [*data.columns.tolist(), *data.index.names]
+    elif isinstance(data, Mapping):
+        names = list(data)
+    else:
+        names = list(_other_frame(data).columns)
+    return list(dict.fromkeys(name for name in names if isinstance(name, str)))
+
+
+def read_columns(data: Any, names: Sequence[str], response: Sequence[str] = ()) -> tuple[Columns, Dimensions]:
+    """The named columns, which may be views of the data. In a Dataset they broadcast against those in `response`."""
+    if isinstance(data, xr.Dataset):
+        return _read_dataset(data, names, response)
+    if isinstance(data, Mapping):
+        data = _from_mapping(data, names)
+    elif not isinstance(data, pd.DataFrame):
+        frame = _other_frame(data)
+        data = pd.DataFrame({name: _from_other_series(frame[name]) for name in names}, copy=False)
+    return {name: _read_frame(data, name) for name in names}, {OBS: data.index.copy(deep=True)}
+
+
+def flatten(variable: xr.DataArray) -> pd.Series:
+    """A variable's values in C order, in a pandas type where it has one."""
+    if variable.ndim != 1:
+        return _as_declared(pd.Series(variable.to_numpy().ravel()), variable.attrs)
+    values = variable.variable.to_index_variable().to_index()
+    if variable.dims == (variable.name,) and values.inferred_type == "string" and values.is_unique:
+        return pd.Series(pd.Categorical(values, categories=values.dropna()))
+    return _as_declared(pd.Series(values.to_flat_index()), variable.attrs)
+
+
+def declaration(values: pd.Series) -> dict[str, Any]:
+    """Attributes from which `flatten` makes a category again, with its levels as JSON, since netCDF 3 takes no list."""
+    if not is_category(values):
+        return {}
+    try:
+        return {LEVELS: json.dumps(pack(values.array.categories.tolist())), ORDERED: int(values.array.ordered)}
+    except TypeError:  # labels of a user's own class
+        return {}
+
+
+def _as_declared(values: pd.Series, attrs: Mapping[Any, Any]) -> pd.Series:
+    if LEVELS not in attrs or is_category(values):
+        return values
+    levels = pd.Index(unpack(json.loads(attrs[LEVELS])), tupleize_cols=False)
+    codes = levels.get_indexer(values)
+    if not find_missing(values[codes < 0], LEVELS).all():  # the values were changed, and the attributes stayed
+        return values
+    return pd.Series(pd.Categorical.from_codes(codes, levels, bool(attrs.get(ORDERED))))
+
+
+def _read_frame(frame: pd.DataFrame, name: str) -> pd.Series:
+    values = frame[name] if name in frame.columns else pd.Series(frame.index.get_level_values(name))
+    if values.ndim > 1:
+        raise InputError(f"The data have {values.shape[1]} columns named {name!r}. Rename or drop all but one.")
+    return values.reset_index(drop=True)
+
+
+def _from_mapping(data: Mapping[str, Any], names: Sequence[str]) -> pd.DataFrame:
+    try:
+        return pd.DataFrame({name: _from_sequence(data[name]) for name in names}, copy=False)
+    except (TypeError, ValueError) as error:
+        shapes = ", ".join(f"{name!r} has shape {np.asarray(data[name], dtype=object).shape}" for name in names)
+        raise InputError(f"The columns must be one-dimensional, of one length and on one index: {shapes}.") from error
+
+
+def _from_sequence(values: Any) -> Any:
+    """A mapping's column, in a form of which pandas makes no floats where it holds whole numbers and a null."""
+    if isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "iu" and values.ndim == 1:
+        return pd.arrays.IntegerArray(values.data, np.ma.getmaskarray(values))
+    if isinstance(values, list | tuple) and pd.api.types.infer_dtype(values) in ("integer", "integer-na"):
+        long = has_long_integers(pd.Series(values, dtype=object).dropna().infer_objects())
+        return np.array(values, dtype=object) if long else values
+    if hasattr(values, "__arrow_c_array__") and hasattr(values, "null_count"):  # narwhals knows only chunked ones
+        values = pd.arrays.ArrowExtensionArray(values).__arrow_array__()
+    series = nw.from_native(values, series_only=True, pass_through=True)
+    return _from_other_series(series) if isinstance(series, nw.Series) and not isinstance(values, pd.Series) else values
+
+
+def _other_frame(data: Any) -> "nw.DataFrame[Any]":
+    try:
+        return nw.from_native(data, eager_only=True)
+    except TypeError as error:
+        raise InputError(
+            "The data must be a pandas or Polars frame (collect a lazy one), an Arrow table, a mapping of arrays "
+            f"or an xarray Dataset, not {type(data).__name__}."
+        ) from error
+
+
+def _from_other_series(series: "nw.Series[Any]") -> pd.Series:
+    if series.dtype == nw.Int128 or series.dtype == nw.UInt128:  # pandas and Arrow have no such types
+        return pd.Series(series.to_list(), dtype=object)
+    if series.dtype.is_integer() and series.null_count():  # `to_pandas` would make floats
+        return pd.Series(pd.arrays.IntegerArray(series.fill_null(0).to_numpy(), series.is_null().to_numpy()))
+    if series.dtype != nw.Categorical:
+        return series.to_pandas()
+    values = series.to_frame().to_pandas().iloc[:, 0]  # alone, an Arrow dictionary's nulls would become its last label
+    if values.array.ordered and not series.implementation.is_polars():
+        return values
+    # These labels stand in the order in which they were met. Only Polars' Enum and Arrow's `ordered` declare one.
+    labels = values.cat.categories.sort_values()
+    return values.cat.reorder_categories(labels if series.implementation.is_polars() else labels[text_order(labels)])
+
+
+def _read_dataset(data: xr.Dataset, names: Sequence[str], response: Sequence[str]) -> tuple[Columns, Dimensions]:
+    sizes = {dim: size for name in response for dim, size in data[name].sizes.items()}
+    if not sizes:
+        raise InputError(f"{response[0]!r} is a single value. It needs at least one dimension.")
+    columns = {}
+    for name in names:
+        variable = data[name]
+        if extra := [dim for dim in variable.dims if dim not in sizes]:
+            raise InputError(
+                f"{name!r} lies along {extra[0]!r}, but the response does not. Select one {extra[0]!r} with .sel()."
+            )
+        cells = xr.Variable(variable.dims, np.arange(variable.size).reshape(variable.shape)).set_dims(sizes)
+        columns[name] = flatten(variable).take(cells.to_numpy().ravel()).reset_index(drop=True)
+    dimensions = {str(dim): data.get_index(dim).copy(deep=True) for dim in sizes}
+    return columns, dimensions if len(sizes) > 1 else {OBS: next(iter(dimensions.values()))}
+
+
+def is_lazy(data: Any) -> bool:
+    """Whether this is a Dask DataFrame, or a Dataset with a variable that Dask backs."""
+    if isinstance(data, xr.Dataset):
+        return data.__dask_graph__() is not None
+    return hasattr(type(data), "map_partitions") and hasattr(type(data), "columns")
+
+
+@dataclass(frozen=True)
+class UsedRows:
+    """The used rows among the input's. The rows of a grid are its cells."""
+
+    dimensions: Dimensions
+    used: Ints  # positions in the input, rising
+    left_out: Mapping[str, int]  # cause -> rows; each row counts under its first cause
+    subject: str | None = None
+    visit: str | None = None
+    coordinates: Mapping[str, pd.Series] = field(default_factory=dict)  # subject and visit, over all input rows
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(labels) for labels in self.dimensions.values())
+
+    @property
+    def n_input(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_grid(self) -> bool:
+        return len(self.dimensions) > 1
+
+    def describe(self, indices: Ints) -> str:
+        """A few of the used rows by the input's own labels, as in "rows 3 (id=1), 7 (id=2) and 12 more"."""
+        noun = ("cell" if self.is_grid else "row") + ("" if len(indices) == 1 else "s")
+        return f"{noun} {listing(map(self._describe_row, self.used[indices[:FEW]]), len(indices))}"
+
+    def visit_labels(self, indices: Ints) -> tuple[str, NDArray[Any]]:
+        """A dimension's name and its labels for these used rows: their visits, or else their `obs` labels."""
+        rows = self.used[indices]
+        if self.visit is not None:
+            return self.visit, np.asarray(self.coordinates[self.visit].take(rows))
+        return OBS, rows if self.is_grid else np.asarray(plain_labels(self.dimensions[OBS])[rows])
+
+    def label(self, values: Floats, name: str, trailing: Mapping[str, Sequence[Any]] = {}) -> xr.DataArray:
+        """Values over the used rows, put back on `obs` or on the grid with NaN at the rows left out."""
+        full = np.full((self.n_input, *values.shape[1:]), np.nan)
+        full[self.used] = values
+        coords: dict[str, Any] = {dim: (dim, plain_labels(labels)) for dim, labels in self.dimensions.items()}
+        coords |= {dim: (dim, np.asarray(labels)) for dim, labels in trailing.items()}
+        dims = list(coords)
+        if not self.is_grid:
+            # A subject or a visit that is itself named `obs` takes the place of the rows' labels.
+            coords |= {key: (OBS, to_numpy(labels)) for key, labels in self.coordinates.items() if key not in trailing}
+        array = xr.DataArray(full.reshape(self.shape + values.shape[1:]), coords, dims, name)
+        return array.transpose(*(dim for dim in (self.subject, self.visit) if dim in self.dimensions), ...)
+
+    def _describe_row(self, row: int) -> str:
+        if self.is_grid:
+            cell = zip(self.dimensions.items(), np.unravel_index(row, self.shape), strict=True)
+            return f"({', '.join(f'{dim}={show(labels[at])}' for (dim, labels), at in cell)})"
+        where = ", ".join(f"{name}={show(labels.iloc[row])}" for name, labels in self.coordinates.items())
+        return show(self.dimensions[OBS][row]) + (f" ({where})" if where else "")
+
+
+def plain_labels(labels: pd.Index) -> pd.Index:
+    """Labels that netCDF can store: positions for a MultiIndex, and a category's values."""
+    if isinstance(labels, pd.MultiIndex):
+        return pd.RangeIndex(len(labels))
+    return pd.Index(np.asarray(labels)) if isinstance(labels, pd.CategoricalIndex) else labels.rename(None)

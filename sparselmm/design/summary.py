@@ -1,0 +1,480 @@
+"""From a model's text and a table to a summary: the levels, knots, ranks, gaps and block sizes of all the rows.
+
+First the levels and the transforms' states are learnt, so that any rows can be encoded alike. All the rest is a sum
+over encoded partitions, of which a table in memory is the only one.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol, Self, TypeVar
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.binding import DispersionColumns, residual_blocks
+from sparselmm.covariance.points import Gaps
+from sparselmm.covariance.structure import Residual
+from sparselmm.design.axes import (
+    AxisSpec,
+    axis_request,
+    choose_subject,
+    choose_visit,
+    label_rows,
+    learn_axis,
+    parse_axis,
+    residual_data,
+)
+from sparselmm.design.columns import unwrap
+from sparselmm.design.encoding import Design, Group, ModelSpecification, Wanted, encode_table
+from sparselmm.design.expressions import Borrowed, Expression, borrow, column
+from sparselmm.design.formula import (
+    Grouping,
+    ModelFormula,
+    Terms,
+    outer_groups,
+    parse_dispersion,
+    parse_formula,
+    parse_grouping,
+)
+from sparselmm.design.frame import Learnt, Table, column_types_of, columns_used, is_row_wise, select_rows
+from sparselmm.design.rank import RFactor, RowSpace, fixed_rank, r_factor_of
+from sparselmm.design.sources import Columns, Dimensions, Original, UsedRows, read_columns
+from sparselmm.design.terms import (
+    Outcome,
+    RandomTerm,
+    absent_rows,
+    encode_terms,
+    random_term,
+    read_response,
+    single_level_notes,
+    sum_offsets,
+)
+from sparselmm.errors import InputError
+from sparselmm.messages import few, no_such_column
+from sparselmm.partitions import GroupingShape, lies_within
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Variables:
+    """What a model reads from the data, known from its text alone."""
+
+    formula_text: str
+    residual: Residual | None
+    axes: tuple[AxisSpec, ...]
+    dispersion_text: str | None
+    outcome: Outcome | None  # None where the data hold no response, as in a simulation
+    named: Mapping[str, Grouping]  # by the options weights, trials, subject, visit and cluster
+    available: Collection[str]
+    context: Mapping[str, Any]  # only those of the caller's names that the model uses
+    learnt: Learnt = field(default_factory=Learnt)  # what the rows of one table should not be left to settle
+
+    @classmethod
+    def of(
+        cls,
+        formula: str,
+        residual: Residual | None,
+        outcome: Outcome | None,
+        options: Mapping[str, Any],
+        available: Collection[str],
+        context: Mapping[str, Any] | None,
+    ) -> Self:
+        """`options` are those that name columns. `context` holds the caller's functions and constants."""
+        texts = {name: text for name, text in options.items() if text is not None}
+        require_text(formula, **texts)
+        parse_formula(formula)
+        axes = tuple(parse_axis(axis_request(term)) for term in (residual.terms() if residual else ()))
+        dispersion = texts.pop("dispersion", None)
+        named = {
+            option: grouping_of(text, available)
+            if option in ("subject", "cluster")
+            else (column(_column_name(text, available)),)
+            for option, text in texts.items()
+        }
+        found = cls(formula, residual, axes, dispersion, outcome, named, available, {} if context is None else context)
+        return replace(found, context=borrow(found.uses, found.columns_of(found.uses), found.context).values)
+
+    @property
+    def borrowed(self) -> Borrowed:
+        return Borrowed(tuple(self.context), self.context)
+
+    @property
+    def formula(self) -> ModelFormula:
+        return parse_formula(self.formula_text)
+
+    @property
+    def dispersion(self) -> Terms | None:
+        return None if self.dispersion_text is None else parse_dispersion(self.dispersion_text)
+
+    @property
+    def terms(self) -> list[Terms]:
+        """Of X, of each Z, and of the dispersion."""
+        dispersion = [self.dispersion] if self.dispersion else []
+        return [self.formula.fixed, *(spec.terms for spec in self.formula.random), *dispersion]
+
+    @property
+    def groups(self) -> list[Grouping]:
+        """Those of the random terms and of the residual; failing those, the subject."""
+        groups = [*(spec.group for spec in self.formula.random), *(axis.group for axis in self.axes if axis.group)]
+        return distinct(groups or [self.named.get("subject", ())])
+
+    @property
+    def values(self) -> list[Expression]:
+        """The variables that serve as more than the labels of groups."""
+        variables = [self.formula.response, *self.formula.offsets]
+        variables += [variable for terms in self.terms for variable in terms.variables]
+        variables += [variable for axis in self.axes for variable in (*axis.coordinates, *axis.by)]
+        variables += [*self.named.get("weights", ()), *self.named.get("trials", ())]
+        return list(dict.fromkeys(variables))
+
+    @property
+    def uses(self) -> list[Expression]:
+        """An entry for each use of a variable. A row that lacks the value of any is left out."""
+        variables = list(self.formula.variables[0 if self.outcome else 1 :])
+        variables += [variable for axis in self.axes for variable in axis.variables]
+        variables += self.named.get("subject", ())
+        variables += self.dispersion.variables if self.dispersion else ()
+        return variables + [one for option in ("weights", "trials", "cluster") for one in self.named.get(option, ())]
+
+    @property
+    def columns(self) -> list[str]:
+        return self.columns_of([*self.uses, *self.named.get("visit", ())])
+
+    def columns_of(self, variables: Iterable[Expression]) -> list[str]:
+        return columns_used(variables, self.available, self.context)
+
+    def column_named(self, option: str) -> str | None:
+        return self.named[option][0].label if option in self.named else None
+
+    def table(self, data: Any, only: Grouping | None = None) -> Table:
+        """The rows that a fit uses; or with `only`, those at which these variables have values."""
+        used = self.columns_of(self.uses if only is None else only)
+        given, dimensions = self._read(data, self.columns if only is None else used)
+        absent: Mapping[str, pd.Series] = {}
+        if only is None:
+            weights, trials = self.column_named("weights"), self.column_named("trials")
+            absent = absent_rows(given, self.formula.response, weights, trials)
+        checked, rows = select_rows({name: given[name] for name in used}, dimensions, absent)
+        return Table(checked, rows, self.context, self.learnt, given)
+
+    def _read(self, data: Any, names: list[str]) -> tuple[Columns, Dimensions]:
+        """A Dataset's rows are the cells of its response, or with no response those of all its dimensions."""
+        if self.outcome is not None:
+            grid = self.columns_of([self.formula.response])
+        else:
+            grid = list(map(str, data.dims)) if isinstance(data, xr.Dataset) else []
+        if not (names or isinstance(data, pd.DataFrame | xr.Dataset)):
+            names = list(self.available)[:1]  # to count the rows by
+        given, dimensions = read_columns(data, names, grid)
+        return {name: unwrap(values) for name, values in given.items()}, dimensions
+
+
+class Partitions(Protocol):
+    """All of a fit's rows, in one or more tables of whole subjects."""
+
+    def count_levels(self, grouping: Grouping) -> int: ...
+
+    def total(self, specification: ModelSpecification, function: Callable[[Design], _Result]) -> _Result:
+        """The sum of the function's values on the encoded tables that have rows."""
+
+
+@dataclass(frozen=True)
+class GroupMetadata:
+    """The random terms on one grouping factor."""
+
+    name: str
+    terms: tuple[RandomTerm, ...]
+    r_factor: Floats  # (q, q): R of Z / √n = QR
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(name for term in self.terms for name in term.columns)
+
+
+@dataclass(frozen=True)
+class DesignMetadata:
+    """All that binding a model takes from its rows, and all that a summary tells of them.
+
+    It holds no subject's label or value, so a file may hold it.
+    """
+
+    specification: ModelSpecification
+    r_factor: Floats  # (p + 1, p + 1): R of [X y] = QR, for y less its offset
+    groups: tuple[GroupMetadata, ...]  # of the random terms
+    spacing: tuple[Mapping[str, Any], ...]  # of each residual term: the facts that a `Context` takes as known
+    dispersion: DispersionColumns | None
+    n_obs: int
+    left_out: Mapping[str, int]
+    level_counts: Mapping[str, int]  # of those groups and the residual's
+    notes: tuple[str, ...]
+    subject_is_named: bool = True  # by `subject=`, and not guessed from the groups
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """X's, less the aliased."""
+        space = self.specification.row_space
+        return tuple(space.columns[index] for index in space.kept)
+
+    @property
+    def aliased(self) -> tuple[str, ...]:
+        return tuple(name for name in self.specification.row_space.columns if name not in self.columns)
+
+    @property
+    def response_name(self) -> str:
+        return self.specification.formula.response.label
+
+
+@dataclass(frozen=True)
+class TableSummary:
+    metadata: DesignMetadata
+    shapes: tuple[GroupingShape, ...]  # of each grouping factor
+    design: Design  # of the table that was learnt from
+
+
+def summarise(variables: Variables, data: Any, partitions: Partitions | None = None) -> TableSummary:
+    """Check all that a model takes from the data.
+
+    With `partitions`, the data are only some of their subjects, among whom every level of every factor occurs.
+    """
+    table = variables.table(data)
+    _require_rows(table.rows)
+    variables.borrowed.refuse_columns(table.rows.n_input)
+    everywhere = _OneTable(table, variables) if partitions is None else partitions
+    specification, terms, notes = _learn(variables, table, everywhere)
+    totals = everywhere.total(specification, partial(_Totals.of, residual=variables.residual))
+    specification, r_factor, dispersion = _without_aliased(specification, totals, variables, everywhere)
+
+    design = encode_table(
+        specification, table, Wanted.everything(specification, response=variables.outcome is not None)
+    )
+    design = replace(design, input_columns=table.input_columns(), original=Original(data))
+    groups = []
+    for group, places, root in zip(design.groups.values(), specification.terms_by_group, totals.random, strict=True):
+        _refuse_single_level(group, totals.level_counts[group.factor.name])
+        own = tuple(terms[at] for at in places)
+        groups.append(GroupMetadata(group.factor.name, own, root / np.sqrt(totals.fixed.n_rows)))
+    metadata = DesignMetadata(
+        specification=specification,
+        r_factor=r_factor,
+        groups=tuple(groups),
+        spacing=tuple({"block_size": size, "gaps": gaps} for size, gaps in totals.spacing),
+        dispersion=dispersion,
+        n_obs=totals.fixed.n_rows,
+        left_out=dict(totals.left_out),
+        level_counts=dict(totals.level_counts),
+        notes=notes,
+        subject_is_named="subject" in variables.named,
+    )
+    return TableSummary(metadata, totals.shapes, design)
+
+
+@dataclass(frozen=True)
+class _OneTable:
+    table: Table
+    variables: Variables
+
+    def count_levels(self, grouping: Grouping) -> int:
+        return len(self.table.factor(grouping).levels)
+
+    def total(self, specification: ModelSpecification, function: Callable[[Design], _Result]) -> _Result:
+        wanted = Wanted.everything(specification, response=self.variables.outcome is not None)
+        return function(encode_table(specification, self.table, wanted))
+
+
+def _learn(
+    variables: Variables, table: Table, partitions: Partitions
+) -> tuple[ModelSpecification, list[RandomTerm], tuple[str, ...]]:
+    """The recipe with every column kept, the random terms, and notes for the summary. The table gets its labels."""
+    formula, named = variables.formula, variables.named
+    notes: tuple[str, ...] = ()
+    if variables.outcome is not None:
+        notes = read_response(formula.response, variables.outcome, variables.column_named("trials"), table).notes
+    sum_offsets(formula.offsets, table)  # it may hold a transform that learns
+    _, fixed_spec = encode_terms(formula.fixed, table)
+    terms = [random_term(spec, table) for spec in formula.random]
+    for spec in formula.random:
+        table.factor(spec.group)  # `a:b` and `b:a` are named as whichever comes first
+    dispersion = encode_terms(variables.dispersion, table)[1].column_names if variables.dispersion else ()
+    notes += table.origin_notes(table.learnt.origins) + single_level_notes(fixed_spec)
+    axes = [learn_axis(spec, table) for spec in variables.axes]
+    axis_notes = [note for _, own in axes for note in own]
+    notes = (*(note for note in notes if note not in axis_notes), *_nesting_notes(variables.axes), *axis_notes)
+
+    visit = variables.column_named("visit")
+    if "subject" in named:
+        table.subject = table.factor(named["subject"])
+    else:
+        table.subject = choose_subject(formula, variables.axes, visit, table, partitions.count_levels)
+    table.rows = label_rows(table, table.subject, visit or choose_visit(table.subject, variables.axes, table))
+
+    groupings = [*(spec.group for spec in formula.random), *(spec.group for spec in variables.axes)]
+    groupings += [named.get("subject", ()), named.get("cluster", ())]
+    specification = ModelSpecification(
+        formula_text=variables.formula_text,
+        dispersion_text=variables.dispersion_text,
+        axis_requests=tuple(spec.request for spec in variables.axes),
+        outcome=variables.outcome or "measurements",
+        weights=variables.column_named("weights"),
+        trials=variables.column_named("trials"),
+        subject=table.rows.subject,
+        visit=table.rows.visit,
+        kinds=column_types_of(table.columns, variables.uses, groupings),
+        learnt=table.learnt,
+        axis_levels=tuple(levels for levels, _ in axes),
+        row_space=RowSpace.whole(tuple(fixed_spec.column_names)),
+        random_columns=tuple(term.columns for term in terms),
+        dispersion_columns=tuple(dispersion),
+        borrowed=variables.borrowed,
+        fixed_spec=fixed_spec,
+        not_row_wise=tuple(one.label for one in dict.fromkeys(variables.uses) if not is_row_wise(one, table)),
+    )
+    return specification, terms, tuple(dict.fromkeys(notes))
+
+
+@dataclass(frozen=True)
+class _Totals:
+    """Of some whole subjects. Those of separate partitions add up."""
+
+    left_out: Counter[str]
+    level_counts: Counter[str]
+    fixed: RFactor  # of [X y], for y less its offset
+    random: tuple[Floats, ...]  # R of each Z = QR
+    dispersion: RFactor | None
+    spacing: tuple[tuple[int, Gaps], ...]  # each residual term's largest block, and its gaps
+    shapes: tuple[GroupingShape, ...]
+    rates: RFactor | None  # of the share of successes or the count, and the offset; only for those outcomes
+
+    @classmethod
+    def of(cls, design: Design, residual: Residual | None) -> "_Totals":
+        term_data = [residual_data([axis]) for axis in design.axes]
+        blocks = None if residual is None else residual_blocks(residual, term_data)
+        spacing = [
+            (
+                one.coordinates.largest_block,
+                Gaps.of(one.coordinates) if request.reads in ("lags", "distances") else Gaps(),
+            )
+            for one, request in zip(term_data, design.specification.axis_requests, strict=True)
+        ]
+        rates = None
+        if design.specification.outcome != "measurements":
+            shares = design.response if design.trials is None else design.response / design.trials
+            rates = RFactor.of(shares, np.zeros(len(design)) if design.offset is None else design.offset)
+        return cls(
+            left_out=Counter(design.rows.left_out),
+            level_counts=Counter({group.name: len(group.levels) for group in design.all_groups}),
+            fixed=RFactor.of(design.x, design.target),
+            random=tuple(r_factor_of(group.z) for group in design.groups.values()),
+            dispersion=None if design.dispersion is None else RFactor.of(design.dispersion),
+            spacing=tuple(spacing),
+            shapes=tuple(_shape(group.factor.codes, blocks) for group in design.groups.values()),
+            rates=rates,
+        )
+
+    def __add__(self, other: "_Totals") -> "_Totals":
+        spacing = zip(self.spacing, other.spacing, strict=True)
+        return _Totals(
+            left_out=self.left_out + other.left_out,
+            level_counts=self.level_counts + other.level_counts,
+            fixed=self.fixed + other.fixed,
+            random=tuple(r_factor_of(np.vstack(pair)) for pair in zip(self.random, other.random, strict=True)),
+            dispersion=self.dispersion and other.dispersion and self.dispersion + other.dispersion,
+            spacing=tuple((max(ours[0], theirs[0]), ours[1] + theirs[1]) for ours, theirs in spacing),
+            shapes=tuple(map(GroupingShape.merged, self.shapes, other.shapes)),
+            rates=self.rates and other.rates and self.rates + other.rates,
+        )
+
+
+def _shape(codes: Ints, blocks: Ints | None) -> GroupingShape:
+    is_block = blocks is None or (lies_within(blocks, codes) and lies_within(codes, blocks))
+    return GroupingShape(int(np.bincount(codes).max()), is_block)
+
+
+def _without_aliased(
+    specification: ModelSpecification, totals: _Totals, variables: Variables, partitions: Partitions
+) -> tuple[ModelSpecification, Floats, DispersionColumns | None]:
+    """The recipe that keeps only the columns which can be estimated, the R of [X y], and the dispersion's columns."""
+    name = specification.formula.response.label
+    if totals.rates is not None:
+        _require_variation(totals.rates, specification.outcome, name)
+    least_squares = variables.outcome == "measurements"
+    may_saturate = variables.outcome in ("successes", "counts") and not specification.formula.random
+    rank = fixed_rank(totals.fixed, name if least_squares else None, may_saturate)
+
+    space = specification.row_space
+    if len(rank.kept) < len(space.columns):
+        aliased = RowSpace.of(space.columns, totals.fixed, rank)
+        # A column that was only nearly aliased must not cost a fitted row its estimate.
+        seen = partitions.total(specification, lambda design: [aliased.departures(design.x).max(axis=0)])
+        space = replace(aliased, slack=np.maximum(aliased.slack, 2 * np.max(seen, axis=0)))
+
+    dispersion = None
+    if totals.dispersion is not None and (kept := totals.dispersion.varying()):
+        names = tuple(specification.dispersion_columns[at] for at in kept)
+        dispersion = DispersionColumns(names, totals.dispersion.means[kept], totals.dispersion.variances[kept])
+    specification = replace(specification, row_space=space, dispersion_columns=dispersion.names if dispersion else ())
+    return specification, rank.r_factor, dispersion
+
+
+def _require_variation(rates: RFactor, outcome: Outcome, name: str) -> None:
+    """One count over several exposures is several rates, unless it lies at the end of its range."""
+    response_varies, offset_varies = rates.variances > 0
+    share = rates.origin[1]
+    at_limit = share == 0 or (share == 1 and outcome == "successes")
+    if not response_varies and (at_limit or not offset_varies):
+        raise InputError(f"The response {name!r} is constant, so it has no variation to fit.")
+
+
+def _refuse_single_level(group: Group, count: int) -> None:
+    if count == 1 and "Intercept" in group.columns:
+        raise InputError(
+            f"The group {group.factor.name!r} has one level in the used rows, {few(group.factor.levels)}, "
+            "so the variance between its levels cannot be estimated. Drop its random term."
+        )
+
+
+def _nesting_notes(axes: Sequence[AxisSpec]) -> Iterator[str]:
+    """`arm / id` names the blocks, as in nlme. mmrm reads the same text as a covariance for each arm."""
+    for axis in (spec.request for spec in axes):
+        if axis.group and not axis.by and (outer := outer_groups(axis.group)):
+            yield (
+                f"{axis.structure} has the same parameters in every {outer}, as nlme reads {axis.group}. "
+                f"For separate ones, as mmrm reads it, add by={outer}"
+            )
+
+
+def require_text(formula: Any, **options: Any) -> None:
+    if not isinstance(formula, str):
+        raise InputError(f'The formula comes first, as text like "y ~ time + (1 | id)", not {type(formula).__name__}.')
+    for name, value in options.items():
+        if not isinstance(value, str | None):
+            raise InputError(f"{name}= must be text that names columns of the data, not {type(value).__name__}.")
+
+
+def _column_name(text: str, available: Collection[str]) -> str:
+    name = text if text in available else text.strip().strip("`")
+    if name not in available:
+        raise no_such_column(name, available)
+    return name
+
+
+def grouping_of(text: str, available: Collection[str]) -> Grouping:
+    return (column(text),) if text in available else parse_grouping(text)
+
+
+def _require_rows(rows: UsedRows) -> None:
+    if not len(rows.used):
+        reasons = ", ".join(f"{count:,} for {cause}" for cause, count in rows.left_out.items())
+        raise InputError(
+            f"No rows remain. Left out: {reasons}. Fill in those columns or take them out of the model."
+            if rows.left_out
+            else "The data have no rows."
+        )
+
+
+def distinct(groupings: Iterable[Grouping]) -> list[Grouping]:
+    return list({frozenset(grouping): grouping for grouping in groupings if grouping}.values())

@@ -1,0 +1,245 @@
+"""The columns of a model's terms, with formulaic's coding and labels; and its response, trials and weights."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from formulaic import ModelSpec
+from formulaic.materializers.types import FactorValues
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.binding import needs
+from sparselmm.covariance.structure import lookup, place
+from sparselmm.design.columns import Origin, is_category, is_dates, is_labels, refuse_quantities, standardise, to_floats
+from sparselmm.design.expressions import Expression, column
+from sparselmm.design.factors import find_schedule
+from sparselmm.design.formula import RandomSpec, Terms
+from sparselmm.design.frame import Table
+from sparselmm.design.sources import Columns
+from sparselmm.errors import InputError
+from sparselmm.linalg.resources import require_memory
+from sparselmm.messages import few, show
+
+Outcome = Literal["measurements", "successes", "counts"]
+
+
+def encode_terms(terms: Terms, table: Table) -> tuple[Floats, ModelSpec]:
+    """Their matrix, and formulaic's record of its columns, in which each variable goes by its label."""
+    if terms not in table.matrices:
+        table.matrices[terms] = _encoded(terms, table)
+    return table.matrices[terms]
+
+
+def _encoded(terms: Terms, table: Table) -> tuple[Floats, ModelSpec]:
+    values = {variable.label: _prepare(variable, table) for variable in terms.variables}
+    if all(type(value) is np.ndarray for value in values.values()):
+        matrix, spec = _multiply(terms, values, len(table)), _numeric_spec(terms)
+    else:
+        _refuse_oversized(terms, values, len(table))
+        matrix, spec = _materialise(terms, values, len(table))
+    if repeated := [name for name, count in Counter(spec.column_names).items() if count > 1]:
+        raise InputError(f"Two columns of the model would both be called {few(repeated)}. Rename one in the data.")
+    return matrix, spec
+
+
+def sum_offsets(offsets: Sequence[Expression], table: Table) -> Floats | None:
+    return np.sum([table.numbers(term, "offset") for term in offsets], axis=0) if offsets else None
+
+
+def single_level_notes(spec: ModelSpec) -> tuple[str, ...]:
+    """Beside an intercept such a factor has no column, so it would vanish from the results unremarked."""
+    levels = {label: state.get("categories", ()) for label, (_, state) in spec.encoder_state.items()}
+    return tuple(
+        f"{label} has one level in the used rows, {few(only)}" for label, only in levels.items() if len(only) == 1
+    )
+
+
+def _prepare(variable: Expression, table: Table) -> Any:
+    """Floats, several columns of them, or a category of just the levels that occur."""
+    values = table.evaluate(variable)
+    coded = isinstance(values, FactorValues)
+    if coded and isinstance(values, dict):
+        return values
+    known = variable.label in table.learnt.levels
+    if not (coded or known or is_labels(values)):
+        return table.numbers(variable, "predictor")
+    if not (coded or known):
+        # The columns are checked, not the result: twice the text "1.5" is "1.51.5".
+        for name in variable.names:
+            if name in table.columns and is_labels(table.columns[name]) and not is_category(table.columns[name]):
+                refuse_quantities(table.columns[name].unique().tolist(), name)
+    factor = table.coded(variable)
+    category = pd.Series(pd.Categorical.from_codes(factor.codes, factor.levels))
+    return FactorValues(category, metadata=values.__formulaic_metadata__) if coded else category
+
+
+def _multiply(terms: Terms, values: dict[str, Floats], n_rows: int) -> Floats:
+    """Numeric terms are plain products, and need none of formulaic's time or its copies."""
+    matrix = np.ones((n_rows, len(terms.formula)), order="F")
+    for product, term in zip(matrix.T, terms.formula, strict=True):
+        for factor in term.factors:
+            product *= values[factor.expr] if factor.expr in values else float(factor.expr)
+    return matrix
+
+
+@lru_cache(maxsize=256)
+def _numeric_spec(terms: Terms) -> ModelSpec:
+    return _materialise(terms, {variable.label: np.ones(1) for variable in terms.variables}, 1)[1]
+
+
+def _materialise(terms: Terms, values: dict[str, Any], n_rows: int) -> tuple[Floats, ModelSpec]:
+    spec = ModelSpec(terms.formula, materializer="pandas", output="numpy", na_action="ignore")
+    try:
+        matrix = spec.get_model_matrix(pd.DataFrame(index=pd.RangeIndex(n_rows)), context=values)
+        return np.asarray(matrix.__wrapped__, dtype=np.float64), matrix.model_spec
+    except Exception as error:  # contrasts that do not suit their factor fail in many ways
+        raise InputError(f"Cannot encode the terms {terms.formula}: {error}") from error
+
+
+def _refuse_oversized(terms: Terms, values: dict[str, Any], n_rows: int) -> None:
+    widths = {label: len(value.cat.categories) for label, value in values.items() if isinstance(value, pd.Series)}
+    for term in terms.formula:
+        width = math.prod(widths.get(factor.expr, 1) for factor in term.factors)
+        require_memory(
+            24.0 * width * (n_rows + 3 * width),  # with its copies, and the squares that find aliased columns
+            f"The term {term}, with {width:,} dense columns,",
+            f"Make it the group of a random term, as in (1 | {term}), or merge its levels.",
+        )
+
+
+@dataclass(frozen=True)
+class Response:
+    values: Floats
+    trials: Floats | None = None
+    notes: tuple[str, ...] = ()
+
+
+def absent_rows(
+    read: Columns, response: Expression, weights: str | None, trials: str | None
+) -> Mapping[str, pd.Series]:
+    """The rows that carry no information, by cause."""
+    absent = {"zero weight": read[weights].isin([0])} if weights else {}
+    if trials:  # successes out of no trials stay, to be refused
+        absent["no trials"] = read[trials].isin([0]) & read.get(response.label, read[trials]).isin([0]).to_numpy()
+    return absent
+
+
+def read_response(variable: Expression, outcome: Outcome, trials: str | None, table: Table) -> Response:
+    if outcome == "measurements":
+        return Response(table.numbers(variable, "response").copy())
+    if outcome == "successes" and trials is None:
+        response = _binary(variable, table)
+    else:
+        totals = None if trials is None else read_trials(trials, table)
+        response = Response(_counts(variable, "response", table), totals)
+    if trials and response.trials is not None and len(rows := np.flatnonzero(response.values > response.trials)):
+        raise InputError(
+            f"The successes {variable.label!r} exceed the trials {trials!r} at {table.rows.describe(rows)}. "
+            "trials= names the total of successes and failures."
+        )
+    return response
+
+
+def read_trials(name: str, table: Table) -> Floats:
+    return _counts(column(name), "number of trials", table)
+
+
+def read_weights(name: str, table: Table) -> Floats:
+    if is_dates(table.series(column(name))):
+        raise InputError(f"The weight {name!r} holds dates. Weights are precisions: name a column of numbers.")
+    weights = table.numbers(column(name), "weight").copy()
+    if len(rows := np.flatnonzero(weights < 0)):
+        raise InputError(
+            f"The weight {name!r} is negative at {table.rows.describe(rows)}. "
+            "Weights are precisions: make them positive, or zero to leave a row out."
+        )
+    return weights
+
+
+def _counts(variable: Expression, role: str, table: Table) -> Floats:
+    values = table.numbers(variable, role)
+    counts = np.rint(values)
+    for fault, wrong in (("negative", values < 0), ("fractional", np.abs(values - counts) > 1e-9)):
+        if len(rows := np.flatnonzero(wrong)):
+            raise InputError(
+                f"The {role} {variable.label!r} is {fault} at {table.rows.describe(rows)}, and must be a count. "
+                "For a rate, give the count with offset(log(exposure)); for a proportion, the successes with trials=."
+            )
+    return counts
+
+
+def _binary(variable: Expression, table: Table) -> Response:
+    held, name = table.series(variable), variable.label
+    if variable.makes_labels or is_labels(held) or name in table.learnt.levels:
+        factor = table.coded(variable)
+        if len(factor.levels) > 2:
+            raise InputError(
+                f"The binary response {name!r} has {len(factor.levels)} labels: {few(factor.levels)}. "
+                f"Set any that mean 'missing' to NaN, or name the event, as in I({name} == {show(factor.levels[-1])})."
+            )
+        values, labels = factor.codes.astype(float), (factor.levels[0], factor.levels[-1])
+    else:
+        values, labels = table.numbers(variable, "response").copy(), (False, True) if held.dtype == bool else (0, 1)
+        if len(rows := np.flatnonzero((values != 0) & (values != 1))):
+            raise InputError(
+                f"The binary response {name!r} is neither 0 nor 1 at {table.rows.describe(rows)}. For counts of "
+                f"successes name their total with trials=; for other codes name the event, as in I({name} == 2)."
+            )
+    return Response(values, notes=(f"The event is {name} = {show(labels[1])}, as against {show(labels[0])}.",))
+
+
+@dataclass(frozen=True)
+class RandomTerm:
+    """One `structure(columns | group)` of the formula."""
+
+    structure: str  # a registered name
+    options: str  # the text after the group's comma, as in `ar1(0 + day | id, heterogeneous=True)`
+    columns: tuple[str, ...]
+    # Of the columns: their factor's own numbers under a structure over distances, else their places in its schedule.
+    positions: Floats | Ints | None  # None where that has no evident order
+
+
+def random_term(spec: RandomSpec, table: Table) -> RandomTerm:
+    _, model_spec = encode_terms(spec.terms, table)
+    return RandomTerm(spec.structure, spec.options, tuple(model_spec.column_names), _positions(spec, model_spec, table))
+
+
+def _positions(spec: RandomSpec, model_spec: ModelSpec, table: Table) -> Floats | Ints | None:
+    """Where the columns stand: as their factor's levels do, if they are those, and otherwise one step apart."""
+    structure = place(lookup(spec.structure), spec.options, {}).structure
+    over_distances = needs(structure, 1).reads == "distances"
+    width = len(model_spec.column_names)
+    factors = [one for one in spec.terms.variables if "categories" in model_spec.encoder_state[one.label][1]]
+    if len(spec.terms.formula) == len(factors) == 1 and len(levels := table.factor((factors[0],)).levels) == width:
+        if over_distances:
+            return _times(levels, factors[0].label, spec.structure, structure.stationary)
+        schedule = find_schedule(table.series(factors[0]), levels)
+        return None if schedule is None else schedule.get_indexer(levels)
+    if over_distances and factors and "Intercept" not in model_spec.column_names:  # an intercept is refused later
+        raise InputError(
+            f"{spec.structure} needs the distances between its effects, and {few(model_spec.column_names)} have none. "
+            f"Give it the levels of one factor, as in {spec.structure}(0 + factor(week) | id)."
+        )
+    return np.arange(width)
+
+
+def _times(levels: pd.Index, label: str, structure: str, stationary: bool) -> Floats:
+    """A factor's levels as numbers, with dates and durations in days."""
+    values = standardise(pd.Series(np.asarray(levels, dtype=object)), label)
+    if is_labels(values):
+        raise InputError(
+            f"{structure} needs the distances between the levels of {label}, which are labels: {few(levels)}. Use a "
+            f"column of numbers, as in {structure}(0 + factor(week) | id), or ar1 to count the steps between visits."
+        )
+    times = Origin.earliest([values]).days(values) if is_dates(values) else to_floats(values)
+    if not stationary and (is_dates(values) or times.min() < 0):
+        raise InputError(
+            f"{structure} needs the time since the start of the process, but {label} has {few(levels)}. "
+            "Count time from that start."
+        )
+    return times.to_numpy(np.float64)

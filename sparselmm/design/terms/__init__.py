@@ -1,1 +1,0 @@
-"""Each part of a model, encoded and checked on the used rows."""

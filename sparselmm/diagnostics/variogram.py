@@ -1,0 +1,151 @@
+"""The semivariogram of marginal residuals, beside what the fitted V says of the same pairs of rows."""
+
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.design.encoding import Design
+from sparselmm.diagnostics.residuals import residual_values
+from sparselmm.diagnostics.timeline import fitted_times, series_codes
+from sparselmm.errors import InputError
+from sparselmm.labels import table
+from sparselmm.messages import few
+from sparselmm.model.fitted import FittedModel, covariance_used, design_of, require_gaussian, rows_in_memory
+from sparselmm.partitions import sorted_order
+
+MOST_PAIRS = 1_000_000
+_BATCH = 2**16
+_LONG, _STEPS = 100, 40  # a series of more distinct times is long, and is followed for this many steps
+_MOST_DISCRETE, _MOST_BINS = 100, 15
+
+
+class Variogram(NamedTuple):
+    lag: Floats
+    empirical: Floats
+    model: Floats
+    n_pairs: Ints
+    binned: bool
+    sampled_share: float  # of the pairs within `max_lag`
+    max_lag: float
+
+
+def _variogram(fit: FittedModel, places: Floats, series: Ints, bins: int | None, max_lag: float | None) -> Variogram:
+    """Over pairs of rows of one series. `places` is (rows, d), and a lag is the distance between two of them."""
+    order = sorted_order([series, places[:, 0]])
+    keys = series[order] + 1j * places[order, 0]  # complex numbers sort by their real part, then by the other
+    if max_lag is None:
+        max_lag = _default_reach(keys) if places.shape[1] == 1 else np.inf
+    rounding = 8 * np.finfo(float).eps * np.abs(places).max()
+    pairs, share = _pairs(keys, min(max_lag, np.ptp(keys.imag)) + rounding)
+    pairs = order[pairs]
+    lags = np.linalg.norm(places[pairs[:, 0]] - places[pairs[:, 1]], axis=1)
+    pairs, lags = pairs[lags <= max_lag + rounding], lags[lags <= max_lag + rounding]
+    if not len(lags):
+        raise InputError(
+            f"No two rows of a subject lie within max_lag={max_lag:g} of each other. Raise max_lag."
+            if np.isfinite(max_lag)
+            else "No subject has two rows, so there are no pairs. Name a coarser subject= in fit()."
+        )
+    codes, centres, binned = _classes(lags, bins, rounding)
+    residuals, counts = residual_values(fit, "marginal"), np.bincount(codes)
+    empirical = (residuals[pairs[:, 0]] - residuals[pairs[:, 1]]) ** 2 / 2
+    batches = np.split(pairs, range(_BATCH, len(pairs), _BATCH))
+    model = np.concatenate([_semivariances(fit, batch) for batch in batches])
+    empirical, model = (np.bincount(codes, values) / counts for values in (empirical, model))
+    return Variogram(centres, empirical, model, counts, binned, share, float(max_lag))
+
+
+def _default_reach(keys: np.ndarray) -> float:
+    """Nearly all pairs of a long series are far apart, and would drown the short lags that show its correlation."""
+    distinct = keys[np.r_[True, keys[1:] != keys[:-1]]]
+    series = distinct.real.astype(np.intp)
+    if np.median(np.bincount(series)[series]) <= _LONG:
+        return np.inf
+    spans = distinct[_STEPS:] - distinct[:-_STEPS]
+    return float(np.median(spans.imag[spans.real == 0]))
+
+
+def _pairs(keys: np.ndarray, reach: float) -> tuple[Ints, float]:
+    """Sorted rows paired with the later ones within reach, and what share of all such pairs these are.
+
+    The pairs are numbered and never listed: where there are too many, one is drawn from each equal run of numbers.
+    """
+    partners = np.searchsorted(keys, keys + 1j * reach, side="right") - np.arange(1, len(keys) + 1)
+    ends = np.cumsum(partners)
+    total = int(ends[-1])
+    if total <= MOST_PAIRS:
+        numbers = np.arange(total)
+    else:
+        runs = np.linspace(0, total, MOST_PAIRS + 1).astype(np.int64)
+        numbers = np.random.default_rng(0).integers(runs[:-1], runs[1:])
+    first = np.searchsorted(ends, numbers, side="right")
+    return np.column_stack([first, first + ends[first] - numbers]), MOST_PAIRS / max(total, MOST_PAIRS)
+
+
+def _classes(lags: Floats, bins: int | None, rounding: float) -> tuple[Ints, Floats, bool]:
+    """Each pair's class, the classes' lags, and whether they are bins. Equal lags are never parted."""
+    distinct, codes = np.unique(lags, return_inverse=True)
+    starts = np.r_[True, np.diff(distinct) > rounding + 1e-9 * distinct[-1]]
+    distinct, codes = distinct[starts], (np.cumsum(starts) - 1)[codes]
+    if len(distinct) <= (bins or np.clip(len(lags) // 3, 5, _MOST_DISCRETE)):
+        return codes, np.array([float(f"{lag:.10g}") for lag in distinct]), False  # 0.3, not 0.30000000000000004
+    bins = bins or int(np.clip(np.sqrt(len(lags)) / 2, 3, _MOST_BINS))
+    codes = equal_bins(np.bincount(codes), bins)[codes]
+    return codes, np.bincount(codes, lags) / np.bincount(codes), True
+
+
+def equal_bins(counts: Ints, bins: int) -> NDArray[np.intp]:
+    """The bin of each of some sorted values with these counts. After a common value the rest are shared out anew."""
+    lasts: list[np.intp] = []
+    totals, done = np.cumsum(counts), 0
+    while done < totals[-1]:
+        share = -((done - totals[-1]) // (bins - len(lasts)))
+        lasts.append(np.searchsorted(totals, done + share))
+        done = totals[lasts[-1]]
+    return np.searchsorted(lasts, np.arange(len(counts)))
+
+
+def _semivariances(fit: FittedModel, pairs: Ints) -> Floats:
+    """Half the variance of each pair's difference: (Vᵢᵢ + Vⱼⱼ) / 2 − Vᵢⱼ."""
+    matrices = rows_in_memory(fit).observations.covariance(fit.model.covariance, pairs)
+    return (matrices[:, 0, 0] + matrices[:, 1, 1]) / 2 - matrices[:, 0, 1]
+
+
+def variogram(fit: FittedModel, time: str | None, bins: int | None, max_lag: float | None) -> xr.Dataset:
+    require_gaussian(fit, "variogram")
+    _require_ranges(bins, max_lag)
+    design = design_of(fit)
+    name, unit, places = _places(design, time)
+    found = _variogram(fit, places, series_codes(design), bins, max_lag)
+    columns = {name: getattr(found, name) for name in ("empirical", "model", "n_pairs")}
+    record = {"binned": int(found.binned), "max_lag": found.max_lag, "sampled_share": found.sampled_share}
+    return table(columns, {"lag": found.lag}, time=name, unit=unit, **record, **covariance_used(fit))
+
+
+def _require_ranges(bins: int | None, max_lag: float | None) -> None:
+    if bins is not None and not (isinstance(bins, Integral) and bins > 0):
+        raise InputError(f"bins must be a whole number of at least 1, not {bins!r}.")
+    if max_lag is not None and (isinstance(max_lag, np.timedelta64) or not (isinstance(max_lag, Real) and max_lag > 0)):
+        raise InputError(f"max_lag must be a positive number, in days for dates and durations, not {max_lag!r}.")
+
+
+def _places(design: Design, time: str | None) -> tuple[str, str, Floats]:
+    """What lags are taken along, their unit if it is not the data's own, and each row's coordinates."""
+    for request, axis, levels in zip(
+        design.specification.axis_requests, design.axes, design.specification.axis_levels, strict=True
+    ):
+        if time is None and request.reads in ("lags", "distances"):
+            dated = any(design.table[name].dtype.kind in "Mm" for name in request.coordinates if name in design.table)
+            unit = "visits" if levels.schedule is not None else "days" if dated else ""
+            return ", ".join(request.coordinates), unit, axis.coordinates
+    line, places = fitted_times(design, time)
+    if line.levels is not None and not line.ordered:
+        raise InputError(
+            f"Lags need an order, but the labels of {line.name!r} show none: {few(line.levels)}. Name a column of "
+            "times with time=, or declare the order with pandas.Categorical(..., categories=[...], ordered=True)."
+        )
+    return line.name, "visits" if line.levels is not None else "days" if line.in_days else "", places[:, None]

@@ -1,0 +1,107 @@
+"""Data that Dask holds, summarised for a fit."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from sparselmm.covariance.structure import Combination, Product, Residual, ResidualTerm
+from sparselmm.design.encoding import Design, ModelSpecification
+from sparselmm.design.formula import Grouping
+from sparselmm.design.sources import column_names
+from sparselmm.design.summary import TableSummary, Variables, summarise
+from sparselmm.distributed.inputs import Input, grid_roles
+from sparselmm.distributed.keys import keys_of
+from sparselmm.distributed.rows import ChunksOnDask, Encoder, RowsOnDask, total_over_designs
+from sparselmm.distributed.sample import not_row_wise, refuse_other_rows, sample_of
+from sparselmm.distributed.subjects import Subjects
+from sparselmm.distributed.tasks import total
+from sparselmm.distributed.transforms import with_global_states
+from sparselmm.engine.observations import Observations
+from sparselmm.errors import InputError
+from sparselmm.model.binding import Model
+from sparselmm.model.estimation import FitRequest
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class DataOnDask:
+    summary: TableSummary
+    variables: Variables
+    subjects: Subjects
+
+    def total(self, function: Callable[[Design], _Result]) -> _Result:
+        return total_over_designs(self.summary.metadata.specification, self.variables, self.subjects, function)
+
+    def rows(self, model: Model, at_hand: Observations) -> RowsOnDask:
+        chunks = ChunksOnDask(Encoder(self.variables, model), self.subjects.frames, model.chunks(at_hand))
+        sample = self.summary.design
+        keys = keys_of(self.variables.table(sample.original.data), self.subjects.outermost)
+        return RowsOnDask(chunks, self.subjects, sample, sample.original.data.take(np.flatnonzero(keys == keys[0])))
+
+
+@dataclass(frozen=True)
+class _Partitions:
+    variables: Variables
+    subjects: Subjects
+
+    def count_levels(self, grouping: Grouping) -> int:
+        variables = self.variables
+        return total(lambda frame: len(pd.unique(keys_of(variables.table(frame), grouping))), self.subjects.frames)
+
+    def total(self, specification: ModelSpecification, function: Callable[[Design], _Result]) -> _Result:
+        refuse_other_rows(specification.not_row_wise)
+        return total_over_designs(specification, self.variables, self.subjects, function)
+
+
+def read_lazily(request: FitRequest, data: Any, context: Mapping[str, Any] | None) -> list[DataOnDask]:
+    """For each of the fallback chain. Those that read the same columns and groups share one shuffle."""
+    available = column_names(data if isinstance(data, xr.Dataset) else data._meta)
+    known: dict[Any, Subjects] = {}
+    chain = []
+    for residual in request.residuals:
+        _require_blocks(residual)
+        roles = grid_roles(data, request.variables(residual, available, context))
+        variables = replace(request, columns={**request.columns, **roles}).variables(residual, available, context)
+        key = (frozenset(variables.columns), frozenset(variables.values), frozenset(variables.groups))
+        lazy = known[key].input if key in known else Input.of(data, variables)
+        variables = with_global_states(variables, lazy)
+        if key not in known:
+            known[key] = Subjects.of(lazy, variables)
+        summary = _summary(variables, known[key])
+        metadata = replace(summary.metadata, subject_is_named=bool(request.columns["subject"]))  # and not by the grid
+        chain.append(DataOnDask(replace(summary, metadata=metadata), variables, known[key]))
+    request.check_fallbacks(chain)
+    return chain
+
+
+def _summary(variables: Variables, subjects: Subjects) -> TableSummary:
+    summary = summarise(variables, sample_of(variables, subjects), _Partitions(variables, subjects))
+    metadata = summary.metadata
+    refuse_other_rows(not_row_wise(replace(variables, learnt=metadata.specification.learnt), subjects))
+    if metadata.n_obs + sum(metadata.left_out.values()) == sum(subjects.lengths):
+        return summary
+    # A partition in which no row is used has no summary of its own.
+    left_out = total(lambda frame: Counter(variables.table(frame).rows.left_out), subjects.frames)
+    return replace(summary, metadata=replace(metadata, left_out=dict(left_out)))
+
+
+def _require_blocks(residual: Residual | None) -> None:
+    if residual is not None and not _is_divided(residual):
+        raise InputError(
+            f"{residual} makes one block of all the rows, and Dask needs blocks that lie within subjects. "
+            "Name the subject after a bar, as in ar1(visit | id), or bring the data into memory with .compute()."
+        )
+
+
+def _is_divided(residual: Residual) -> bool:
+    """Whether R is diagonal, or has a group for its blocks."""
+    if isinstance(residual, ResidualTerm):
+        return bool(residual.group) or residual.structure.bandwidth == 0
+    assert isinstance(residual, Combination)
+    return (any if isinstance(residual, Product) else all)(map(_is_divided, residual.parts))

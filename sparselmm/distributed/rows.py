@@ -1,0 +1,208 @@
+"""A fit's rows in their partitions. What concerns single rows is left to a fit of each partition's own."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.model import CovarianceModel
+from sparselmm.design.encoding import Design, ModelSpecification, encode_fitted_rows
+from sparselmm.design.later_columns import find_clusters
+from sparselmm.design.summary import Variables
+from sparselmm.distributed.inputs import joined
+from sparselmm.distributed.keys import grouping_name
+from sparselmm.distributed.lookup import rows_named_in, rows_of_subject
+from sparselmm.distributed.partition import Census, Partition
+from sparselmm.distributed.subjects import Subjects
+from sparselmm.distributed.tasks import Pieces, each, gathered, guarded, persisted, reduced, total
+from sparselmm.engine.chunks import Chunk, ChunkedData, RowsNeeded
+from sparselmm.engine.routes import DenseForm
+from sparselmm.errors import InputError
+from sparselmm.model.binding import Model
+from sparselmm.model.checks import refuse_unusable_rows
+from sparselmm.model.fitted import FittedModel, RowsInMemory
+
+_Result = TypeVar("_Result")
+
+ELSEWHERE = (
+    "This needs all the rows at once, and those of a fit to Dask data stay in their partitions. "
+    "Fit the data in memory after .compute(), or a sample of the subjects."
+)
+_FROM_ALL_ROWS = ("covariance", "uncertainty")  # of what the estimates derive, all that a partition's results need
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Makes a partition's arrays, with the levels, the basis and the parameters of the whole fit."""
+
+    variables: Variables
+    model: Model
+    cluster: str | None = None  # whose rows each chunk keeps together
+    least_clusters: int = 1  # in a partition
+
+    def design(self, frame: pd.DataFrame) -> Design:
+        return encode_fitted_rows(self.model.specification, frame, self.variables.context)
+
+    def partition(self, frame: pd.DataFrame) -> Partition:
+        design = self.design(frame)
+        if not len(design):
+            return Partition(None, Census())
+        rows = self.model.observations(design)
+        if self.cluster is not None:
+            clusters = find_clusters(design, self.cluster, rows.components, self.least_clusters)
+            rows = replace(rows, clusters=clusters.codes)
+        refuse_unusable_rows(self.model, design, rows)
+        levels = Counter({group.name: len(group.levels) for group in design.all_groups})
+        return Partition(self.model.chunks(rows), Census(len(design), levels, int(rows.components.max()) + 1))
+
+
+class ChunksOnDask(ChunkedData):
+    """The engine's sums, over partitions that Dask holds."""
+
+    def __init__(self, encoder: Encoder, frames: Pieces, sample: ChunkedData) -> None:
+        self.encoder = encoder
+        self.frames = frames
+        self.route = encoder.model.route
+        self._sample = sample
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is kept belongs to this cluster. Elsewhere it is made again from the input."""
+        return {name: value for name, value in vars(self).items() if name != "_kept"}
+
+    @cached_property
+    def _kept(self) -> Pieces:
+        encoder = self.encoder
+        return persisted(each(guarded(lambda frame: encoder.partition(frame).lean()), self.frames))
+
+    @cached_property
+    def censuses(self) -> list[Census]:
+        return gathered(lambda partition: partition.census, self._kept)
+
+    @property
+    def rows(self) -> int:
+        return self.encoder.model.metadata.n_obs
+
+    def head(self) -> ChunkedData:
+        return self._sample.head()
+
+    def in_dense_blocks(self, model: CovarianceModel) -> ChunkedData:
+        route = replace(self.route, operator=DenseForm())
+        return self.with_encoder(model=replace(self.encoder.model, route=route))
+
+    def map(self, function: Callable[[Chunk], _Result]) -> Iterator[_Result]:
+        return iter(self._reduce(lambda chunks: list(chunks.map(function)), lambda some: [*chain(*some)]))
+
+    def sum(self, function: Callable[[Chunk], tuple[Any, ...]]) -> tuple[Any, ...]:
+        return self._reduce(lambda chunks: chunks.sum(function), _add)
+
+    def with_encoder(self, **changes: Any) -> "ChunksOnDask":
+        return ChunksOnDask(replace(self.encoder, **changes), self.frames, self._sample)
+
+    def _reduce(self, function: Callable[[ChunkedData], Any], combine: Callable[[list[Any]], Any]) -> Any:
+        encoder = self.encoder
+        if encoder.cluster is None:  # a sandwich's few passes are not worth a second copy of the parts
+            with suppress(RowsNeeded):
+                return reduced(lambda partition: partition.run(function), self._kept, combine)
+        return reduced(lambda frame: encoder.partition(frame).run(function), self.frames, combine)
+
+
+def _add(results: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+    return tuple(sum(terms[1:], terms[0]) for terms in zip(*results, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class RowsOnDask:
+    """Its results for each row and each level are lazy."""
+
+    chunks: ChunksOnDask
+    subjects: Subjects
+    sample: Design
+    one_subject: pd.DataFrame  # on which a result's form is found
+
+    def in_memory(self) -> NoReturn:
+        raise InputError(ELSEWHERE)
+
+    def total(self, function: Callable[[Design], _Result]) -> _Result:
+        encoder = self.chunks.encoder
+        return total_over_designs(encoder.model.specification, encoder.variables, self.subjects, function)
+
+    def clustered(self, fit: FittedModel, name: str | None) -> ChunkedData:
+        counts, variables = fit.model.metadata.level_counts, self.chunks.encoder.variables
+        used = [census for census in self.chunks.censuses if census.rows]
+        components = sum(census.components for census in used)
+        if name is None or (1 < components == counts.get(name) == min(counts.values(), default=0)):
+            return self.chunks
+        if name not in (*counts, fit.options.cluster, grouping_name(variables.named.get("cluster", ()))):
+            raise InputError(
+                f"The clusters of {name} may be split among the partitions. Refit with cluster={name!r}, "
+                "which brings them together."
+            )
+        return self.chunks.with_encoder(cluster=name, least_clusters=2 if len(used) == 1 else 1)
+
+    def per_row(self, fit: FittedModel, function: Callable[[FittedModel], xr.DataArray]) -> xr.DataArray:
+        local, subjects, specification = self._local(fit), self.subjects, fit.model.specification
+        name = str(function(local(self.one_subject)).name)  # a mistake is refused now, and not once it is computed
+
+        def values(frame: pd.DataFrame, used: int) -> Floats:
+            return function(local(frame)).values if used else np.full(len(frame), np.nan)
+
+        pieces = subjects.per_row(values, [census.rows for census in self.chunks.censuses])
+        return subjects.input.label(
+            pieces, subjects.lengths, name, [*filter(None, (specification.subject, specification.visit))]
+        )
+
+    def per_level(self, fit: FittedModel, function: Callable[[FittedModel], xr.Dataset]) -> xr.Dataset:
+        local, censuses = self._local(fit), self.chunks.censuses
+        like = function(local(self.one_subject))
+        group, terms = str(like["estimate"].dims[0]), like["term"].values
+        counts = [census.levels[group] for census in censuses if census.rows]
+        frames = [frame for frame, census in zip(self.subjects.frames, censuses, strict=True) if census.rows]
+        tables = each(lambda frame: dict(function(local(frame)).variables), frames)
+
+        def column(name: Hashable, dtype: Any, *shape: int) -> Any:
+            pieces = each(lambda table: np.asarray(table[name], dtype), tables)
+            return joined(pieces, [(count, *shape) for count in counts], dtype)
+
+        dtype = object if like[group].dtype.kind == "U" else like[group].dtype
+        # An index would bring every label to the client.
+        labels = xr.Coordinates({group: (group, column(group, dtype))}, indexes={})
+        columns = {name: ((group, "term"), column(name, float, len(terms))) for name in like}
+        return xr.Dataset(columns, labels, like.attrs).assign_coords(term=terms)
+
+    def around(self, fit: FittedModel, new: Any) -> FittedModel:
+        return self._local(fit)(rows_named_in(self.chunks.encoder.variables, self.subjects, new, self.one_subject))
+
+    def of_subject(self, fit: FittedModel, label: Any) -> FittedModel:
+        encoder = self.chunks.encoder
+        return self._local(fit)(rows_of_subject(encoder.design, fit.model.specification.subject, self.subjects, label))
+
+    def _local(self, fit: FittedModel) -> Callable[[pd.DataFrame], FittedModel]:
+        """Gives the fit over the whole subjects of one frame. It is small enough to send to the workers."""
+        derived: dict[Hashable, Any] = {
+            key: value for key, value in fit.estimates.derived.items() if key in _FROM_ALL_ROWS
+        }
+        estimates = replace(fit.estimates, derived=derived)
+        without_rows = FittedModel(fit.model, estimates, None, None, fit.options, fit.attempts)
+        encoder = self.chunks.encoder
+        return lambda frame: replace(without_rows, rows=RowsInMemory.of(without_rows.model, encoder.design(frame)))
+
+
+def total_over_designs(
+    specification: ModelSpecification, variables: Variables, subjects: Subjects, function: Callable[[Design], _Result]
+) -> _Result:
+    """The sum of the function's values on the partitions that have used rows."""
+    context = variables.context
+
+    def of_frame(frame: pd.DataFrame) -> _Result | None:
+        design = encode_fitted_rows(specification, frame, context)
+        return function(design) if len(design) else None
+
+    return total(of_frame, subjects.frames)

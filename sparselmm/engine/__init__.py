@@ -1,0 +1,1 @@
+"""The likelihood and its derivatives, on plain arrays."""

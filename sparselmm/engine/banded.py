@@ -1,0 +1,143 @@
+"""W with a banded inverse, diagonal W included, in O(rows).
+
+Each row then depends on the earlier ones only through the few just before it. Its regression on those needs the
+covariance on that window alone, and the regressions together are W⁻¹ = Lᵀ D⁻¹ L with L unit lower triangular.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.kernels import Kernel, apply
+from sparselmm.covariance.points import Batch, Coordinates
+from sparselmm.linalg.solvers import NotPositiveDefinite
+
+
+class Windows:
+    """For each row, itself and the `bandwidth` rows before it. At the head of a block it stands in for missing ones."""
+
+    def __init__(self, coordinate_sets: Sequence[Coordinates], blocks: Ints | None, rows: int, bandwidth: int) -> None:
+        own = np.arange(rows, dtype=np.int32)
+        earlier = own - np.arange(bandwidth, -1, -1, dtype=np.int32)[:, None]
+        self.present = earlier >= 0 if blocks is None else (earlier >= 0) & (blocks[np.maximum(earlier, 0)] == blocks)
+        self.rows = np.where(self.present, earlier, own)  # (window, rows)
+        self.batch = Batch(coordinate_sets, self.rows.T)
+        self.sparse_layout = self.rows.T.ravel(), np.arange(0, self.rows.size + 1, bandwidth + 1, dtype=np.int32)
+
+    @property
+    def factorisations(self) -> tuple[str, ...]:
+        """A diagonal W needs none."""
+        return ("a banded factor",) if len(self.rows) > 1 else ()
+
+    @property
+    def pairs(self) -> Ints:
+        """The entries of W⁻¹, with repeats, are among the rows of each window."""
+        return self.rows
+
+    def at(self, kernel: Kernel, parameters: slice) -> "Banded":
+        return Banded(self, kernel, parameters)
+
+
+class Banded:
+    def __init__(self, windows: Windows, kernel: Kernel, parameters: slice) -> None:
+        self._windows, self._kernel, self._parameters = windows, kernel, parameters
+        covariance = np.moveaxis(kernel.covariance(windows.batch), 0, -1)
+        present, size = windows.present[:-1], len(covariance) - 1
+        earlier = np.where(present[:, None] & present, covariance[:-1, :-1], np.eye(size)[:, :, None])
+        self._earlier_inverse = _invert(earlier) * present
+        slopes = np.einsum("abn,bn->an", self._earlier_inverse, covariance[:-1, -1])
+        self._filter = np.concatenate([-slopes, np.ones((1, slopes.shape[1]))])  # the rows of L
+        self._variances = np.einsum("an,an->n", self._filter, covariance[-1])  # D
+        # A variance that is all rounding error would let the likelihood take any value.
+        if not np.all(self._variances > 1e-14 * np.abs(covariance[-1, -1])):
+            raise NotPositiveDefinite
+        self.logdet = float(np.log(self._variances).sum())
+
+    @cached_property
+    def _whitener(self) -> sparse.csr_array:
+        rows = len(self._variances)
+        entries = np.column_stack(self._filter / np.sqrt(self._variances)).ravel()
+        return sparse.csr_array((entries, *self._windows.sparse_layout), shape=(rows, rows))
+
+    def whiten(self, columns: Floats) -> Floats:
+        return self._whitener @ columns
+
+    def colour(self, columns: Floats) -> Floats:
+        """The inverse of `whiten`."""
+        return self._unfilter(columns * np.sqrt(self._variances)[:, None])
+
+    def solve(self, columns: Floats) -> Floats:
+        return self._whitener.T @ self.whiten(columns)
+
+    def squares(self, columns: Floats) -> Floats:
+        """columnsᵀ W⁻¹ columns."""
+        whitened = self.whiten(columns)
+        return whitened.T @ whitened
+
+    def precision(self) -> Floats:
+        """W⁻¹ on the pairs."""
+        return (self._filter[:, None] * (self._filter / self._variances)).ravel()
+
+    @cached_property
+    def _changes(self) -> tuple[Floats, Floats]:
+        """The derivatives of each row's slopes and of its variance, along each parameter."""
+        derivatives = self._kernel.derivatives(self._windows.batch)
+        moved = apply(derivatives, self._filter.T, self._parameters.stop)[self._parameters]
+        slopes = np.einsum("abn,jnb->jan", self._earlier_inverse, moved[..., :-1])
+        return slopes, np.einsum("an,jna->jn", self._filter, moved)
+
+    def gradient(self, errors: Floats, shared: Floats | None) -> Floats:
+        """Of E log p(ε), where E εεᵀ = errors · errorsᵀ + `shared` on the pairs."""
+        windows, size = self._windows.rows, len(self._filter)
+        innovations = self.whiten(errors)
+        squares = np.einsum("nc,nc->n", innovations, innovations)
+        crosses = np.empty((size - 1, len(errors)))
+        for lag, rows in enumerate(windows[:-1]):
+            crosses[lag] = np.einsum("nc,nc->n", errors.take(rows, axis=0), innovations) / np.sqrt(self._variances)
+        if shared is not None:
+            shared = shared.reshape(size, size, -1)
+            moved = np.einsum("abn,bn->an", shared + shared.swapaxes(0, 1), self._filter / (2 * self._variances))
+            squares += np.einsum("an,an->n", self._filter, moved)
+            crosses += moved[:-1]
+        slopes, variances = self._changes
+        return np.einsum("jan,an->j", slopes, crosses) + variances @ ((squares - 1) / (2 * self._variances))
+
+    def derivatives_times(self, vector: Floats) -> Floats:
+        """W′ times a vector for each parameter, from W = L⁻¹ D L⁻ᵀ: (rows, parameters)."""
+        slopes, variances = self._changes
+        if not slopes.size:
+            return (variances * vector).T
+        inner = self._unfilter(vector[:, None], "T")[:, 0]
+        product = self._unfilter((self._variances * inner)[:, None])[:, 0]
+        forward, backward = variances * inner, np.zeros_like(variances)
+        for lag, (rows, slope) in enumerate(
+            zip(self._windows.rows[-2::-1], slopes.swapaxes(0, 1)[::-1], strict=True), 1
+        ):
+            forward += slope * product[rows]
+            backward[:, :-lag] += (slope * inner)[:, lag:]
+        return self._unfilter(forward.T + self._variances[:, None] * self._unfilter(backward.T, "T"))
+
+    def gradient_and_times(self, errors: Floats, shared: Floats | None, vector: Floats) -> tuple[Floats, Floats]:
+        return self.gradient(errors, shared), self.derivatives_times(vector)
+
+    def _unfilter(self, columns: Floats, transpose: str = "N") -> Floats:
+        """L⁻¹ or L⁻ᵀ times columns."""
+        return lapack.dtbtrs(self._bands, columns, uplo="L", trans=transpose, diag="U")[0]
+
+    @cached_property
+    def _bands(self) -> Floats:
+        return np.asfortranarray([np.roll(band, -lag) for lag, band in enumerate(self._filter[::-1])])
+
+
+def _invert(blocks: Floats) -> Floats:
+    """The inverses of (size, size, rows) blocks."""
+    if len(blocks) <= 1:
+        return 1 / blocks
+    try:
+        return np.linalg.inv(blocks.T).T
+    except np.linalg.LinAlgError:
+        raise NotPositiveDefinite from None

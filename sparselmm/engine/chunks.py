@@ -1,0 +1,225 @@
+"""A set of whole subjects with everything about it that is computed once, and the source that sums over such sets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self, TypeVar
+from uuid import UUID
+
+import numpy as np
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.binding import variances
+from sparselmm.covariance.model import CovarianceModel
+from sparselmm.engine.effects import DIAGONAL, ZMatrix
+from sparselmm.engine.evaluators import ByRows, SufficientStatistics
+from sparselmm.engine.observations import Observations
+from sparselmm.engine.protocols import Evaluator, OperatorPattern
+from sparselmm.engine.routes import DenseForm, Route, require_dense_blocks
+from sparselmm.errors import SparseLMMError
+from sparselmm.linalg.resources import one_thread
+
+_Result = TypeVar("_Result")
+
+CHUNK_ROWS = 2**15
+_CHUNK_ENTRIES = 2**22  # in an array with a row for each of its rows and a column for each parameter
+
+
+class RowsNeeded(SparseLMMError):
+    """A pass needs more than the cross-products that were kept."""
+
+
+class Chunk:
+    def __init__(self, everything: Observations, rows: Ints, model: CovarianceModel, route: Route) -> None:
+        """`rows` are whole components of `everything`, in its order."""
+        self.rows = route.operator.arranged(everything, rows)
+        self._observations: Observations | None = everything.take(self.rows)
+        self._model = model
+        self.route = route
+        self._latest: tuple[UUID, Any] | None = None
+        self.warm_start: Floats | None = None  # for an iteration inside an evaluation
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_latest": None}  # factors do not pickle
+
+    def with_response(self, everything: Observations) -> "Chunk":
+        """For another y on the same rows. It shares all that does not depend on y."""
+        products, z_matrix, other = self._statistics, self.z_matrix, copy(self)
+        other._observations = replace(self.observations, y=everything.y[self.rows], transform=everything.transform)
+        other.data = other.observations.data
+        if products is not None and z_matrix is not None:
+            other._statistics = products.with_data(other.data, z_matrix)
+        return other
+
+    @property
+    def observations(self) -> Observations:
+        if self._observations is None:
+            raise RowsNeeded("This chunk has kept only its sufficient statistics.")
+        return self._observations
+
+    @cached_property
+    def blocks(self) -> OperatorPattern:
+        return self.route.operator.pattern(self.observations, self.route.solver)
+
+    @cached_property
+    def data(self) -> Floats:
+        return self.observations.data
+
+    @cached_property
+    def z_matrix(self) -> ZMatrix | None:
+        groupings = {index: self.observations.groupings[index] for index in self._model.low_rank}
+        if not groupings:
+            return None
+        pairs = DIAGONAL if self.observations.blocks is None else self.blocks.pairs
+        return ZMatrix(groupings, pairs, self.route.solver)
+
+    @cached_property
+    def _statistics(self) -> SufficientStatistics | None:
+        if self.route.by_statistics is None or self.z_matrix is None:
+            return None
+        known = self._model.residual.at(np.ones(self._model.parameters.size))
+        products = SufficientStatistics(
+            self.data, self.z_matrix, variances(known, self.observations.coordinate_sets, np.arange(len(self.rows)))
+        )
+        del self.data, self.z_matrix  # the fit will not need the rows again
+        return products
+
+    @cached_property
+    def component_starts(self) -> Ints:
+        """Where each component's rows begin, and last the number of rows."""
+        components = self.observations.components
+        return np.flatnonzero(np.r_[True, components[1:] != components[:-1], True])
+
+    @property
+    def factorisations(self) -> tuple[str, ...]:
+        """The names of those that an evaluation runs, W's and then C's."""
+        if self._statistics is not None:
+            return self._statistics.effects.pattern.factorisations
+        of_effects = () if self.z_matrix is None else self.z_matrix.effects.pattern.factorisations
+        return self.blocks.factorisations + of_effects
+
+    def shed_rows(self) -> None:
+        """Keep only the sufficient statistics, where the likelihood can do with those."""
+        if self._statistics is not None:
+            self.rows, self._observations = np.empty(0, np.intp), None
+
+    def forget(self) -> None:
+        """Free all that can be computed again from what is kept."""
+        self._latest = None
+        for name in ("blocks", "data", "z_matrix"):
+            vars(self).pop(name, None)
+        if self._statistics is not None:
+            self._statistics.forget()
+
+    def remembered(self, key: UUID, make: Callable[[], _Result]) -> _Result:
+        """The state for `key`. Only the latest is kept, so that a second pass finds the first one's factors."""
+        latest = self._latest  # read once, since another thread may replace it
+        if latest is None or latest[0] != key:
+            self._latest = latest = None  # freed before the next is made
+            self._latest = latest = key, make()
+        return latest[1]
+
+    def marginal(self, model: CovarianceModel) -> ByRows:
+        """V as an operator on this part's rows."""
+        key, state = self._latest or (None, None)
+        if key == model.token and isinstance(state, ByRows):
+            return state
+        return ByRows(self.data, self.blocks, self.z_matrix, model)
+
+    def at(self, model: CovarianceModel) -> Evaluator:
+        """The cheapest accurate way to make the Gaussian likelihood's two passes."""
+
+        def make() -> Evaluator:
+            if self.route.by_statistics is not None and self._statistics is not None:
+                evaluator = self.route.by_statistics(self._statistics, model)
+                if evaluator.accurate:
+                    return evaluator
+            return self.marginal(model)
+
+        return self.remembered(model.token, make)
+
+
+class ChunkedData(ABC):
+    """Chunks that do not interact, so that whatever the likelihood needs is a sum of small arrays over them.
+
+    The engine does not know where they are: in memory, or on the workers of a Dask cluster.
+    """
+
+    route: Route
+
+    @property
+    @abstractmethod
+    def rows(self) -> int:
+        """Their number."""
+
+    @abstractmethod
+    def head(self) -> "ChunkedData":
+        """Some of the subjects, for what need not be asked of all."""
+
+    @abstractmethod
+    def in_dense_blocks(self, model: CovarianceModel) -> "ChunkedData":
+        """The same rows, with W in dense blocks."""
+
+    @abstractmethod
+    def map(self, function: Callable[[Chunk], _Result]) -> Iterator[_Result]:
+        """The function's value on each chunk."""
+
+    @abstractmethod
+    def sum(self, function: Callable[[Chunk], tuple[Any, ...]]) -> tuple[Any, ...]:
+        """The sum over the chunks of each of the function's values."""
+
+    def factorisations(self) -> tuple[str, ...]:
+        """Those of all the chunks, each named once."""
+        return tuple(dict.fromkeys(name for names in self.map(lambda chunk: chunk.factorisations) for name in names))
+
+
+@dataclass(frozen=True)
+class ChunksInMemory(ChunkedData):
+    members: tuple[Chunk, ...]
+    route: Route
+
+    @classmethod
+    def of(cls, observations: Observations, model: CovarianceModel, route: Route) -> Self:
+        # Chunks that fit in cache are faster, and they bound the arrays that have a column for each parameter.
+        rows = min(CHUNK_ROWS, _CHUNK_ENTRIES // max(model.parameters.size, 1))
+        return cls(tuple(Chunk(observations, some, model, route) for some in observations.divide(rows)), route)
+
+    @property
+    def rows(self) -> int:
+        return sum(len(chunk.rows) for chunk in self.members)
+
+    def head(self) -> ChunkedData:
+        return replace(self, members=self.members[:1])
+
+    def with_response(self, observations: Observations) -> Self:
+        """For another y on the same rows."""
+        return replace(self, members=tuple(chunk.with_response(observations) for chunk in self.members))
+
+    def in_dense_blocks(self, model: CovarianceModel) -> ChunkedData:
+        blocks = np.concatenate([own for chunk in self.members if (own := chunk.observations.blocks) is not None])
+        require_dense_blocks(blocks, "The expected information", "Use information='observed'.")
+        route = replace(self.route, operator=DenseForm())
+        members = (Chunk(one.observations, np.arange(len(one.rows)), model, route) for one in self.members)
+        return ChunksInMemory(tuple(members), route)
+
+    def map(self, function: Callable[[Chunk], _Result]) -> Iterator[_Result]:
+        for chunk in self.members:
+            with one_thread():
+                result = function(chunk)
+            yield result
+
+    def sum(self, function: Callable[[Chunk], tuple[Any, ...]]) -> tuple[Any, ...]:
+        with one_thread():
+            total = function(self.members[0])
+            for chunk in self.members[1:]:
+                total = tuple(first + second for first, second in zip(total, function(chunk), strict=True))
+        return total
+
+    def per_row(self, function: Callable[[Chunk], Floats]) -> Floats:
+        """Results with a row for each of a part's, in the order of the observations."""
+        stacked = np.concatenate(list(self.map(function)))
+        result = np.empty_like(stacked)
+        result[np.concatenate([chunk.rows for chunk in self.members])] = stacked
+        return result

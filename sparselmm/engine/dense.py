@@ -1,0 +1,228 @@
+"""W with dense blocks: assembled a batch at a time, and factorised by the sparse solver.
+
+Blocks with the same coordinates, as under a trial's schedule, are built and factorised once.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.kernels import Derivative, Kernel, apply, contract
+from sparselmm.covariance.points import Batch, Coordinates
+from sparselmm.linalg.blocks import BlockCholesky
+from sparselmm.linalg.solvers import NotPositiveDefinite
+
+_BATCH_ENTRIES = 2**18
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """Consecutive blocks of one size."""
+
+    rows: slice
+    size: int
+    distinct: Batch
+    pattern: Ints | slice  # each block's place among the distinct ones
+    counts: Floats  # of each distinct block
+    members: sparse.csr_array | None  # sums over the blocks of each pattern
+    cholesky: BlockCholesky
+
+    def of(self, columns: Floats) -> Floats:
+        return columns[self.rows].reshape(-1, self.size, *columns.shape[1:])
+
+    def by_pattern(self, matrices: Floats) -> Floats:
+        """The sum of the blocks' matrices for each distinct block."""
+        if self.members is None:
+            return matrices
+        return (self.members @ matrices.reshape(len(matrices), -1)).reshape(-1, self.size, self.size)
+
+
+def by_block_size(blocks: Ints) -> Ints:
+    """A new order for rows that are sorted by block, in which blocks of one size are consecutive."""
+    return np.argsort(np.repeat(sizes := _sizes(blocks), sizes), kind="stable")
+
+
+def _sizes(blocks: Ints) -> Ints:
+    return np.diff(np.flatnonzero(np.r_[True, blocks[1:] != blocks[:-1], True]))
+
+
+class Stacks:
+    """The blocks of rows that are in the order of `by_block_size`."""
+
+    def __init__(self, coordinate_sets: Sequence[Coordinates], blocks: Ints, solver: str) -> None:
+        self.stacks, start = [], 0
+        for size, count in zip(*np.unique(_sizes(blocks), return_counts=True), strict=True):
+            step = max(_BATCH_ENTRIES // size**2, 1)
+            for first in range(0, count, step):
+                rows = np.arange(start, start := start + min(step, count - first) * size).reshape(-1, size)
+                self.stacks.append(_stack(coordinate_sets, rows, solver))
+
+    @property
+    def factorisations(self) -> tuple[str, ...]:
+        return tuple(name for stack in self.stacks for name in stack.cholesky.factorisations)
+
+    @property
+    def pairs(self) -> tuple[Ints, Ints]:
+        """The entries of W⁻¹."""
+        spans = [(np.arange(s.rows.start, s.rows.stop, dtype=np.int32), s.size) for s in self.stacks]
+        first = [np.repeat(rows, size) for rows, size in spans]
+        second = [np.repeat(rows.reshape(-1, size), size, axis=0).ravel() for rows, size in spans]
+        return np.concatenate(first), np.concatenate(second)
+
+    def at(self, kernel: Kernel, parameters: slice) -> "Dense":
+        return Dense(self.stacks, kernel, parameters)
+
+
+def _stack(coordinate_sets: Sequence[Coordinates], rows: Ints, solver: str) -> _Stack:
+    count, size = rows.shape
+    span = slice(int(rows[0, 0]), int(rows[-1, -1]) + 1)
+    signature = np.concatenate([np.zeros((count, 1)), *_signatures(coordinate_sets, rows)], axis=1)
+    keys = signature.view(np.dtype((np.void, signature.strides[0]))).ravel()
+    _, first, pattern, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    if len(first) > 0.8 * count:
+        return _Stack(
+            span,
+            size,
+            Batch(coordinate_sets, rows),
+            slice(None),
+            np.ones(count),
+            None,
+            BlockCholesky(count, size, solver),
+        )
+    members = sparse.csr_array((np.ones(count), (pattern, np.arange(count))))
+    cholesky = BlockCholesky(len(first), size, solver)
+    return _Stack(span, size, Batch(coordinate_sets, rows[first]), pattern, counts.astype(float), members, cholesky)
+
+
+def _signatures(coordinate_sets: Sequence[Coordinates], rows: Ints) -> Iterator[Floats | Ints]:
+    """All that a block's covariance can depend on."""
+    for coordinates in coordinate_sets:
+        here = coordinates.take(rows)
+        yield here.values.reshape(len(rows), rows.shape[1] * here.values.shape[2])
+        if here.level is not None:
+            yield here.level
+        if here.group is not None:
+            yield (here.group[:, :, None] == here.group[:, None, :]).argmax(axis=2)
+
+
+class Dense:
+    def __init__(self, stacks: list[_Stack], kernel: Kernel, parameters: slice) -> None:
+        self._stacks, self._kernel, self._parameters = stacks, kernel, parameters
+
+    @cached_property
+    def _inverted(self) -> list[tuple[Floats, Floats]]:
+        return [_invert(stack, self._kernel.covariance(stack.distinct)) for stack in self._stacks]
+
+    @cached_property
+    def _inverses(self) -> list[Floats]:
+        return [inverses[stack.pattern] for stack, (_, inverses) in zip(self._stacks, self._inverted, strict=True)]
+
+    @property
+    def logdet(self) -> float:
+        return sum(float(s.counts @ logdets) for s, (logdets, _) in zip(self._stacks, self._inverted, strict=True))
+
+    def _times(self, blocks: Iterator[Floats] | list[Floats], columns: Floats) -> Floats:
+        product = np.empty(columns.shape)
+        for stack, matrices in zip(self._stacks, blocks, strict=True):
+            np.matmul(matrices, stack.of(columns), out=stack.of(product))
+        return product
+
+    def solve(self, columns: Floats) -> Floats:
+        return self._times(self._inverses, np.ascontiguousarray(columns))
+
+    def squares(self, columns: Floats) -> Floats:
+        """columnsᵀ W⁻¹ columns."""
+        return self.solve(columns).T @ columns
+
+    def _root(self, stack: _Stack) -> Floats:
+        try:
+            return np.linalg.cholesky(self._kernel.covariance(stack.distinct))
+        except np.linalg.LinAlgError:
+            raise NotPositiveDefinite from None
+
+    def whiten(self, columns: Floats) -> Floats:
+        return self._times((np.linalg.inv(self._root(stack))[stack.pattern] for stack in self._stacks), columns)
+
+    def colour(self, columns: Floats) -> Floats:
+        """The inverse of `whiten`."""
+        return self._times((self._root(stack)[stack.pattern] for stack in self._stacks), columns)
+
+    def precision(self) -> Floats:
+        """W⁻¹ on the pairs."""
+        return np.concatenate([inverses.ravel() for inverses in self._inverses])
+
+    def _blocks(self, entries: Floats) -> Iterator[Floats]:
+        start = 0
+        for inverses in self._inverses:
+            yield entries[start : (start := start + inverses.size)].reshape(inverses.shape)
+
+    def times(self, entries: Floats, columns: Floats) -> Floats:
+        """The matrix that has these entries on the pairs, times columns."""
+        return self._times(self._blocks(entries), columns)
+
+    def gradient(self, errors: Floats, shared: Floats | None) -> Floats:
+        """Of E log p(ε), where E εεᵀ = errors · errorsᵀ + `shared` on the pairs."""
+        total = np.zeros(self._parameters.stop)
+        for stack, slopes in zip(self._stacks, self._slopes(errors, shared), strict=True):
+            total += contract(self._kernel.derivatives(stack.distinct), slopes, len(total))
+        return total[self._parameters] / 2
+
+    def derivatives_times(self, vector: Floats) -> Floats:
+        """W′ times a vector for each parameter: (rows, parameters)."""
+        return self._applied((self._kernel.derivatives(stack.distinct) for stack in self._stacks), vector)
+
+    def gradient_and_times(self, errors: Floats, shared: Floats | None, vector: Floats) -> tuple[Floats, Floats]:
+        """Both of those from one evaluation of the derivatives, which are most of the cost and too large to keep."""
+        total = np.zeros(self._parameters.stop)
+
+        def contracted(stack: _Stack, slopes: Floats) -> Iterator[Derivative]:
+            for derivative in self._kernel.derivatives(stack.distinct):
+                total[:] += contract([derivative], slopes, len(total))
+                yield derivative
+
+        product = self._applied(map(contracted, self._stacks, self._slopes(errors, shared)), vector)
+        return total[self._parameters] / 2, product
+
+    def _slopes(self, errors: Floats, shared: Floats | None) -> Iterator[Floats]:
+        """For each stack, twice the derivative of E log p(ε) along the entries of its distinct blocks."""
+        solved = self.solve(errors)
+        shared_blocks = None if shared is None else self._blocks(shared)
+        for stack, (_, inverses) in zip(self._stacks, self._inverted, strict=True):
+            squares = stack.of(solved) @ np.ascontiguousarray(stack.of(solved).mT)
+            squares = stack.by_pattern(squares)
+            if shared_blocks is None:
+                squares -= stack.counts[:, None, None] * inverses
+            else:
+                squares -= _marginal_precisions(inverses, stack.by_pattern(next(shared_blocks)), stack.counts)
+            yield squares
+
+    def _applied(self, derivatives: Iterator[Iterator[Derivative]], vector: Floats) -> Floats:
+        product = np.empty((len(vector), self._parameters.stop - self._parameters.start))
+        for stack, own in zip(self._stacks, derivatives, strict=True):
+            moved = apply(own, stack.of(vector), self._parameters.stop, stack.pattern)
+            stack.of(product)[:] = np.moveaxis(moved[self._parameters], 0, -1)
+        return product
+
+
+def _marginal_precisions(inverses: Floats, shared: Floats, counts: Floats) -> Floats:
+    """counts · W⁻¹ − W⁻¹ · shared · W⁻¹, which is V⁻¹ on the blocks, summed over those of each pattern.
+
+    The two terms cancel where W is nearly singular and V is not. Once whitened, they do so in that direction alone.
+    """
+    try:
+        roots = np.linalg.cholesky(inverses)
+    except np.linalg.LinAlgError:
+        return np.full_like(inverses, np.nan)
+    return roots @ (counts[:, None, None] * np.eye(inverses.shape[1]) - roots.mT @ shared @ roots) @ roots.mT
+
+
+def _invert(stack: _Stack, blocks: Floats) -> tuple[Floats, Floats]:
+    logdets, inverses = stack.cholesky.invert(blocks)
+    # A pivot that is all rounding error would let the likelihood take any value.
+    if np.einsum("bii,bii->bi", blocks, inverses).max() > 1e14:
+        raise NotPositiveDefinite
+    return logdets, inverses

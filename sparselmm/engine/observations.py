@@ -1,0 +1,218 @@
+"""The rows of a model as plain arrays, and their division into parts that do not interact."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import lapack
+from scipy.spatial import KDTree
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.model import CovarianceModel
+from sparselmm.covariance.parameters import Parameters
+from sparselmm.covariance.points import Batch, Coordinates
+from sparselmm.partitions import join, sorted_order
+
+_GOLDEN = (5**0.5 - 1) / 2
+_VANISHES = 1e-8  # a combination of X's columns with this share of the largest one's square
+
+# Two lists of rows, matched one to one; or windows as (size, count), in each of which every two rows are a pair.
+Pairs = tuple[Ints, Ints] | Ints
+
+
+@dataclass(frozen=True)
+class GroupingFactor:
+    """Each row's level of one grouping factor, and its row of that factor's Z."""
+
+    codes: Ints
+    values: Floats  # Z as the user stated it
+    standardiser: Floats
+
+    @property
+    def columns(self) -> Floats:
+        """Zᵀ as the engine sees it."""
+        return self.standardiser.T @ self.values.T
+
+    @property
+    def z(self) -> Floats:
+        return self.columns.T
+
+    def take(self, rows: Ints | slice) -> "GroupingFactor":
+        return GroupingFactor(self.codes[rows], self.values[rows], self.standardiser)
+
+
+@dataclass(frozen=True)
+class Observations:
+    x: Floats
+    y: Floats
+    transform: Floats  # the engine sees [X y] times this, whose last row is (0, …, 0, 1)
+    groupings: tuple[GroupingFactor, ...]
+    coordinate_sets: tuple[Coordinates, ...]
+    blocks: Ints | None  # of R; None where it is diagonal
+    offset: Floats | None = None  # a Gaussian model's is taken from y instead
+    trials: Floats | None = None
+    clusters: Ints | None = None  # rows to keep together besides those that V joins
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def data(self) -> Floats:
+        """[X y] as the engine sees it. It is made a part at a time, so that all the rows are held only once."""
+        data = self.x @ self.transform[:-1]
+        data[:, -1] += self.y
+        return data
+
+    def combine(self, weights: Floats) -> Floats:
+        """`data` times a vector."""
+        weights = self.transform @ weights
+        return self.x @ weights[:-1] + self.y * weights[-1]
+
+    def covariance(self, model: CovarianceModel, rows: Ints) -> Floats:
+        """V within each of some sets of k rows: (sets, k, k) for `rows` of (sets, k)."""
+
+        def together(codes: Ints) -> Any:
+            return codes[:, :, None] == codes[:, None, :]
+
+        blocks = rows if self.blocks is None else self.blocks[rows]
+        with np.errstate(all="ignore"):  # across blocks a structure may give NaN
+            matrices = np.where(together(blocks), model.residual.covariance(Batch(self.coordinate_sets, rows)), 0.0)
+        for grouping, effects in zip(self.groupings, model.effects, strict=True):
+            z = grouping.values[rows] @ grouping.standardiser
+            matrices += np.where(together(grouping.codes[rows]), z @ effects.matrix @ z.mT, 0.0)
+        return matrices
+
+    def residual_groups(self, model: CovarianceModel) -> list[Ints]:
+        """The rows' groups under each of R's structures; none where R is diagonal."""
+        if self.blocks is None:
+            return []
+        return [
+            self.blocks if coordinates.group is None else coordinates.group
+            for coordinates in self.coordinate_sets[: len(model.owners)]
+        ]
+
+    def neighbours(self, model: CovarianceModel) -> Iterator[tuple[Ints, Ints]]:
+        """For each of R's structures, pairs of rows that lie next to each other in one of its groups."""
+        for coordinates, group in zip(self.coordinate_sets, self.residual_groups(model), strict=False):
+            places = coordinates.values
+            if places.shape[1] > 1:
+                apart = 2 * np.ptp(places, axis=0).sum() + 1  # further than any two rows of one group
+                places = np.column_stack([places, apart * group])
+                first, second = KDTree(places).query(places, k=2)[1].clip(max=len(self) - 1).T
+            else:
+                order = sorted_order([group, *places.T])
+                first, second = order[:-1], order[1:]
+            together = group[first] == group[second]
+            yield first[together], second[together]
+
+    def with_own_variance(self, model: CovarianceModel) -> Iterator[NDArray[np.bool_]]:
+        """Each set of rows that R gives a variance of its own: a visit, a stratum, or an end of a dispersion column."""
+        later_sets = iter(self.coordinate_sets[len(model.owners) :])
+        for coordinates, owners, visits in zip(self.coordinate_sets, model.owners, model.visit_variances, strict=False):
+            yield from (np.asarray(coordinates.level) == visit for visit in range(visits))
+            yield from (next(later_sets).values[:, 0] > 0 for stratum in owners if stratum is not None)
+        if model.parameters.centring is not None:
+            high = self.coordinate_sets[-1 if model.absorbed is None else -2].values.T > 0  # the columns are centred
+            yield from np.vstack([high, ~high, ~high.any(axis=0)])  # the last is a factor's reference level
+
+    def without_x(self) -> "Observations":
+        """With the last column of `data` as the response, and no fixed effects."""
+        y = self.combine(np.eye(len(self.transform))[-1])
+        return replace(self, x=self.x[:, :0], y=y, transform=np.ones((1, 1)))
+
+    def with_full_rank(self) -> "Observations":
+        """With the last column of `data` as the response, and only what X spans on these rows, which may be few."""
+        data = self.data
+        squares, axes = np.linalg.eigh(data[:, :-1].T @ data[:, :-1])
+        kept = squares > _VANISHES * squares.max(initial=0)
+        x = data[:, :-1] @ (axes[:, kept] / np.sqrt(squares[kept]))
+        return replace(self, x=x, y=data[:, -1], transform=np.eye(x.shape[1] + 1))
+
+    def take(self, rows: Ints) -> "Observations":
+        index = _as_slice(rows)
+        optional: list[Any] = [self.blocks, self.offset, self.trials, self.clusters]
+        return Observations(
+            self.x[index],
+            self.y[index],
+            self.transform,
+            tuple(grouping.take(index) for grouping in self.groupings),
+            tuple(coordinates.take(index) for coordinates in self.coordinate_sets),
+            *(None if column is None else column[index] for column in optional),
+        )
+
+    @cached_property
+    def components(self) -> Ints:
+        """The smallest sets of rows between which V is zero: usually the subjects."""
+        links = [grouping.codes for grouping in self.groupings]
+        links += [codes for codes in (self.blocks, self.clusters) if codes is not None]
+        return reduce(join, links) if links else np.arange(len(self))
+
+    @cached_property
+    def order(self) -> Ints:
+        """Rows by component, then by block, then along the residual's coordinates."""
+        if self.blocks is None:
+            return sorted_order([self.components])
+        groups = [coordinates.group for coordinates in self.coordinate_sets if coordinates.group is not None]
+        columns = [column for coordinates in self.coordinate_sets for column in coordinates.values.T]
+        blocks = [] if self.blocks is self.components else [self.blocks]
+        return sorted_order([self.components, *blocks, *groups, *columns])
+
+    def divide(self, rows: int) -> Iterator[Ints]:
+        """Sets of whole components, of about this many rows each, in `order`."""
+        components = self.components[_as_slice(self.order)]
+        marks = np.linspace(0, len(self), -(-len(self) // rows), endpoint=False).astype(int)
+        for start, stop in pairwise([*np.unique(np.searchsorted(components, components[marks])), len(self)]):
+            yield self.order[start:stop]
+
+    def sample(self, parameters: Parameters, total: int) -> "Observations | None":
+        """Rows of evenly spread components, on which to search first; None where that is not worth it.
+
+        `total` counts the fit's rows, of which these may be a sample already.
+        """
+        if total >= 16 * len(self) and parameters.size:
+            return self
+        rows = max(4096, len(self) // 64, 300 * parameters.size)
+        if len(self) < 4 * rows or not parameters.size:
+            return None
+        # Every kth subject would miss an arm that alternates. Steps of the golden ratio keep time with no design.
+        steps = np.arange(self.components.max() + 1) * _GOLDEN
+        chosen = steps - np.floor(steps) < rows / len(self)
+        sample = self.order[chosen[self.components[_as_slice(self.order)]]]
+        # A few components, or a piece of one, give a poor start. They still rank a correlation's several maxima.
+        representative = len(sample) <= 2 * rows and chosen.sum() >= 100
+        return self.take(sample[: 2 * rows]) if representative or parameters.searched.any() else None
+
+
+def _as_slice(rows: Ints) -> Ints | slice:
+    """Consecutive rows need no copy."""
+    consecutive = rows[-1] - rows[0] == len(rows) - 1 and np.all(rows[1:] > rows[:-1])
+    return slice(int(rows[0]), int(rows[-1]) + 1) if consecutive else rows
+
+
+@dataclass(frozen=True)
+class Basis:
+    r_factor: Floats  # R of [X y] = QR
+
+    @cached_property
+    def transform(self) -> Floats:
+        """Takes [X y] to the basis and the residual."""
+        transform = lapack.dtrtri(self.r_factor)[0]
+        transform[:, -1] /= transform[-1, -1]
+        return transform
+
+    @property
+    def matrix(self) -> Floats:
+        """Takes a change in the working coefficients to one in β. A contrast L is L · matrix to the engine."""
+        return self.transform[:-1, :-1]
+
+    def coefficients(self, working: Floats) -> Floats:
+        return self.matrix @ working - self.transform[:-1, -1]
+
+    @property
+    def logdet(self) -> float:
+        """½ log|XᵀX|, by which the restricted log-likelihood is lower for X than for the basis."""
+        return float(np.log(self.r_factor.diagonal()[:-1]).sum())

@@ -1,0 +1,164 @@
+"""The one choice of how V is computed: which operator holds W, and which evaluator makes the likelihood's sums.
+
+It rests on what the structures declare and on facts of all the rows. No trial on some rows, or at some values of the
+parameters, could show that a saving holds for the rest.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from sparselmm.arrays import Ints
+from sparselmm.covariance.binding import needs, residual_bandwidth
+from sparselmm.covariance.kernels import Added, Kernel, Leaf, Multiplied
+from sparselmm.covariance.model import CovarianceModel
+from sparselmm.covariance.structure import Residual
+from sparselmm.covariance.structures.basic import Diagonal, Independent, Unstructured
+from sparselmm.engine.banded import Windows
+from sparselmm.engine.dense import Stacks, by_block_size
+from sparselmm.engine.evaluators import ByLevels, ByStatistics
+from sparselmm.engine.observations import Observations
+from sparselmm.engine.protocols import OperatorPattern
+from sparselmm.linalg.resources import require_memory
+from sparselmm.partitions import GroupingShape
+
+_WIDEST_LINEAR = 16  # effects for each level, since the closed form takes their fourth power
+_SMALL_BLOCK = 32  # rows, up to which a dense block costs little more than a band
+_LINEAR = (Independent, Diagonal, Unstructured)  # not their subclasses, whose formula may be another
+
+
+class OperatorForm(Protocol):
+    """A way to hold W."""
+
+    @property
+    def bandwidth(self) -> int | None:
+        """How many neighbours on each side tell all that its block tells of a row; None if it takes the whole block."""
+
+    def arranged(self, observations: Observations, rows: Ints) -> Ints:
+        """These rows, which are in the order of the observations, in the order that `pattern` needs."""
+
+    def pattern(self, observations: Observations, solver: str) -> OperatorPattern:
+        """For rows that are arranged."""
+
+    def require_memory(self, observations: Observations, what: str, cure: str) -> None:
+        """Refuse rows on which W would not fit."""
+
+
+@dataclass(frozen=True)
+class BandedForm:
+    """W⁻¹ is banded, or with a bandwidth of 0 diagonal."""
+
+    bandwidth: int
+
+    def arranged(self, observations: Observations, rows: Ints) -> Ints:
+        return rows
+
+    def pattern(self, observations: Observations, solver: str) -> Windows:
+        return Windows(observations.coordinate_sets, observations.blocks, len(observations), self.bandwidth)
+
+    def require_memory(self, observations: Observations, what: str, cure: str) -> None:
+        """A band takes no more than a few times the rows themselves."""
+
+
+@dataclass(frozen=True)
+class DenseForm:
+    """W is block-diagonal, with dense blocks."""
+
+    bandwidth: None = None
+
+    def arranged(self, observations: Observations, rows: Ints) -> Ints:
+        assert observations.blocks is not None
+        return rows[by_block_size(observations.blocks[rows])]
+
+    def pattern(self, observations: Observations, solver: str) -> Stacks:
+        assert observations.blocks is not None
+        return Stacks(observations.coordinate_sets, observations.blocks, solver)
+
+    def require_memory(self, observations: Observations, what: str, cure: str) -> None:
+        assert observations.blocks is not None
+        require_dense_blocks(observations.blocks, what, cure)
+
+
+@dataclass(frozen=True)
+class Route:
+    operator: OperatorForm
+    by_statistics: type[ByStatistics] | None  # the evaluator to try before the one by rows, which always serves
+    solver: str
+
+
+def operator_form(bandwidth: int | None) -> OperatorForm:
+    return DenseForm() if bandwidth is None else BandedForm(bandwidth)
+
+
+def choose_route(
+    covariance: CovarianceModel, residual: Residual | None, shapes: Sequence[GroupingShape], singular: bool, solver: str
+) -> tuple[CovarianceModel, Route]:
+    """V divided into W and UUᵀ, and the route for it. `singular` says that R gives some row no variance.
+
+    A model with no residual is evaluated through a working model, whose W is diagonal and changes with β.
+    """
+    if residual is None:
+        return covariance, Route(BandedForm(0), None, solver)
+    absorbed = _grouping_to_absorb(covariance, residual, shapes, singular)
+    if absorbed is not None:
+        return replace(covariance, absorbed=absorbed), Route(DenseForm(), None, solver)
+
+    bandwidth = residual_bandwidth(residual)
+    own = covariance.block_parameters
+    if bandwidth != 0 or own.stop - own.start != 1 or not is_linear(covariance.residual):
+        return covariance, Route(operator_form(bandwidth), None, solver)
+    if not _has_one_linear_g(covariance):
+        return covariance, Route(BandedForm(0), ByStatistics, solver)
+
+    (effects,) = covariance.effects
+    constant = effects.at(covariance.parameters.typical).derivatives
+    return replace(covariance, effects=(replace(effects, constant=constant),)), Route(BandedForm(0), ByLevels, solver)
+
+
+def _grouping_to_absorb(
+    covariance: CovarianceModel, residual: Residual, shapes: Sequence[GroupingShape], singular: bool
+) -> int | None:
+    """One whose ZGZᵀ joins R in W. That is free where W is dense anyway.
+
+    And where R may be singular at the maximum while V is not, only a W that holds the random effects can get there.
+    """
+    dense = residual_bandwidth(residual) is None
+    per_visit = any(needs(term.structure, len(term.coordinates)).levels for term in residual.terms())
+    for index, (shape, effects) in enumerate(zip(shapes, covariance.effects, strict=True)):
+        small = 1 < shape.largest <= max(len(effects.standardiser), _SMALL_BLOCK * per_visit)
+        if shape.is_block and (dense or singular or small):
+            return index
+    return None
+
+
+def _has_one_linear_g(covariance: CovarianceModel) -> bool:
+    if len(covariance.effects) != 1:
+        return False
+    (effects,) = covariance.effects
+    return len(effects.standardiser) <= _WIDEST_LINEAR and all(is_linear(term.kernel) for term in effects.pieces)
+
+
+def is_linear(kernel: Kernel) -> bool:
+    """Whether it is Σ θⱼKⱼ for constant matrices Kⱼ, with no term that is held."""
+    if isinstance(kernel, Added):
+        return all(map(is_linear, kernel.parts))
+    if isinstance(kernel, Multiplied):
+        estimated = [part for part in kernel.parts if not _is_constant(part)]
+        return len(estimated) == 1 and is_linear(estimated[0])
+    assert isinstance(kernel, Leaf)
+    return type(kernel.structure) in _LINEAR and len(kernel.slots) == 1 and not kernel.slots[0].kind.held
+
+
+def _is_constant(kernel: Kernel) -> bool:
+    if isinstance(kernel, Added | Multiplied):
+        return all(map(_is_constant, kernel.parts))
+    assert isinstance(kernel, Leaf)
+    return not any(slot.kind.size for slot in kernel.slots)
+
+
+def require_dense_blocks(blocks: Ints, name: str, cure: str) -> None:
+    sizes = np.bincount(blocks).astype(float)
+    what = f"{name}, with dense blocks of up to {sizes.max():,.0f} rows,"
+    require_memory(64 * sizes @ sizes + 128 * sizes.max() ** 2, what, cure)

@@ -1,0 +1,1 @@
+"""The distributions of the response, and their links."""

@@ -1,0 +1,217 @@
+"""Distributions of a response given its linear predictor η. Each is log-concave in η."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.kinds import Kind, Variance
+from sparselmm.covariance.points import Context
+from sparselmm.families.links import LARGEST, BinaryLink, Cloglog, Identity, Link, Log, Logit, Probit, Slopes
+from sparselmm.families.special import log_remainder, stirling_remainder
+
+
+@dataclass(frozen=True)
+class Family(ABC):
+    """The distribution of a response, given its linear predictor η."""
+
+    link: Link
+
+    name: ClassVar[str]
+    outcome: ClassVar[Literal["measurements", "successes", "counts"]]
+    links: ClassVar[tuple[Link, ...]]  # the default first
+    parameters: ClassVar[Mapping[str, Kind]] = {}  # its own, as attributes; derivatives are along their natural form
+
+    def at(self, constrained: Floats) -> Self:
+        pairs = zip(self.parameters.items(), constrained, strict=True)
+        return self.having(**{name: kind.reported(value) for (name, kind), value in pairs})
+
+    def having(self, **parameters: Any) -> Self:
+        return replace(self, **parameters)
+
+    @abstractmethod
+    def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
+        """Responses with these means, out of n trials each."""
+
+    def simpler(self) -> "GeneralisedFamily | None":
+        """The family that this becomes where the free forms of its parameters are zero."""
+        return None
+
+
+@dataclass(frozen=True)
+class GaussianFamily(Family):
+    """Its errors have a covariance R, so they are part of V, and the random effects integrate out exactly."""
+
+    name, outcome, links = "gaussian", "measurements", (Identity(),)
+
+    def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
+        """The errors were drawn with the random effects, as the rest of V."""
+        return mean
+
+
+@dataclass(frozen=True)
+class GeneralisedFamily(Family):
+    """One whose rows are independent given the random effects, which are integrated out numerically.
+
+    Throughout, y is a count and n its number of trials, which is 1 where there are none.
+    """
+
+    @abstractmethod
+    def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        """The terms that depend on η, and their first derivative."""
+
+    @abstractmethod
+    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes: ...
+
+    @abstractmethod
+    def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
+        """The sum of the other terms, and its derivative along each of the family's parameters."""
+
+    def parameter_slopes(self, y: Floats, n: Floats, eta: Floats) -> list[Slopes]:
+        """Along each of the family's parameters, the derivatives of `log_density` and of its first two slopes."""
+        return []
+
+    @abstractmethod
+    def variance(self, n: Floats, mean: Floats) -> Floats:
+        """Of y / n."""
+
+    def latent_variance(self, mean: float) -> float:
+        """On the scale of η. For counts, that of a lognormal with this mean and the family's variance there."""
+        return float(np.log1p(self.variance(np.ones(1), np.array([mean]))[0] / mean**2))
+
+    def at_limits(self, y: Floats, n: Floats) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """The rows that are best explained by η = −∞, and those by η = +∞."""
+        return y == 0, np.zeros(len(y), bool)
+
+
+@dataclass(frozen=True)
+class Binomial(GeneralisedFamily):
+    link: BinaryLink
+    name, outcome, links = "binomial", "successes", (Logit(), Probit(), Cloglog())
+
+    def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        return self.link.log_density(y, n, eta)
+
+    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+        return self.link.slopes(y, n, eta)
+
+    def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
+        y, n = y[mixed := (y > 0) & (y < n)], n[mixed]
+        return -float((np.log1p(n) + special.betaln(y + 1, n - y + 1)).sum()), np.zeros(0)
+
+    def variance(self, n: Floats, mean: Floats) -> Floats:
+        return mean * (1 - mean) / n
+
+    def latent_variance(self, mean: float) -> float:
+        return self.link.latent_variance
+
+    def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
+        return random.binomial(n.astype(np.int64), mean).astype(float)
+
+    def at_limits(self, y: Floats, n: Floats) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        return y == 0, y == n
+
+
+@dataclass(frozen=True)
+class Poisson(GeneralisedFamily):
+    """The density is taken relative to that at μ = y, so that large counts cause no cancellation."""
+
+    name, outcome, links = "poisson", "counts", (Log(),)
+
+    def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        near = np.maximum(y, 1)
+        distance = eta - np.log(near)
+        excess = near * np.expm1(np.minimum(distance, LARGEST)) + (near - y)  # μ − y
+        return y * distance - excess, -excess
+
+    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+        mean = self.link.mean(eta)
+        return y - mean, -mean, -mean
+
+    def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
+        y = y[y > 0]
+        return -float((np.log(2 * np.pi * y) / 2 + stirling_remainder(1 / y)[0]).sum()), np.zeros(0)
+
+    def variance(self, n: Floats, mean: Floats) -> Floats:
+        return mean
+
+    def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
+        return random.poisson(mean).astype(float)
+
+
+class _Shape(Variance):
+    """Its natural form is 1 / shape, the variance of a gamma frailty. So Poisson's limit is a boundary like any."""
+
+    def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
+        assert variance is not None
+        # `variance` is the counts' mean square. A frailty begins to show where its variance is one over the count.
+        super()._adapt(context, structure, 1 / (2 + np.sqrt(variance)))
+
+    def starts(self) -> list[Floats]:
+        return [self.unconstrained(2.0)]
+
+    def reported(self, value: Any) -> Any:
+        return 1 / value if value else np.inf
+
+    def unconstrained(self, value: Any) -> Floats:
+        return super().unconstrained(1 / value)
+
+
+@dataclass(frozen=True)
+class NegativeBinomial(GeneralisedFamily):
+    """The variance is μ + μ² / shape. As for Poisson's, the density is taken relative to that at μ = y."""
+
+    shape: float = 2.0
+    name, outcome, links = "negative_binomial", "counts", (Log(),)
+    parameters: ClassVar[Mapping[str, Kind]] = {"shape": _Shape()}
+
+    def simpler(self) -> GeneralisedFamily:
+        return Poisson(self.link)
+
+    def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        # It is symmetric in y and the shape, with η reversed. Led by the smaller of them, its terms stay small.
+        shape = min(self.shape, 1e100)
+        sign, smaller, zero = np.where(y <= shape, 1, -1), np.minimum(y, shape), y == 0
+        distance = sign * (eta - np.log(y + zero))
+        excess = (smaller + zero) * np.expm1(np.minimum(distance, LARGEST)) + zero
+        share = excess / (y + shape)
+        slope = (excess - smaller * share) / (1 + share)
+        return smaller * distance - (y + shape) * np.log1p(share), -sign * slope
+
+    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+        mean = self.link.mean(eta)
+        kept = 1 / (1 + mean / self.shape)
+        second = -(1 + y / self.shape) * mean * kept**2
+        return (y - mean) * kept, second, second * (2 * kept - 1)
+
+    def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
+        y, repeats = np.unique(y[y > 0], return_counts=True)
+        kept = 1 / (1 + y / self.shape)
+        (of_sum, sum_slope), (of_shape, shape_slope), (of_y, _) = (
+            stirling_remainder(z) for z in (kept / self.shape, np.array([1 / self.shape]), 1 / y)
+        )
+        value = np.log(kept / (2 * np.pi * y)) / 2 + of_sum - of_shape - of_y
+        return float(repeats @ value), np.array([repeats @ (sum_slope * kept**2 - shape_slope - y * kept / 2)])
+
+    def parameter_slopes(self, y: Floats, n: Floats, eta: Floats) -> list[Slopes]:
+        mean = self.link.mean(eta)
+        kept = 1 / (1 + mean / self.shape)
+        first, ratio, damped = (y - mean) * kept, (1 + y / self.shape) * kept, mean * kept
+        return [(first**2 * log_remainder(ratio), -first * damped, damped * (2 * damped * ratio - y * kept))]
+
+    def variance(self, n: Floats, mean: Floats) -> Floats:
+        return mean + mean**2 / self.shape
+
+    def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
+        rate = random.gamma(self.shape, mean / self.shape) if np.isfinite(self.shape) else mean
+        return random.poisson(rate).astype(float)
+
+
+FAMILIES: Mapping[str, type[Family]] = {
+    family.name: family for family in (GaussianFamily, Binomial, Poisson, NegativeBinomial)
+}

@@ -1,0 +1,160 @@
+"""Links from a probability or a rate to the linear predictor η."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from scipy import special
+
+from sparselmm.arrays import Floats
+
+Slopes = tuple[Floats, Floats, Floats]  # the first three derivatives along η
+LARGEST = 300.0  # of an exponent, so that even a square stays finite
+
+
+class Link(ABC):
+    name: str
+    ratio: str | None = None  # what exp(β) is
+
+    @abstractmethod
+    def mean(self, eta: Floats) -> Floats: ...
+
+    @abstractmethod
+    def mean_slope(self, eta: Floats) -> Floats: ...
+
+    @abstractmethod
+    def eta(self, mean: Floats) -> Floats: ...
+
+
+class Identity(Link):
+    name = "identity"
+
+    def mean(self, eta: Floats) -> Floats:
+        return eta
+
+    def mean_slope(self, eta: Floats) -> Floats:
+        return np.ones_like(eta)
+
+    def eta(self, mean: Floats) -> Floats:
+        return mean
+
+
+class Log(Link):
+    name, ratio = "log", "rate ratio"
+
+    def mean(self, eta: Floats) -> Floats:
+        return np.exp(np.minimum(eta, LARGEST))
+
+    mean_slope = mean
+
+    def eta(self, mean: Floats) -> Floats:
+        return np.log(mean)
+
+
+class BinaryLink(Link):
+    """A distribution function F. It gives y log F + (n − y) log(1 − F) whole, which is how its tails stay exact."""
+
+    latent_variance: float  # F's own: a binary response is the sign of η plus an error that has this distribution
+
+    @abstractmethod
+    def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        """That sum, and its first derivative."""
+
+    @abstractmethod
+    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes: ...
+
+
+class Logit(BinaryLink):
+    name, ratio = "logit", "odds ratio"
+    latent_variance = np.pi**2 / 3
+
+    def mean(self, eta: Floats) -> Floats:
+        return special.expit(eta)
+
+    def mean_slope(self, eta: Floats) -> Floats:
+        return special.expit(eta) * special.expit(-eta)
+
+    def eta(self, mean: Floats) -> Floats:
+        return special.logit(mean)
+
+    def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        # This is the inner loop of most fits, so it works in place, and guards against overflow only where it must.
+        tame = eta.max() < LARGEST
+        inverse = np.exp(eta if tame else np.minimum(eta, LARGEST))
+        inverse += 1  # 1 / (1 − F)
+        first = n / inverse
+        first += y - n
+        value = np.log(inverse, out=inverse) if tame else np.logaddexp(0, eta)
+        value *= -n
+        value += y * eta
+        return value, first
+
+    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+        success = np.exp(np.minimum(eta, LARGEST))
+        failure = 1 / (1 + success)
+        success *= failure
+        second = -n * success
+        second *= failure
+        first = (y - n) * success
+        first += y * failure
+        failure -= success
+        return first, second, np.multiply(second, failure, out=failure)
+
+
+class Probit(BinaryLink):
+    name = "probit"
+    latent_variance = 1.0
+
+    def mean(self, eta: Floats) -> Floats:
+        return special.ndtr(eta)
+
+    def mean_slope(self, eta: Floats) -> Floats:
+        return np.exp(-(eta**2) / 2) / np.sqrt(2 * np.pi)
+
+    def eta(self, mean: Floats) -> Floats:
+        return special.ndtri(mean)
+
+    @staticmethod
+    def _hazard(eta: Floats) -> Floats:
+        return np.sqrt(2 / np.pi) / special.erfcx(-np.minimum(eta, 30) / np.sqrt(2))
+
+    def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        value = y * special.log_ndtr(eta) + (n - y) * special.log_ndtr(-eta)
+        return value, y * self._hazard(eta) - (n - y) * self._hazard(-eta)
+
+    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+        total = np.zeros((3, *eta.shape))
+        for count, sign in ((y, 1), (n - y, -1)):
+            first = self._hazard(sign * eta)
+            second = -first * (sign * eta + first)
+            total += count * np.array([sign * first, second, -sign * (second * (sign * eta + 2 * first) + first)])
+        return total[0], total[1], total[2]
+
+
+class Cloglog(BinaryLink):
+    name, ratio = "cloglog", "hazard ratio"
+    latent_variance = np.pi**2 / 6
+
+    def mean(self, eta: Floats) -> Floats:
+        return -np.expm1(-self._rate(eta))
+
+    def mean_slope(self, eta: Floats) -> Floats:
+        return np.exp(eta - self._rate(eta))
+
+    def eta(self, mean: Floats) -> Floats:
+        return np.log(-np.log1p(-mean))
+
+    @staticmethod
+    def _rate(eta: Floats) -> Floats:
+        return np.exp(np.clip(eta, -LARGEST, LARGEST))
+
+    def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        rate = self._rate(eta)
+        success = np.log(-np.expm1(-rate)) + np.minimum(eta + LARGEST, 0)
+        return y * success - (n - y) * rate, y / special.exprel(rate) - (n - y) * rate
+
+    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+        rate = self._rate(eta)
+        first, failures = 1 / special.exprel(rate), (n - y) * rate
+        second = np.minimum(first * (1 - rate - first), 0)
+        third = second * (1 - rate - 2 * first) - first * rate
+        return y * first - failures, y * second - failures, y * third - failures

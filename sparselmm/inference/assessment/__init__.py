@@ -1,1 +1,0 @@
-"""Judging the covariance model: intervals, comparisons and diagnostics."""

@@ -1,0 +1,92 @@
+"""The fitted covariances themselves: G, R's structure, and V over one subject's rows."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.kinds import Kind
+from sparselmm.covariance.structure import Combination, CovarianceStructure, Residual, ResidualTerm, declared
+from sparselmm.design.encoding import subject_rows
+from sparselmm.labels import labelled, square
+from sparselmm.linalg.resources import require_memory
+from sparselmm.model.fitted import (
+    FittedModel,
+    design_of,
+    estimated_g,
+    group_index,
+    parameter_values,
+    require_gaussian,
+    rows_in_memory,
+    rows_of,
+)
+
+_BYTES_PER_ENTRY = 48.0  # of a dense V, in the copies that forming it makes
+
+
+def random_covariance(fit: FittedModel, group: str | None) -> xr.DataArray:
+    index = group_index(fit, group)
+    return square(estimated_g(fit, index), "random_covariance", "term", fit.model.metadata.groups[index].columns)
+
+
+def marginal_covariance(fit: FittedModel, label: Any) -> xr.DataArray:
+    require_gaussian(fit, "marginal_covariance")
+    fit = rows_of(fit).of_subject(fit, label)
+    design = design_of(fit)
+    rows = subject_rows(design, label)
+    return square(covariance_over(fit, rows), "marginal_covariance", *design.rows.visit_labels(rows))
+
+
+def covariance_over(fit: FittedModel, rows: Ints) -> Floats:
+    """V over some of the fitted rows, dense."""
+    cure = "Use matrices().covariance, which is sparse."
+    require_memory(_BYTES_PER_ENTRY * len(rows) ** 2, f"V over {len(rows):,} rows", cure)
+    return rows_in_memory(fit).observations.covariance(fit.model.covariance, rows[None])[0]
+
+
+def residual_structure(fit: FittedModel) -> Any:
+    """A structure; with `by`, a dict of them by stratum; for a sum or a product, one whose `parts` are those."""
+    require_gaussian(fit, "residual_structure")
+    model, values = fit.model, parameter_values(fit)
+    assert model.residual is not None
+    places = zip(model.specification.axes, model.specification.axis_levels, model.covariance.owners, strict=True)
+
+    def filled(node: Residual) -> Any:
+        if isinstance(node, Combination):
+            return type(node)(tuple(map(filled, node.parts)))
+        assert isinstance(node, ResidualTerm)
+        spec, axis, strata = next(places)
+        dim = ":".join(variable.label for variable in spec.coordinates)
+        found = {label: _filled(node.structure, dim, axis.visits, owner, values) for label, owner in strata.items()}
+        return found[None] if axis.by is None else found
+
+    return filled(model.residual)
+
+
+def _filled(
+    stated: CovarianceStructure, dim: str, visits: Any, owner: str, values: Mapping[tuple[str, str], Any]
+) -> Any:
+    given = {name: value for name, value in vars(stated).items() if name != "by"}
+    estimated = {name: value for (whose, name), value in values.items() if whose == owner and name != "dispersion"}
+    everything = deepcopy(given | estimated)  # so that writing to the result leaves the fit as it is
+    if given.get("heterogeneous") and "variance" in given:
+        everything["variance"] = deepcopy(given["variance"])
+    per_visit = {"variance", *(name for name, kind in declared(type(stated), Kind).items() if kind.needs_levels)}
+    for name, value in everything.items():
+        if np.ndim(value) and visits is not None and name in per_visit:
+            everything[name] = _over_visits(np.asarray(value), name, dim, visits)
+        elif isinstance(value, np.floating):
+            everything[name] = float(value)
+    return type(stated)().replace(**everything)
+
+
+def _over_visits(value: Any, name: str, dim: str, levels: Any) -> Any:
+    if value.ndim == 2:
+        return square(value, name, dim, levels)
+    if len(value) == len(levels):
+        return labelled(value, name, {dim: levels})
+    return labelled(value, name, {"step": [f"{first}, {second}" for first, second in pairwise(levels)]})

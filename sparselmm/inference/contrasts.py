@@ -1,0 +1,93 @@
+"""Tests of a user's own contrasts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from sparselmm.arrays import Floats
+from sparselmm.design.rank import RowSpace
+from sparselmm.errors import InputError
+from sparselmm.inference.wald import chosen_options, wald_inference
+from sparselmm.labels import NULL_VALUE
+from sparselmm.messages import nearest, require_switch
+from sparselmm.model.fitted import FittedModel, Overrides, covariance_used
+
+_FORMS = "Give a mapping from terms to weights, a DataArray with a `term` dimension, or one or two axes of numbers."
+
+
+def refuse_confidence(options: Overrides) -> None:
+    if options.get("confidence") is not None:
+        raise InputError("An F test has no interval, so confidence does not apply. Leave it out.")
+
+
+def estimable_contrasts(space: RowSpace, rows: Floats) -> Floats:
+    """Rows over all columns become rows over the fit's terms, and NaN where they are not estimable."""
+    known = space.contains(rows) & ~np.isnan(rows).any(axis=1)
+    return np.where(known[:, None], rows[:, list(space.kept)], np.nan)
+
+
+def contrast(fit: FittedModel, given: Any, value: Any, joint: bool, overrides: Overrides) -> xr.Dataset:
+    require_switch("joint", joint)
+    if joint:
+        refuse_confidence(overrides)
+    chosen = chosen_options(fit, **overrides)
+    space, inference = fit.model.specification.row_space, wald_inference(fit, chosen)
+    record = chosen.record | covariance_used(fit)
+    weights = _read_weights(given, [space.columns[place] for place in space.kept], space.columns)
+    layout = weights.sum("term")
+    rows = estimable_contrasts(space, weights.values.reshape(layout.size, weights.sizes["term"]))
+    null = _read_values(value, layout).ravel()
+    if joint:
+        return xr.Dataset(inference.joint(rows, null)._asdict(), attrs=record)
+    found = inference.table(rows, chosen.confidence, null)._asdict()
+    columns = {name: (layout.dims, column.reshape(layout.shape)) for name, column in found.items()}
+    result = xr.Dataset(columns, layout.coords, record)
+    return result.assign_coords({NULL_VALUE: (layout.dims, null.reshape(layout.shape))}) if null.any() else result
+
+
+def _read_weights(given: Any, terms: list[str], columns: tuple[str, ...]) -> xr.DataArray:
+    """Over all columns of X, which come last. A NaN stays: it marks a mean that is not estimable."""
+    try:
+        weights = _as_array(given).astype(float).transpose(..., "term")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Cannot read the contrast: {error}. {_FORMS}") from error
+    if np.isinf(weights).any() or not weights.size:
+        raise InputError(f"A contrast needs finite weights, and at least one. {_FORMS}")
+    if "term" not in weights.coords:
+        size = weights.sizes["term"]
+        if size not in (len(terms), len(columns)):
+            raise InputError(f"The contrast has {size} weights for {len(terms)} terms. Give one each, or name them.")
+        weights = weights.assign_coords(term=list(terms if size == len(terms) else columns))
+    labels = weights.indexes["term"]
+    if unknown := labels.difference(columns, sort=False).tolist():
+        raise InputError(f"The fit has no term {unknown[0]!r}. {nearest(unknown[0], columns)}")
+    if not labels.is_unique:
+        raise InputError(f"The contrast names {labels[labels.duplicated()][0]!r} twice. Add up its weights.")
+    return weights.reindex(term=list(columns), fill_value=0)
+
+
+def _as_array(given: Any) -> xr.DataArray:
+    if isinstance(given, xr.DataArray):
+        return given
+    if isinstance(given, pd.DataFrame):
+        return xr.DataArray(given.to_numpy(), {"contrast": np.asarray(given.index), "term": list(given.columns)})
+    labels = {}
+    if isinstance(given, Mapping | pd.Series):
+        labels = {"term": list(given.keys())}
+        given = np.stack(np.broadcast_arrays(*(weight for _, weight in given.items())), axis=-1)
+    return xr.DataArray(np.asarray(given), labels, ("contrast", "term")[-np.ndim(given) :])
+
+
+def _read_values(value: Any, layout: xr.DataArray) -> Floats:
+    try:
+        if isinstance(value, xr.DataArray):
+            value = value.reindex_like(layout).broadcast_like(layout).transpose(*layout.dims)
+        values = np.broadcast_to(np.asarray(value, dtype=float), layout.shape)
+        if np.isfinite(values).all():
+            return values
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"value must be a finite number, or one for each contrast: they lie on {dict(layout.sizes)}.")

@@ -1,1 +1,0 @@
-"""The sampling distribution of the fixed effects."""

@@ -1,1 +1,0 @@
-"""The model with known matrices."""

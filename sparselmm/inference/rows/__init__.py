@@ -1,1 +1,0 @@
-"""The law of new and of missed rows."""

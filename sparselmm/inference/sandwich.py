@@ -1,0 +1,139 @@
+"""Cluster-robust covariances of the fixed effects, on the whitened model, with Bell and McCaffrey's degrees of freedom.
+
+In coordinates where Φ = I, cluster i has the information Fᵢ = XᵢᵀVᵢ⁻¹Xᵢ and the score sᵢ = XᵢᵀVᵢ⁻¹rᵢ. Its score is
+inflated by (I − Fᵢ)^(−power), which takes the eigenvectors of Fᵢ. A cluster has no more of those than it has rows,
+so together they take no more memory than X.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import NamedTuple, Self
+from uuid import UUID, uuid4
+
+import numpy as np
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.model import CovarianceModel
+from sparselmm.engine.chunks import Chunk, ChunkedData
+from sparselmm.linalg.resources import require_memory
+from sparselmm.model.fitted import FittedModel, Options, maximum_of, rows_of
+from sparselmm.partitions import equal_blocks, renumber
+
+POWERS = {"empirical": 0.0, "bias_reduced": 0.5, "jackknife": 1.0}
+_CELLS = 2**22  # numbers in one working array
+_BYTES_PER_ENTRY = 64.0  # of X, in the copies that solving, sorting into clusters and decomposing make
+_ROUNDING = 1e-9  # a leverage that is this near to 1 is 1
+
+
+class ClusterScores(NamedTuple):
+    """Of clusters with n rows each. Their Fᵢ have at most k = min(n, p) eigenvalues that are not zero."""
+
+    scores: Floats  # (clusters, p), inflated
+    axes: Floats  # (clusters, p, k): the eigenvectors of Fᵢ
+    leverages: Floats  # (clusters, k): its eigenvalues
+    inflations: Floats  # (clusters, k)
+
+    @classmethod
+    def of(cls, x: Floats, solved: Floats, power: float) -> Self:
+        """From each cluster's X, as (clusters, n, p), and its V⁻¹[X r], as (clusters, n, p + 1)."""
+        solved_x, solved_r = solved[..., :-1], solved[..., -1]
+        if x.shape[1] < x.shape[2]:  # Fᵢ and sᵢ lie in the span of the cluster's rows of X
+            span, r_factor = np.linalg.qr(x.mT)
+            leverages, axes = np.linalg.eigh(r_factor @ solved_x @ span)
+            axes = span @ axes
+        else:
+            leverages, axes = np.linalg.eigh(x.mT @ solved_x)
+        # A direction that one cluster alone informs has no residual, and takes no part.
+        inflations = np.where(leverages < 1 - _ROUNDING, (1 - leverages).clip(_ROUNDING) ** -power, 0)
+        along_axes = np.einsum("cpk,cp->ck", axes, np.einsum("cnp,cn->cp", x, solved_r))
+        return cls(np.einsum("cpk,ck->cp", axes, inflations * along_axes), axes, leverages, inflations)
+
+
+@dataclass(frozen=True, eq=False)
+class Sandwich:
+    chunks: ChunkedData  # no cluster is in two of its parts
+    model: CovarianceModel
+    root: Floats  # [X y] · root = X Φ^½
+    residual: Floats
+    basis: Floats
+    power: float
+    token: UUID = field(default_factory=uuid4, init=False)
+
+    @property
+    def clusters(self) -> Callable[[Chunk], list[ClusterScores]]:
+        """A part's clusters, in batches. The function does not hold the source, since it is sent to the parts."""
+        model, root, residual, power, token = self.model, self.root, self.residual, self.power, self.token
+
+        def make(chunk: Chunk) -> list[ClusterScores]:
+            count, size = len(chunk.rows), root.shape[1]
+            require_memory(
+                _BYTES_PER_ENTRY * count * size,
+                f"A sandwich over {count:,} rows at once, with {size:,} fixed effects,",
+                "Use covariance='model', smaller clusters or fewer fixed effects.",
+            )
+            codes = renumber(chunk.observations.components)[1]
+            x, solved = chunk.data @ root, chunk.marginal(model).data.solved @ np.column_stack([root, residual])
+            return [ClusterScores.of(x[rows], solved[rows], power) for rows in equal_blocks(codes)]
+
+        return lambda chunk: chunk.remembered(token, lambda: make(chunk))
+
+    @cached_property
+    def covariance(self) -> Floats:
+        clusters = self.clusters
+
+        def squares(chunk: Chunk) -> tuple[Floats]:
+            scores = np.concatenate([batch.scores for batch in clusters(chunk)])
+            return (scores.T @ scores,)
+
+        return self.root[:-1] @ self.chunks.sum(squares)[0] @ self.root[:-1].T
+
+    def df(self, contrasts: Floats) -> Floats:
+        """tr(G)² / tr(G²), for Gᵢⱼ = δᵢⱼ aᵢᵀFᵢaᵢ − (Fᵢaᵢ)ᵀ(Fⱼaⱼ), where aᵢ is the contrast inflated for cluster i."""
+        # Each contrast costs a pass over the clusters, and the rows of a prediction often repeat.
+        distinct, places = np.unique(contrasts, axis=0, return_inverse=True)
+        working = distinct @ self.basis @ self.root[:-1]
+        working /= np.linalg.norm(working, axis=1, keepdims=True)
+        df = np.empty(len(working))
+        for some in in_steps(len(working), working.shape[1] ** 2):
+            trace, squares, products = self.chunks.sum(partial(_df_sums, self.clusters, working[some]))
+            df[some] = trace**2 / (squares + np.einsum("lpq,lpq->l", products, products))
+        return df[places.ravel()]
+
+
+def in_steps(count: int, cells: int) -> Iterator[slice]:
+    """Slices of `count` things with `cells` numbers each, few enough at a time that memory stays small."""
+    step = max(_CELLS // max(cells, 1), 1)
+    return (slice(first, first + step) for first in range(0, count, step))
+
+
+def _df_sums(
+    clusters: Callable[[Chunk], list[ClusterScores]], contrasts: Floats, chunk: Chunk
+) -> tuple[Floats, Floats, Floats]:
+    """For each contrast, a part's share of tr(G), of the terms of tr(G²) with a δ, and of Σ (Fᵢaᵢ)(Fᵢaᵢ)ᵀ."""
+    batches, (count, size) = clusters(chunk), contrasts.shape
+    trace, squares, products = np.zeros(count), np.zeros(count), np.zeros((count, size, size))
+    for some in in_steps(count, sum(batch.scores.size for batch in batches)):
+        own, pulls = map(np.concatenate, zip(*(_pulls(batch, contrasts[some]) for batch in batches), strict=True))
+        lengths = np.einsum("clp,clp->cl", pulls, pulls)
+        trace[some] = (own - lengths).sum(axis=0)
+        squares[some] = (own * (own - 2 * lengths)).sum(axis=0)
+        by_contrast = pulls.swapaxes(0, 1)
+        products[some] = by_contrast.mT @ by_contrast
+    return trace, squares, products
+
+
+def _pulls(batch: ClusterScores, contrasts: Floats) -> tuple[Floats, Floats]:
+    """aᵢᵀFᵢaᵢ, as (clusters, contrasts), and Fᵢaᵢ, as (clusters, contrasts, p)."""
+    inflated = contrasts @ batch.axes * batch.inflations[:, None]
+    own = np.einsum("clk,ck->cl", inflated**2, batch.leverages)
+    return own, inflated * batch.leverages[:, None] @ batch.axes.mT
+
+
+def sandwich_of(fit: FittedModel, options: Options) -> Sandwich:
+    def derive() -> Sandwich:
+        chunks = rows_of(fit).clustered(fit, options.cluster)
+        point, power = maximum_of(fit).point, POWERS[options.covariance]
+        return Sandwich(chunks, point.model, point.coefficient_root, point.residual, fit.model.basis.matrix, power)
+
+    return fit.estimates.once(("sandwich", options.covariance, options.cluster), derive)

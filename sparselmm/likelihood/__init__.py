@@ -1,1 +1,0 @@
-"""The likelihood of each kind of model, its gradient and information, and the search for its maximum."""

@@ -1,0 +1,59 @@
+"""A sparse symmetric matrix on a fixed pattern: its factor, and its inverse on that same pattern."""
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.linalg.bordered import Bordered
+from sparselmm.linalg.solvers import Analysis, Factorisation, SparsePattern, lower_triangle
+
+
+def analyse(rows: Ints, columns: Ints, size: int, solver: str, leading: tuple[int, int] = (0, 1)) -> SparsePattern:
+    """Analyse the entries (rows, columns) of a positive definite matrix, and choose the method that suits them.
+
+    They must hold each entry of the lower triangle once, and may hold mirror images too. `leading` is (count, size)
+    where the matrix starts with `count` separate dense blocks: block i lies on the indices i + count * range(size),
+    which all have the same neighbours.
+    """
+    lower = lower_triangle(rows, columns, size)
+    count, block = leading
+    if count * block == size:
+        return Separate(rows, columns, lower, np.arange(size) // count, solver)
+    ranks = ranks_in_components(lower)
+    if ranks.max() < max(32, 2**19 // size):
+        return Separate(rows, columns, lower, ranks, solver)
+    if Bordered.suits(lower, leading):
+        return Bordered(rows, columns, lower, leading, solver)
+    from sparselmm.linalg.takahashi import Takahashi  # loads Numba, which takes a second
+
+    return Takahashi(rows, columns, size, solver)
+
+
+def ranks_in_components(lower: sparse.csc_matrix) -> Ints:
+    graph = sparse.csr_matrix((np.ones(lower.nnz), lower.indices, lower.indptr), shape=lower.shape)
+    components = connected_components(graph, directed=False)[1]
+    sizes = np.bincount(components)
+    ranks = np.empty(len(components), np.intp)
+    ranks[np.argsort(components, kind="stable")] = np.arange(len(ranks)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return ranks
+
+
+class Separate:
+    """A matrix of small components that do not interact: one solve against stacked identities inverts them all."""
+
+    def __init__(self, rows: Ints, columns: Ints, lower: sparse.csc_matrix, ranks: Ints, solver: str) -> None:
+        self._analysis = Analysis(lower.indices, lower.indptr, solver)
+        self.factorisations = self._analysis.factorisations
+        self._places = lower.data
+        self._ranks = ranks
+        self._entries = ranks[columns] * len(ranks) + rows
+
+    def factorise(self, values: Floats) -> Factorisation:
+        factor = self._analysis.factorise(values[self._places])
+
+        def inverse() -> Floats:
+            identities = (np.arange(self._ranks.max() + 1)[:, None] == self._ranks).astype(float)
+            return factor.solve(identities.T).T.take(self._entries)
+
+        return Factorisation(factor.logdet, factor.solve, inverse)

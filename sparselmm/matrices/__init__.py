@@ -1,0 +1,1 @@
+"""Models whose X, Z, G and R are given as matrices."""

@@ -1,0 +1,1 @@
+"""Least-squares means and type III tests."""

@@ -1,0 +1,162 @@
+"""All that least-squares means and type III tests take from the rows: cell counts, means and the coding."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.design.columns import DAY, is_labels
+from sparselmm.design.encoding import Design, ModelSpecification
+from sparselmm.design.expressions import encode
+from sparselmm.design.factors import to_factor
+from sparselmm.design.formula import ModelFormula
+from sparselmm.means.nesting import Nesting
+from sparselmm.means.type3 import Coding
+from sparselmm.model.fitted import FittedModel, rows_of
+
+FEW_VALUES = 12  # a covariate with no more has levels, as a 0/1 arm or a dose has
+
+
+@dataclass(frozen=True)
+class Covariate:
+    """A numeric column's moments. Durations are in days, and dates in days since 1970."""
+
+    dtype: str  # "float64", or that of the dates or durations
+    mean: float
+    variance: float
+    positive: bool  # in every row
+
+    @classmethod
+    def of(cls, values: pd.Series) -> Self:
+        dtype = str(values.dtype) if values.dtype.kind in "Mm" else "float64"
+        numbers = cls(dtype, 0, 0, False).to_numbers(pd.Index(values))
+        return cls(dtype, float(numbers.mean()), float(numbers.var()), bool(numbers.min() > 0))
+
+    def pooled(self, other: Self, share: float) -> "Covariate":
+        """`share` is the other's part of the rows."""
+        gap = other.mean - self.mean
+        variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
+        return Covariate(self.dtype, self.mean + share * gap, variance, self.positive and other.positive)
+
+    def to_numbers(self, values: pd.Index) -> Floats:
+        if self.dtype == "float64":
+            return np.asarray(values, dtype=float)
+        return np.asarray((values - self._zero) / DAY)
+
+    def to_values(self, numbers: Floats) -> pd.Index:
+        return pd.Index(numbers) if self.dtype == "float64" else self._zero + pd.to_timedelta(numbers, unit="D")
+
+    @property
+    def _zero(self) -> Any:
+        return pd.Index([0]).astype(self.dtype)[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Margins:
+    """Those of partitions add up with `+`, once all count by the same `levels`."""
+
+    levels: Mapping[str, pd.Index]  # of the factors, and of the covariates with few values
+    covariates: Mapping[str, Covariate]
+    cells: Mapping[tuple[int, ...], int]  # a position in each of the levels -> rows, where there are any
+    term_coding: Coding  # as if all factors were crossed
+
+    @classmethod
+    def of(cls, specification: ModelSpecification, table: pd.DataFrame, levels: Mapping[str, pd.Index]) -> Self:
+        """Of one row or more, with the recipe as the fit made it."""
+        covariates = {name: Covariate.of(table[name]) for name in margin_columns(specification.formula, table)[1]}
+        codes = pd.DataFrame({name: labels.get_indexer(table[name]) for name, labels in levels.items()})
+        cells = codes.value_counts().items() if levels else [((), len(table))]
+        counts = {tuple(map(int, cell)): int(count) for cell, count in cells}
+        return cls(levels, covariates, counts, Coding.of(specification.fixed_spec))
+
+    def __add__(self, other: Self) -> Self:
+        share = other.n_rows / (self.n_rows + other.n_rows)
+        covariates = {name: own.pooled(other.covariates[name], share) for name, own in self.covariates.items()}
+        return replace(self, covariates=covariates, cells=dict(Counter(self.cells) + Counter(other.cells)))
+
+    @property
+    def n_rows(self) -> int:
+        return sum(self.cells.values())
+
+    @cached_property
+    def nesting(self) -> Nesting:
+        positions = dict(zip(self.levels, self._array, strict=False))
+        factors = {name: levels for name, levels in self.levels.items() if name not in self.covariates}
+        return Nesting.of(factors, positions)
+
+    @property
+    def coding(self) -> Coding:
+        """With the nesting, which shows only in the cells of all partitions together."""
+        return self.term_coding.nested(self.nesting)
+
+    def counts(self, kept: Mapping[str, pd.Index], by: list[str]) -> Ints:
+        """Of the rows at the `kept` levels, how many lie in each cell of some of those columns."""
+        codes, sizes = dict(zip(self.levels, self._array, strict=False)), self._array[-1]
+        places = {name: labels.get_indexer(self.levels[name])[codes[name]] for name, labels in kept.items()}
+        inside = np.all([sizes > 0, *(place >= 0 for place in places.values())], axis=0)
+        counts = np.zeros((1, *(len(kept[name]) for name in by)), np.int64)
+        index = (np.zeros(inside.sum(), np.intp), *(places[name][inside] for name in by))
+        np.add.at(counts, index, sizes[inside])
+        return counts.reshape(counts.shape[1:])
+
+    @cached_property
+    def _array(self) -> Ints:
+        """A column for each cell: its positions, then its rows."""
+        return np.array([[*cell, count] for cell, count in sorted(self.cells.items())]).T
+
+
+def margins_of(fit: FittedModel) -> Margins:
+    """With the recipe, all that means and type III tests know of the data."""
+
+    def derive() -> Margins:
+        rows, specification = rows_of(fit), fit.model.specification
+        factors, _ = margin_columns(specification.formula, rows.sample.columns)
+        levels = {name: to_factor(rows.sample.columns[name], name).levels for name in factors}
+        for name, holders in rows.total(_Holders.of).counts.items():
+            # A covariate is not counted by its values if one of them is a single subject's own.
+            if holders is not None and holders.min() > 1:
+                levels[name] = pd.Index(holders.index).rename(None)
+        return rows.total(lambda design: Margins.of(specification, design.table, levels))
+
+    return fit.estimates.once("margins", derive)
+
+
+@dataclass(frozen=True)
+class _Holders:
+    """For each covariate with few values, how many subjects have each; None for the others. They add up."""
+
+    counts: dict[str, Any]
+
+    @classmethod
+    def of(cls, design: Design) -> "_Holders":
+        subjects = pd.Series(np.arange(len(design)) if design.subject is None else design.subject.codes)
+        counts = {}
+        for name in margin_columns(design.specification.formula, design.columns)[1]:
+            values = design.columns[name]
+            counts[name] = subjects.groupby(pd.Index(values)).nunique() if values.nunique() <= FEW_VALUES else None
+        return cls(counts)
+
+    def __add__(self, other: "_Holders") -> "_Holders":
+        counts = dict.fromkeys(self.counts)
+        for name, ours in self.counts.items():
+            if ours is not None and other.counts[name] is not None:
+                both = ours.add(other.counts[name], fill_value=0).sort_index()
+                counts[name] = both if len(both) <= FEW_VALUES else None
+        return _Holders(counts)
+
+
+def margin_columns(formula: ModelFormula, table: Mapping[str, pd.Series]) -> tuple[list[str], list[str]]:
+    """The factors and the covariates among the columns that the fixed terms and the offsets read."""
+    variables = (*formula.fixed.variables, *formula.offsets)
+    names = list(dict.fromkeys(name for variable in variables for name in variable.names if name in table))
+    declared = " ".join(variable.code or "" for variable in variables if variable.makes_labels)
+    factors = [
+        name for name in names if is_labels(table[name]) or re.search(rf"\b(C|factor)\({encode(name)}[,)]", declared)
+    ]
+    return factors, [name for name in names if name not in factors]

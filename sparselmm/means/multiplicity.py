@@ -1,0 +1,95 @@
+"""p-values and intervals that hold for a whole family of contrasts at once.
+
+Each row keeps its own degrees of freedom, and is referred to the family's largest |t| on those.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from scipy import special
+
+from sparselmm.arrays import Floats
+from sparselmm.inference.wald import WaldTable
+
+ADJUSTMENTS = ("holm", "tukey", "dunnett")
+_NORMAL = 1e9  # degrees of freedom from which t is normal to eight digits
+_SCORES = np.linspace(-12, 12, 193)  # the trapezoidal rule converges geometrically under a normal density
+_MASSES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
+_BINS = 1024
+
+Tail = Callable[[float, float], float]  # the chance that the largest |t| passes a value, given degrees of freedom
+
+
+def adjusted_table(plain: WaldTable, covariance: Floats, confidence: float, method: str) -> WaldTable:
+    """The table of one family. A row that has no test, being zero or not estimable, does not count."""
+    tested = ~np.isnan(plain.p_value)
+    size = int(tested.sum())
+    if size < 2:
+        return plain
+    errors, df, raw = plain.std_error[tested], np.minimum(plain.df[tested], _NORMAL), plain.p_value[tested]
+    p_value, margin = np.full((2, len(tested)), np.nan)
+    if method == "holm":  # a step-down test has no intervals of its own, so these are Bonferroni's
+        p_value[tested] = _holm(raw)
+        margin[tested] = -special.stdtrit(df, (1 - confidence) / (2 * size)) * errors
+    else:
+        if method == "tukey":
+            tail: Tail = partial(_range_tail, (1 + np.sqrt(1 + 8 * size)) / 2)
+        else:
+            tail = _multivariate_tail(covariance[np.ix_(tested, tested)] / np.outer(errors, errors))
+        chances = list(map(tail, np.abs(plain.statistic[tested]), df))
+        p_value[tested] = np.clip(chances, raw, np.minimum(size * raw, 1))  # bounds that hold where quadrature fades
+        distinct, which = np.unique(df, return_inverse=True)
+        margin[tested] = np.array([_critical(tail, each, 1 - confidence, size) for each in distinct])[which] * errors
+    return plain._replace(p_value=p_value, lower=plain.estimate - margin, upper=plain.estimate + margin)
+
+
+def _holm(p_values: Floats) -> Floats:
+    order = np.argsort(p_values)
+    stepped = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
+    return np.minimum(stepped, 1)[np.argsort(order)]
+
+
+def _critical(tail: Tail, df: float, level: float, size: int) -> float:
+    """The value that the largest |t| passes with that chance. It lies between a single test's and Bonferroni's."""
+    from scipy.optimize import brentq
+
+    low, high = -special.stdtrit(df, level / np.array([2, 2 * size]))
+    if tail(low, df) <= level:
+        return float(low)
+    return float(high if tail(high, df) >= level else brentq(lambda value: tail(value, df) - level, low, high))
+
+
+def _range_tail(n_means: float, value: float, df: float) -> float:
+    """The studentised range, integrated over the estimated scale and the largest mean. SciPy's is too slow per row."""
+    shares = special.ndtr(-np.abs(_SCORES))
+    squares = np.where(_SCORES < 0, special.gammaincinv(df / 2, shares), special.gammainccinv(df / 2, shares))
+    ranges = 2 * value * np.sqrt(squares / df)
+    below = special.ndtr(_SCORES)
+    beyond = np.minimum(special.ndtr(_SCORES - ranges[:, None]) / below, 1)  # another mean, given that it is less
+    with np.errstate(divide="ignore"):
+        some = -np.expm1((n_means - 1) * np.log1p(-beyond))
+    return float(_MASSES @ some @ (n_means * below ** (n_means - 1) * _MASSES))
+
+
+def _multivariate_tail(correlations: Floats) -> Tail:
+    """The multivariate t is a direction times a radius whose square is F, so only the directions need a lattice."""
+    from scipy.stats import qmc
+
+    size = len(correlations)
+    values, axes = np.linalg.eigh(correlations)
+    root = axes * np.sqrt(values.clip(0)) @ axes.T
+    points = qmc.Sobol(size, seed=0).random_base2(18 if size <= 16 else 16)
+    directions = special.ndtri(points + 2.0**-31)  # the middle of a point's cell is never 0
+    reaches = np.abs(directions @ root).max(axis=1) / np.linalg.norm(directions, axis=1)
+    bins = (reaches * _BINS).astype(np.intp)
+    counts = np.bincount(bins)
+    reaches, masses = np.bincount(bins, reaches)[counts > 0] / counts[counts > 0], counts[counts > 0] / len(bins)
+
+    def tail(value: float, df: float) -> float:
+        squares = (value / reaches) ** 2
+        return float(
+            masses @ (special.chdtrc(size, squares) if df >= _NORMAL else special.fdtrc(size, df, squares / size))
+        )
+
+    return tail

@@ -1,0 +1,199 @@
+"""Least-squares means, their slopes and their differences."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.design.encoding import ModelSpecification
+from sparselmm.errors import InputError
+from sparselmm.families.family import GeneralisedFamily
+from sparselmm.families.links import Link, Log
+from sparselmm.inference.contrasts import estimable_contrasts, refuse_confidence
+from sparselmm.inference.wald import JointTest, WaldInference, WaldTable, chosen_options, through_link, wald_inference
+from sparselmm.labels import table
+from sparselmm.means.margins import Margins, margins_of
+from sparselmm.means.multiplicity import ADJUSTMENTS, adjusted_table
+from sparselmm.means.reference_grid import ReferenceGrid, require_columns
+from sparselmm.means.type3 import type3_contrasts
+from sparselmm.messages import few, require_choice, require_unused, show
+from sparselmm.model.fitted import FittedModel, Options, Overrides, covariance_used
+
+_CHOICES = {"weights": ("equal", "proportional"), "adjust": (None, *ADJUSTMENTS), "scale": ("link", "response")}
+
+
+@dataclass(frozen=True)
+class MeansRequest:
+    """The arguments of `Fit.marginal_means`, checked against each other."""
+
+    named: str | Sequence[str]
+    at: Mapping[str, Any]
+    weights: str
+    difference: str | None
+    reference: Any
+    slope: str | None
+    adjust: str | None
+    scale: str
+    link: Link | None
+
+    @property
+    def factors(self) -> list[str]:
+        named = [self.named] if isinstance(self.named, str) else list(self.named)
+        return named if self.difference in (None, *named) else [*named, str(self.difference)]
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            require_choice(name, getattr(self, name), choices)
+        if not (isinstance(self.named, Sequence) and all(isinstance(name, str) for name in self.named)):
+            raise InputError(f'factors takes a column or a list, as in ["arm", "visit"], not {self.named!r}.')
+        if not (isinstance(self.difference, str | None) and isinstance(self.slope, str | None)):
+            raise InputError("difference and slope each take the name of one column.")
+        if not isinstance(self.at, Mapping):
+            raise InputError('at maps columns to values, as in at={"age": [40, 60]}.')
+        if len(set(self.factors)) < len(self.factors):
+            raise InputError(f"factors names a column twice: {few(self.factors, 12)}.")
+        require_unused(self.factors, {*WaldTable._fields, "n", "L", "term"})
+        if self.difference is None and self.reference is not None:
+            raise InputError("reference is a level of the factor in difference=. Name that factor, or leave it out.")
+        if self.adjust == "tukey" and (self.difference is None or self.reference is not None):
+            raise InputError("Tukey's adjustment is for all pairs: give difference= without reference=, or use Holm's.")
+        if self.adjust == "dunnett" and self.reference is None:
+            raise InputError("Dunnett's adjustment is for a control: give difference= and reference=, or use Holm's.")
+        if self.scale == "response":
+            self._require_response_scale()
+
+    def _require_response_scale(self) -> None:
+        if self.link is None:
+            raise InputError("A Gaussian fit has no link, and its response is never transformed back. Leave out scale.")
+        if self.slope is not None:
+            raise InputError("Slopes are given on the link scale only. Leave out scale.")
+        if self.difference is not None and self.link.ratio is None:
+            raise InputError(f"Under a {self.link.name} link a difference is no ratio. Leave out scale.")
+
+
+def means_table(
+    specification: ModelSpecification,
+    margins: Margins,
+    inference: WaldInference,
+    chosen: Options,
+    request: MeansRequest,
+) -> xr.Dataset:
+    factors, difference, slope = request.factors, request.difference, request.slope
+    if slope is not None and slope not in margins.covariates:
+        require_columns([slope], margins)
+        raise InputError(f"{slope!r} is a factor, and has no slope. Compare its levels with difference={slope!r}.")
+    grid = ReferenceGrid.of(specification, margins, factors, request.at)
+    rows, counts = grid.averages(request.weights == "proportional", slope), grid.counts()
+    coords: dict[str, Any] = {name: np.array(grid.values[name]) for name in factors}
+    families = np.arange(counts.size).reshape(1, -1)
+    if difference is not None:  # before estimability is judged: a difference may be estimable where its means are not
+        axis, levels = factors.index(difference), grid.values[difference]
+        first, second = _pairs(levels, request)
+        rows = rows.take(first, axis) - rows.take(second, axis)
+        counts = counts.take(first, axis) + counts.take(second, axis)
+        sign = "/" if request.scale == "response" else "-"
+        coords[difference] = [f"{levels[one]} {sign} {levels[other]}" for one, other in zip(first, second, strict=True)]
+        families = np.moveaxis(np.arange(counts.size).reshape(counts.shape), axis, -1).reshape(-1, len(first))
+    rows = rows.reshape(counts.size, -1)
+    terms = [specification.row_space.columns[place] for place in specification.row_space.kept]
+    contrasts = estimable_contrasts(specification.row_space, rows[:, :-1])
+    found = _tests(inference, contrasts, rows[:, -1], families, chosen.confidence, request.adjust)
+    if request.link is not None and request.scale == "response":
+        found = through_link(request.link if difference is None else Log(), found)
+    columns = {name: (factors, column.reshape(counts.shape)) for name, column in found._asdict().items()}
+    columns["n"] = (factors, np.array(counts))
+    columns["L"] = ([*factors, "term"], contrasts.reshape(*counts.shape, len(terms)))
+    return xr.Dataset(columns, coords | {"term": terms}, chosen.record | _record(request, grid))
+
+
+def _pairs(levels: Any, request: MeansRequest) -> tuple[Ints, Ints]:
+    """Each level less the reference, or else each less every later one."""
+    if len(levels) < 2:
+        raise InputError(f"A difference needs two levels of {request.difference!r}, and has only {few(levels)}.")
+    if request.reference is None:
+        first, second = np.triu_indices(len(levels), 1)
+        return first, second
+    chosen = np.array([np.ndim(request.reference) == 0 and level == request.reference for level in levels])
+    if not chosen.any():
+        raise InputError(f"reference must be one of {few(levels, 12)}, not {show(request.reference)}.")
+    return np.flatnonzero(~chosen), np.full(len(levels) - 1, chosen.argmax())
+
+
+def _tests(
+    inference: WaldInference, contrasts: Floats, offsets: Floats, families: Ints, confidence: float, adjust: str | None
+) -> WaldTable:
+    """Tests that Lβ + offset is zero."""
+    columns = np.array(inference.table(contrasts, confidence, -offsets))
+    if adjust is not None:
+        for family in families:
+            plain = WaldTable(*columns[:, family])
+            columns[:, family] = adjusted_table(
+                plain, inference.contrast_covariance(contrasts[family]), confidence, adjust
+            )
+    found = WaldTable(*columns)
+    return found._replace(estimate=found.estimate + offsets, lower=found.lower + offsets, upper=found.upper + offsets)
+
+
+def _record(request: MeansRequest, grid: ReferenceGrid) -> dict[str, str]:
+    """Text only, which any file can hold."""
+    held = [name for name in grid.values if name in request.at or name in grid.margins.covariates]
+    at = [f"{name} = {', '.join(map(str, grid.values[name]))}" for name in held if name not in request.factors]
+    others = [name for name in request.factors if name != request.difference]
+    family = "all rows of the table"
+    if request.difference is not None:
+        family = f"the differences in {request.difference}" + (f" within each {' and '.join(others)}" if others else "")
+    ratio = request.link.ratio if request.link and request.difference and request.scale == "response" else None
+    record = {
+        "weights": request.weights,
+        "at": "; ".join(at),
+        "difference": request.difference,
+        "slope": request.slope,
+        "scale": request.link and request.scale,
+        "link": request.link and request.link.name,
+        "kind": ratio,
+        "adjust": request.adjust or "none",
+        "family": request.adjust and family,
+        "intervals": "bonferroni" if request.adjust == "holm" else request.adjust,
+    }
+    return {name: str(value) for name, value in record.items() if value}
+
+
+def anova(fit: FittedModel, overrides: Overrides) -> xr.Dataset:
+    refuse_confidence(overrides)
+    chosen = chosen_options(fit, **overrides)
+    coding, space = margins_of(fit).coding, fit.model.specification.row_space
+    inference = wald_inference(fit, chosen).for_terms()
+    tests = {name: inference.joint(estimable_contrasts(space, rows)) for name, rows in type3_contrasts(coding, space)}
+    columns = np.array(list(tests.values()), dtype=float).reshape(-1, len(JointTest._fields)).T
+    return table(
+        dict(zip(JointTest._fields, columns, strict=True)),
+        {"effect": list(tests)},
+        **chosen.record,
+        **covariance_used(fit),
+    )
+
+
+def marginal_means(
+    fit: FittedModel,
+    factors: str | Sequence[str] = (),
+    *,
+    at: Mapping[str, Any] | None = None,
+    weights: str = "equal",
+    difference: str | None = None,
+    reference: Any = None,
+    slope: str | None = None,
+    adjust: str | None = None,
+    scale: str = "link",
+    **overrides: Any,
+) -> xr.Dataset:
+    family = fit.model.family
+    link = family.link if isinstance(family, GeneralisedFamily) else None
+    request = MeansRequest(
+        factors, {} if at is None else at, weights, difference, reference, slope, adjust, scale, link
+    )
+    chosen = chosen_options(fit, **overrides)
+    found = means_table(fit.model.specification, margins_of(fit), wald_inference(fit, chosen), chosen, request)
+    return found.assign_attrs(covariance_used(fit))

@@ -1,0 +1,187 @@
+"""Rubin's rules, for results from imputed data."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from sparselmm.arrays import Floats
+from sparselmm.errors import InputError
+from sparselmm.families.links import Cloglog, Link, Log, Logit, Probit
+from sparselmm.inference.wald import fixed_effects, require_confidence, t_quantile, t_table, through_link
+from sparselmm.labels import NULL_VALUE, RESIDUAL_USED
+from sparselmm.model.fitted import FittedModel, Options
+from sparselmm.simulation.draws import DRAW
+
+_LINKS = {link.name: link for link in (Log(), Logit(), Probit(), Cloglog())}
+_QUESTION = ("scale", "link", "kind", "difference", "slope", "weights")  # attributes that say what is estimated
+_LOPSIDED = 0.01  # of an interval's width: more than the rounding of its limits can move its middle
+
+
+def pool(results: xr.Dataset | Iterable[xr.Dataset | FittedModel], *, confidence: float | None = None) -> xr.Dataset:
+    """Combine the analyses of several imputations by Rubin's rules, with Barnard and Rubin's degrees of freedom.
+
+    The result tests the tables' own null value. Probabilities, rates and ratios are pooled on the scale of their link,
+    and transformed back. F tests, covariance parameters and tables adjusted for multiplicity are refused.
+
+    Args:
+        results: A Dataset over `draw` with `estimate`, `std_error` and `df`, which is infinite if it is left out. Or
+            a list with one such table for each draw, or one fit, whose `fixed_effects()` are then taken.
+        confidence: The level of the intervals. By default it is that of the tables, or 0.95 if they record none.
+
+    Returns:
+        The usual table over the other dimensions, with the fraction of `missing_information` and the estimate's
+        `monte_carlo_error`. Whatever is NaN in any draw is NaN.
+    """
+    tables = [_checked(results)] if isinstance(results, xr.Dataset) else _listed(results)
+    attributes = _shared_attributes(tables, confidence)
+    link = _link_of(attributes)
+    pieces = [_on_link_scale(table, link) for table in tables]
+    table = pieces[0] if isinstance(results, xr.Dataset) else _stacked(pieces)
+    if table.sizes.get(DRAW, 0) < 2:
+        raise InputError(f"pool() needs the estimates of two or more imputations, along the dimension {DRAW!r}.")
+    table = table.transpose(DRAW, ...)
+    estimates, errors, df, nulls = (table[name].values for name in ("estimate", "std_error", "df", NULL_VALUE))
+    if np.any(nulls != nulls[0]):
+        raise InputError("The results test different null values. Give each draw the same value=.")
+    pooled = rubin(estimates, errors, df)
+    found = t_table(pooled.estimate, pooled.std_error, pooled.df, attributes["confidence"], nulls[0])
+    if link is not None:
+        found = through_link(link, found)
+        pooled = pooled._replace(monte_carlo_error=link.mean_slope(pooled.estimate) * pooled.monte_carlo_error)
+    dims = table.estimate.dims[1:]
+    columns = {name: (dims, values) for name, values in found._asdict().items()}
+    columns |= {name: (dims, getattr(pooled, name)) for name in ("missing_information", "monte_carlo_error")}
+    coords: dict[Any, Any] = {name: values for name, values in table.coords.items() if DRAW not in values.dims}
+    if nulls.any():
+        coords[NULL_VALUE] = dims, nulls[0]
+    return xr.Dataset(columns, coords, attributes | {"n_imputations": table.sizes[DRAW]})
+
+
+def _listed(results: Any) -> list[xr.Dataset]:
+    listed = results if isinstance(results, Iterable) else [results]
+    tables = [_checked(fixed_effects(one) if isinstance(one, FittedModel) else one) for one in listed]
+    if not tables or any(DRAW in table.dims for table in tables):
+        raise InputError(f"A list needs one result for each imputation, and none of them along {DRAW!r}.")
+    return [table.drop_vars(DRAW, errors="ignore") for table in tables]
+
+
+def _checked(table: Any) -> xr.Dataset:
+    """A table to which Rubin's rules apply, with its `std_error`."""
+    is_table = isinstance(table, xr.Dataset)
+    if is_table and "num_df" in table:
+        raise InputError(
+            "Rubin's rules pool estimates, and an F test has none. Pool its contrasts, without joint=True."
+        )
+    if is_table and "kind" in table.attrs and "std_error" not in table and {"estimate", "upper"} <= set(table):
+        margin = np.log(table.upper / table.estimate)  # as of ratios(), whose intervals are normal on the log scale
+        table = table.assign(std_error=table.estimate * margin / t_quantile(np.inf, table.attrs["confidence"]))
+    if not is_table or not {"estimate", "std_error"} <= set(table.data_vars):
+        raise InputError(
+            "pool() takes fits, or Datasets with `estimate` and `std_error`, such as those of fixed_effects(). "
+            "Analyse each completed data set first."
+        )
+    if table.attrs.get("adjust", "none") != "none":
+        raise InputError(
+            f"These tables have adjust={table.attrs['adjust']!r}, which Rubin's rules would undo. Pool them without "
+            "adjust=, and adjust the pooled p-values."
+        )
+    if "interval" in table.attrs:
+        raise InputError(
+            "Covariance parameters are far from normal, so Rubin's rules do not hold for them as they stand. "
+            "Transform them, as a variance to its logarithm, into a new Dataset of `estimate` and `std_error`."
+        )
+    return table
+
+
+def _shared_attributes(tables: list[xr.Dataset], confidence: float | None) -> dict[str, Any]:
+    """What all the tables record alike, with the confidence to use and every residual covariance that was fitted."""
+    shared = {
+        name: value
+        for name, value in tables[0].attrs.items()
+        if all(np.array_equal(table.attrs.get(name, ()), value) for table in tables)
+    }
+    for name in (*_QUESTION, *(["confidence"] if confidence is None else [])):
+        if name not in shared and any(name in table.attrs for table in tables):
+            raise InputError(f"The results differ in their {name}. Give each draw the same analysis.")
+    confidence = shared.get("confidence") if confidence is None else confidence
+    shared["confidence"] = Options.confidence if confidence is None else confidence
+    require_confidence(shared["confidence"])
+    used = (np.ravel(table.get(RESIDUAL_USED, table.attrs.get("residual", ""))) for table in tables)
+    if residuals := [str(name) for name in dict.fromkeys(np.concatenate(list(used))) if name]:
+        shared["residual"] = "; ".join(residuals)
+    return shared
+
+
+def _link_of(attributes: dict[str, Any]) -> Link | None:
+    """The link through which the tables' estimates were transformed. A ratio is exp of a difference under any link."""
+    if attributes.get("scale") != "response":
+        return None
+    return Log() if "kind" in attributes else _LINKS.get(attributes.get("link", ""))
+
+
+def _on_link_scale(table: xr.Dataset, link: Link | None) -> xr.Dataset:
+    """`estimate`, `std_error`, `df` and the null value, all over the same dimensions."""
+
+    def linked(name: str) -> xr.DataArray:
+        column = table[name].drop_vars(NULL_VALUE, errors="ignore").astype(float).compute()
+        with np.errstate(all="ignore"):  # a limit may have been rounded to 0 or 1
+            return column if link is None else column.copy(data=link.eta(column.values))
+
+    estimate = linked("estimate")
+    if {"lower", "upper"} <= set(table) and (link is not None or "statistic" in table):
+        _require_symmetry(estimate, linked("lower"), linked("upper"), link)
+    error = table.std_error.variable
+    columns = {
+        "estimate": estimate,
+        "std_error": error if link is None else error / estimate.variable.copy(data=link.mean_slope(estimate.values)),
+        "df": table.variables.get("df", np.inf),
+        NULL_VALUE: table.variables.get(NULL_VALUE, 0),
+    }
+    (result,) = xr.broadcast(xr.Dataset(columns, table.std_error.drop_vars(NULL_VALUE, errors="ignore").coords))
+    return result.astype(float)
+
+
+def _require_symmetry(estimate: xr.DataArray, lower: xr.DataArray, upper: xr.DataArray, link: Link | None) -> None:
+    """Intervals show the scale on which a table was made, even if it has been changed or has lost its attributes."""
+    lopsided = (abs(estimate - (lower + upper) / 2) > _LOPSIDED * (upper - lower)).any()
+    outside = ((estimate < lower) | (estimate > upper)).any()
+    if link is not None and (lopsided or (estimate.isnull() & lower.notnull()).any()):
+        raise InputError(
+            f"These tables say that they are on the response's scale, but their intervals are not symmetric under the "
+            f"{link.name} link. Pool them as they came, or make them with scale='link'."
+        )
+    if lopsided and not outside:  # otherwise the estimates have been changed by hand, and the limits left behind
+        raise InputError(
+            "These intervals are not symmetric, so the estimates are not on a scale that suits Rubin's rules. Keep the "
+            "tables' attrs, which name their scale; or drop `lower` and `upper` to pool them as they are."
+        )
+
+
+def _stacked(tables: list[xr.Dataset]) -> xr.Dataset:
+    try:
+        return xr.concat(tables, DRAW, data_vars="all", coords="minimal", compat="override", join="exact")
+    except ValueError as error:
+        raise InputError(f"The results differ in their labels. Give each draw the same analysis. {error}") from error
+
+
+class Pooled(NamedTuple):
+    estimate: Floats
+    std_error: Floats
+    df: Floats
+    missing_information: Floats
+    monte_carlo_error: Floats
+
+
+def rubin(estimates: Floats, std_errors: Floats, df: Floats) -> Pooled:
+    """Over the first axis, with Barnard and Rubin's degrees of freedom. `df` are those of complete data."""
+    count, between, complete = len(estimates), estimates.var(axis=0, ddof=1), df.mean(axis=0)
+    added = (1 + 1 / count) * between
+    total = np.mean(std_errors**2, axis=0) + added
+    with np.errstate(divide="ignore", invalid="ignore"):
+        share = added / total
+        observed = complete * (1 - 2 / (complete + 3)) * (1 - share)
+        pooled = 1 / (share**2 / (count - 1) + 1 / observed)
+    information = share + (1 - share) * 2 / (pooled + 3)
+    return Pooled(estimates.mean(axis=0), np.sqrt(total), pooled, information, np.sqrt(between / count))

@@ -1,0 +1,1 @@
+"""A model is bound to its data, checked and maximised."""

@@ -1,0 +1,229 @@
+"""A model: its covariance bound to a summary of the data, and the engine's arrays for any of its rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.binding import Binder, Scale, bind_residual, needs, residual_rows
+from sparselmm.covariance.model import CovarianceModel, RandomCovariance, StatedTerm, bind_random
+from sparselmm.covariance.parameters import Parameters, Slot
+from sparselmm.covariance.points import Context, Coordinates
+from sparselmm.covariance.structure import Residual, lookup, place
+from sparselmm.covariance.structures.basic import Independent
+from sparselmm.design.axes import residual_data
+from sparselmm.design.encoding import Design, Group, ModelSpecification
+from sparselmm.design.factors import align
+from sparselmm.design.summary import DesignMetadata, GroupMetadata
+from sparselmm.engine.chunks import ChunksInMemory
+from sparselmm.engine.observations import Basis, GroupingFactor, Observations
+from sparselmm.engine.routes import Route
+from sparselmm.errors import InputError
+from sparselmm.families.family import Family, GeneralisedFamily
+from sparselmm.messages import few
+from sparselmm.partitions import concatenated, lies_within
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that is settled before the likelihood is maximised. It holds no rows."""
+
+    metadata: DesignMetadata
+    family: Family
+    residual: Residual | None  # as it was stated; None where the family has no R
+    restricted: bool  # by REML
+    covariance: CovarianceModel  # in a fit, at the estimates; and so is the family
+    route: Route
+    basis: Basis
+    facts: tuple[Mapping[str, Any], ...]  # of each residual term: those of its `Context` that a parameter asked for
+
+    @property
+    def specification(self) -> ModelSpecification:
+        return self.metadata.specification
+
+    @property
+    def method(self) -> str:
+        return "reml" if self.restricted else "ml"
+
+    def observations(self, *designs: Design) -> Observations:
+        """The designs' rows one after the other, with their labels matched.
+
+        The last design may lack groups, whose Z is then zero, and the residual's columns, which must then go unused.
+        """
+        transform = self.basis.transform
+        x = concatenated([design.x for design in designs])
+        groupings = tuple(_grouping(designs, at, own.standardiser) for at, own in enumerate(self.covariance.effects))
+        if self.residual is None:
+            y = concatenated([design.response for design in designs])
+            offset = None if designs[0].offset is None else _column(designs, "offset")
+            trials = np.ones(len(y)) if designs[0].trials is None else _column(designs, "trials")
+            return Observations(x, y, transform, groupings, (Coordinates(x[:, :0]),), None, offset, trials)
+
+        y = concatenated([design.target for design in designs])
+        coordinate_sets, blocks = self._residual_coordinates(self.residual, designs)
+        if self.covariance.absorbed is not None:
+            absorbed = groupings[self.covariance.absorbed]
+            coordinate_sets = (*coordinate_sets, Coordinates(np.ascontiguousarray(absorbed.z)))
+            blocks = absorbed.codes
+        return Observations(x, y, transform, groupings, coordinate_sets, blocks)
+
+    def _residual_coordinates(
+        self, residual: Residual, designs: Sequence[Design]
+    ) -> tuple[tuple[Coordinates, ...], Ints | None]:
+        placed = [design for design in designs if design.axes]
+        term_data = [residual_data(axes) for axes in zip(*(design.axes for design in placed), strict=True)]
+        weights = None if placed[0].weights is None else _column(placed, "weights")
+        centring = self.covariance.parameters.centring
+        dispersion = None if centring is None else _column(placed, "dispersion") - centring.means
+        coordinate_sets, blocks = residual_rows(residual, term_data, weights, dispersion)
+        if len(placed) == len(designs):
+            return coordinate_sets, blocks
+        # Each row without a place gets a block of its own, at the first row's coordinates.
+        unplaced = len(designs[-1])
+        places = np.r_[: sum(map(len, placed)), np.zeros(unplaced, np.intp)]
+        blocks = None if blocks is None else np.r_[blocks, blocks.max() + 1 + np.arange(unplaced)]
+        return tuple(coordinates.take(places) for coordinates in coordinate_sets), blocks
+
+    def chunks(self, observations: Observations) -> ChunksInMemory:
+        return ChunksInMemory.of(observations, self.covariance, self.route)
+
+
+class Starts(NamedTuple):
+    """The sizes at which the variances start. No estimate depends on them."""
+
+    groups: Sequence[float]  # the variance that each grouping explains
+    residual: float  # of a row with a weight of 1
+    total: float
+    sample: Design | None = None  # rows on which a structure's own starts are measured
+    residuals: Floats | None = None  # of least squares, on those rows
+
+    @classmethod
+    def of(cls, sample: Design, family: Family, basis: Basis) -> "Starts":
+        groups = list(sample.groups.values())
+        if isinstance(family, GeneralisedFamily):  # on the scale of the link, a variance is of order one
+            return cls([1 / len(groups) for _ in groups], 1.0, 1.0)
+        residuals = sample.target + sample.x @ basis.transform[:-1, -1]
+        if not residuals.any():  # there is no response, or the sample's is fitted exactly
+            return cls([1.0] * len(groups), 1.0, len(groups) + 1.0, sample)
+        *shares, left = _variance_shares(groups, residuals)
+        weight = 1 if sample.weights is None else float(np.average(sample.weights, weights=residuals**2))
+        return cls(shares, left * weight, left + sum(shares), sample, residuals)
+
+
+def working_basis(metadata: DesignMetadata, family: Family) -> Basis:
+    """Under a link, a column with a mean square of one has a coefficient of order one."""
+    return Basis(metadata.r_factor / (np.sqrt(metadata.n_obs) if isinstance(family, GeneralisedFamily) else 1))
+
+
+def bind_covariance(
+    metadata: DesignMetadata, family: Family, residual: Residual | None, starts: Starts
+) -> tuple[CovarianceModel, tuple[Mapping[str, Any], ...]]:
+    """V as a function of its parameters, which are G's and then R's or the family's; and the facts that R's took."""
+    binder = Binder()
+    effects = tuple(
+        bind_random(binder, list(_stated_terms(group)), group.r_factor, share, starts.total)
+        for group, share in zip(metadata.groups, starts.groups, strict=True)
+    )
+    if residual is None:
+        return with_family(binder.slots, effects, family), ()
+
+    specification, contexts = metadata.specification, []
+    for index, (levels, known) in enumerate(zip(specification.axis_levels, metadata.spacing, strict=True)):
+        coordinates = None if starts.sample is None else residual_data([starts.sample.axes[index]]).coordinates
+        visits = () if levels.visits is None else tuple(map(str, levels.visits))
+        contexts.append(Context(coordinates, visits, starts.residuals, known=known))
+    strata = [() if levels.by is None else tuple(levels.by) for levels in specification.axis_levels]
+    weighted = specification.weights is not None
+    bound = bind_residual(binder, residual, contexts, strata, weighted, metadata.dispersion, starts.residual)
+    parameters = Parameters(tuple(binder.slots), bound.centring)
+    return CovarianceModel(parameters, effects, bound.kernel, bound.owners), tuple(one.used for one in contexts)
+
+
+def with_family(
+    slots: Sequence[Slot], effects: tuple[RandomCovariance, ...], family: Family, mean_square: float = 1.0
+) -> CovarianceModel:
+    """For a family with no R: G's `slots`, then its own parameters, which the response's `mean_square` scales."""
+    binder, context = Binder(), Context()
+    binder.slots.extend(slots)
+    for name, kind in family.parameters.items():
+        span = slice(binder.size, binder.size + kind.size)
+        binder.slots.append(Slot(family.name, name, kind.adapted(context, family, mean_square), span))
+    noise = Binder().leaf(Independent(variance=1.0), 0, context, "", Scale(1.0))  # there is no R to estimate
+    return CovarianceModel(Parameters(tuple(binder.slots)), effects, noise, ())
+
+
+def rebind(model: Model, metadata: DesignMetadata, design: Design) -> Model:
+    """The same model and route for another response, with the starts and scales that suit that one."""
+    basis, covariance = working_basis(metadata, model.family), model.covariance
+    starts = Starts.of(design, model.family, basis)
+    if covariance.effects and covariance.effects[0].constant is not None and design.weights is None:
+        # A linear G beside σ² has only variances, and takes nothing from the response but their two sizes.
+        (effects,), typical = covariance.effects, covariance.parameters.typical
+        factors = np.full(len(typical), starts.groups[0] / effects.at(typical).matrix.trace())
+        factors[-1] = starts.residual / typical[-1]
+        parameters = covariance.parameters.rescaled(factors)
+        covariance = replace(covariance, parameters=parameters, effects=(replace(effects, scale=starts.total),))
+        return replace(model, metadata=metadata, covariance=covariance, basis=basis)
+    bound, facts = bind_covariance(metadata, model.family, model.residual, starts)
+    covariance = replace(bound, absorbed=covariance.absorbed)
+    return replace(model, metadata=metadata, covariance=covariance, basis=basis, facts=facts)
+
+
+def _stated_terms(group: GroupMetadata) -> Iterator[StatedTerm]:
+    for number, term in enumerate(group.terms, 1):
+        stated = place(lookup(term.structure), term.options, {})
+        if stated.coordinates or stated.group:
+            raise InputError(f"After the group of a random term come only options such as rho=0.3: {term.options}")
+        structure, ordered = stated.structure, needs(stated.structure, 1).reads in ("lags", "distances")
+        contrasts = any("[T." in column for column in term.columns) and not structure.basis_free
+        if "Intercept" in term.columns and (ordered or (contrasts and structure.bandwidth != 0)):
+            raise InputError(
+                f"In the formula, {term.structure} is the covariance of the random effects {few(term.columns)}, and "
+                f'an intercept is no visit. For correlated errors pass residual="{term.structure}(visit | '
+                f'{group.name})"; for an effect at each visit write {term.structure}(0 + factor(visit) | {group.name}).'
+            )
+        if term.positions is None and ordered:
+            raise InputError(
+                f"{term.structure} needs the effects {', '.join(term.columns[:4])} in order, and their labels show "
+                "none. Make that column an ordered category."
+            )
+        positions = np.arange(len(term.columns)) if term.positions is None else term.positions
+        yield StatedTerm(stated.structure, group.name + f" (term {number})" * (number > 1), term.columns, positions)
+
+
+def _variance_shares(groups: Sequence[Group], residuals: Floats) -> list[float]:
+    """Moment estimates of the variance that each group explains, and last of what is left."""
+    total, within, shares = float(residuals @ residuals) / len(residuals), [], []
+    for group in groups:
+        counts, sums = np.bincount(group.factor.codes), np.bincount(group.factor.codes, residuals)
+        within.append((sums @ sums / total - len(residuals)) / max(counts @ (counts - 1), 1))
+    for group, correlation in zip(groups, within, strict=True):
+        # The correlation within a level includes that of any level around it.
+        around = [
+            theirs
+            for other, theirs in zip(groups, within, strict=True)
+            if other is not group and lies_within(group.factor.codes, other.factor.codes)
+        ]
+        least = 0.02 if len(group.columns) == 1 else 0.3
+        shares.append(float(min(max(correlation - max(around, default=0), least), 0.9)))
+    shrink = min(0.9 / max(sum(shares), 0.1), 1)
+    return [total * share * shrink for share in shares] + [total * (1 - sum(shares) * shrink)]
+
+
+def _grouping(designs: Sequence[Design], index: int, standardiser: Floats) -> GroupingFactor:
+    given = [design.groups[index] for design in designs if index in design.groups]
+    codes = align([group.factor for group in given])
+    values = [group.z for group in given]
+    if len(given) < len(designs):
+        count = len(designs[-1])
+        taken = max((int(own.max(initial=-1)) for own in codes), default=-1)
+        codes = [*codes, taken + 1 + np.arange(count)]
+        values = [*values, np.zeros((count, len(standardiser)))]
+    return GroupingFactor(concatenated(codes), concatenated(values), standardiser)
+
+
+def _column(designs: Sequence[Design], name: str) -> Floats:
+    """Ones where a design lacks it."""
+    return concatenated([np.ones(len(one)) if (own := getattr(one, name)) is None else own for one in designs])

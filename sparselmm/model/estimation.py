@@ -1,0 +1,291 @@
+"""From the user's options and rows to a fit: bind the model, check it, and maximise its likelihood."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparselmm.covariance.binding import variances
+from sparselmm.covariance.model import CovarianceModel
+from sparselmm.covariance.structure import Residual, as_residual
+from sparselmm.design.encoding import Design
+from sparselmm.design.sources import column_names
+from sparselmm.design.summary import Variables, require_text, summarise
+from sparselmm.engine.chunks import Chunk, ChunkedData
+from sparselmm.engine.gaussian import GaussianLikelihood
+from sparselmm.engine.observations import Observations
+from sparselmm.engine.routes import choose_route
+from sparselmm.errors import InputError
+from sparselmm.families.family import FAMILIES, Family, GaussianFamily, GeneralisedFamily
+from sparselmm.linalg.solvers import choose_solver
+from sparselmm.messages import require_choice
+from sparselmm.model.binding import Model, Starts, bind_covariance, rebind, working_basis
+from sparselmm.model.checks import (
+    fault_anywhere,
+    identified_parameters,
+    refuse,
+    refuse_constant_visits,
+    refuse_faulty_effects,
+    refuse_unusable_rows,
+    spot_check,
+)
+from sparselmm.model.fitted import (
+    Data,
+    DataInMemory,
+    Estimates,
+    FittedModel,
+    FittedRows,
+    Found,
+    RowsInMemory,
+    Settings,
+    rows_in_memory,
+)
+from sparselmm.model.generalised import maximise_generalised
+from sparselmm.optimise.newton import inverse_root
+from sparselmm.optimise.search import search
+
+_FOR_A_RATE = "For a rate, give the count as the response, and add offset(log(exposure)) to the formula."
+_INSTEAD = {
+    ("weights", "binomial"): (
+        "For a proportion, give the number of successes as the response, and name their totals with trials=."
+    ),
+    ("weights", "poisson"): _FOR_A_RATE,
+    ("weights", "negative_binomial"): _FOR_A_RATE,
+}
+_RUNAWAY_GROWTH = 100  # times its start, which is at least a fiftieth of the response's variance
+_RUNAWAY_ERROR = 30  # times the estimate; a variance that a single level informs has about 1.4
+SINGULAR = "The fit is singular"
+
+
+@dataclass(frozen=True)
+class FitRequest:
+    """What is to be fitted, checked for options that do not go together."""
+
+    formula: str
+    residuals: tuple[Residual | None, ...]  # the fallback chain; None where the family has no R
+    family: Family
+    restricted: bool
+    nodes: int | None
+    columns: Mapping[str, Any]  # the options that name columns
+
+    @classmethod
+    def checked(
+        cls, formula: str, residual: Any, method: Any, family: Any, link: Any, nodes: Any, **columns: Any
+    ) -> Self:
+        chosen = choose_family(family, link)
+        if method is not None and str(method).lower() not in ("reml", "ml"):
+            raise InputError(
+                f"method must be 'reml' or 'ml', not {method!r}. Degrees of freedom are chosen with df=, "
+                "and the quadrature with nodes=."
+            )
+        if isinstance(weights := columns["weights"], str) and re.match(r"var(Ident|Power|Exp|Fixed|Comb)\(", weights):
+            raise InputError(
+                'weights= names a column of precisions. Write dispersion="~ arm" for nlme\'s varIdent, '
+                '"~ x" for varExp, and "~ log(x)" for varPower.'
+            )
+        gaussian = isinstance(chosen, GaussianFamily)
+        restricted = gaussian if method is None else method.lower() == "reml"
+        if foreign := _foreign_options(chosen, restricted, columns | {"residual": residual, "nodes": nodes}):
+            cure = _INSTEAD.get((foreign[0], family), "Leave it out, or change the family.")
+            raise InputError(f"{foreign[0]} does not apply with family={family!r}. {cure}")
+        chain = list(residual) if isinstance(residual, list | tuple) else [residual]
+        if not chain:
+            raise InputError("residual=[] leaves nothing to try. List one or more covariances, or leave it out.")
+        residuals = [as_residual("independent()" if one is None else one) if gaussian else None for one in chain]
+        return cls(formula, tuple(residuals), chosen, restricted, nodes, columns)
+
+    def variables(
+        self, residual: Residual | None, available: Collection[str], context: Mapping[str, Any] | None
+    ) -> Variables:
+        return Variables.of(self.formula, residual, self.family.outcome, self.columns, available, context)
+
+    def read(self, data: Any, context: Mapping[str, Any] | None) -> list[DataInMemory]:
+        """The table as each residual covariance of the chain reads it."""
+        require_text(self.formula)
+        available = column_names(data)
+        chain = [DataInMemory(summarise(self.variables(one, available, context), data)) for one in self.residuals]
+        self.check_fallbacks(chain)
+        return chain
+
+    def check_fallbacks(self, chain: Sequence[Data]) -> None:
+        """A mistake anywhere in the chain is refused now, and not on the day that it is needed."""
+        for data, residual in zip(chain[1:], self.residuals[1:], strict=True):
+            with np.errstate(all="ignore"):
+                model = bind(self, residual, data, choose_solver(None))
+                check(model, data, model.observations(data.summary.design))
+
+
+def choose_family(name: Any, link: Any) -> Family:
+    require_choice("family", name, FAMILIES)
+    links = {one.name: one for one in FAMILIES[name].links}
+    if link is not None:
+        require_choice(f"With family={name!r}, link", link, links)
+    return FAMILIES[name](links[link or next(iter(links))])
+
+
+def _foreign_options(family: Family, restricted: bool, given: Mapping[str, Any]) -> list[str]:
+    """Those that were given, and mean nothing with this family."""
+    gaussian = isinstance(family, GaussianFamily)
+    names = ["nodes"] if gaussian else ["residual", "dispersion", "weights"]
+    foreign = [name for name in names if given[name] is not None]
+    if restricted and not gaussian:
+        foreign.append("method='reml'")
+    if given["trials"] is not None and family.outcome != "successes":
+        foreign.append("trials")
+    return foreign
+
+
+def bind(request: FitRequest, residual: Residual | None, data: Data, solver: str) -> Model:
+    """The model for one residual covariance of the chain, with its route chosen."""
+    summary, family = data.summary, request.family
+    basis = working_basis(summary.metadata, family)
+    covariance, facts = bind_covariance(summary.metadata, family, residual, Starts.of(summary.design, family, basis))
+    covariance, route = choose_route(covariance, residual, summary.shapes, False, solver)
+    model = Model(summary.metadata, family, residual, request.restricted, covariance, route, basis, facts)
+    if all(axis.stationary for axis in model.specification.axis_requests):
+        return model
+
+    zero_variance_rows = data.total(partial(_rows_without_variance, model))
+    covariance, route = choose_route(covariance, residual, summary.shapes, bool(zero_variance_rows), solver)
+    if zero_variance_rows and covariance.absorbed is None:
+        raise InputError(
+            f"{residual} gives no variance to {zero_variance_rows[0]}. "
+            "Add measurement error with `+ independent()`, or leave out the rows at time zero."
+        )
+    return replace(model, covariance=covariance, route=route)
+
+
+def _rows_without_variance(model: Model, design: Design) -> list[str]:
+    """Their description, if R has any at its start, as a process has at time zero."""
+    start = model.covariance.residual.at(model.covariance.parameters.typical)
+    rows = np.flatnonzero(variances(start, model.observations(design).coordinate_sets, np.arange(len(design))) == 0)
+    return [design.rows.describe(rows)] if len(rows) else []
+
+
+def check(model: Model, data: Data, observations: Observations) -> None:
+    """Refuse what shows before any fitting. The observations are those of the summary's own design."""
+    start = model.covariance.at(model.covariance.parameters.typical)
+    if model.residual is not None:
+        refuse_unusable_rows(model, data.summary.design, observations)
+        if data.summary.design.has_response:
+            refuse_constant_visits(model, data)
+        bandwidth = model.route.operator.bandwidth
+        found = spot_check(
+            start.residual, observations.coordinate_sets, observations.blocks, observations.order, bandwidth
+        )
+        refuse(str(model.residual), found, "at its starting values")
+    refuse_faulty_effects(model.metadata, start, "at its starting values")
+
+
+def estimate(request: FitRequest, residual: Residual | None, data: Data, settings: Settings) -> Found:
+    model = bind(request, residual, data, settings.solver)
+    observations = model.observations(data.summary.design)
+    check(model, data, observations)
+    if isinstance(model.family, GeneralisedFamily):
+        return maximise_generalised(model, data, request.nodes, settings)
+    rows = data.rows(model, observations)
+    identified = identified_parameters(rows.chunks, model.covariance, model.restricted)
+    return _maximise_gaussian(model, rows, observations, identified, settings)
+
+
+def estimate_again(fit: FittedModel, data: DataInMemory, nodes: int | None, settings: Settings) -> Found:
+    """For another response on a fit's own rows. What does not depend on the response is not done again."""
+    design = data.summary.design
+    model = rebind(fit.model, data.summary.metadata, design)
+    if isinstance(model.family, GeneralisedFamily):
+        return maximise_generalised(model, data, nodes, settings)
+    refuse_constant_visits(model, data)
+    earlier = rows_in_memory(fit)
+    observations = replace(earlier.observations, y=design.target, transform=model.basis.transform)
+    rows = RowsInMemory(design, observations, earlier.chunks.with_response(observations))
+    return _maximise_gaussian(model, rows, observations, fit.estimates.identified, settings)
+
+
+def _maximise_gaussian(
+    model: Model, rows: FittedRows, at_hand: Observations, identified: NDArray[np.bool_], settings: Settings
+) -> Found:
+    """`at_hand` are the observations that are in memory, from which a sample may be taken."""
+    covariance, parameters = model.covariance, model.covariance.parameters
+    likelihood, sample = GaussianLikelihood(rows.chunks, covariance, model.restricted), None
+    if (some := at_hand.sample(parameters, rows.chunks.rows)) is not None:
+        # For a mere start the least-squares residual serves. A correlation's maxima may each have their own β.
+        some = some.with_full_rank() if parameters.searched.any() else some.without_x()
+        sample = GaussianLikelihood(model.chunks(some), covariance, model.restricted)
+    maximum = search(likelihood, sample, settings.given(parameters), settings.tick)
+    if maximum is None:
+        raise InputError(
+            f"V is not positive definite at any starting value with residual={str(model.residual)!r}. If that "
+            "structure is singular on these rows, add measurement error with nugget=True or `+ independent()`."
+        )
+    model = replace(model, covariance=maximum.point.model)
+    _refuse_faulty_estimates(model, rows.chunks)
+    return Found(model, rows, maximum, identified)
+
+
+def _refuse_faulty_estimates(model: Model, chunks: ChunkedData) -> None:
+    """A user's formula may fail on just a few rows, as a bandwidth does across a gap. So every row is checked."""
+    assert model.residual is not None
+    kernel, bandwidth = model.covariance.residual, model.route.operator.bandwidth
+
+    def fault_in(chunk: Chunk) -> str | None:
+        return fault_anywhere(kernel, chunk.observations.coordinate_sets, chunk.observations.blocks, bandwidth)
+
+    if any(not type(one.structure).__module__.startswith("sparselmm.") for one in model.residual.terms()):
+        refuse(str(model.residual), next(filter(None, chunks.map(fault_in)), None), "at the estimates")
+    refuse_faulty_effects(model.metadata, model.covariance, "at the estimates")
+
+
+def conclude(found: Found) -> tuple[Model, Estimates]:
+    """The estimates at a maximum, and the model with a note on any variance that has run away."""
+    model, point = found.model, found.maximum.point
+    growth = model.covariance.parameters.growth(point.constrained)
+    runaway = _runaway(point, (growth > _RUNAWAY_GROWTH) & found.identified)
+    noise = partial(_mean_noise, model.covariance, found.rows.chunks)
+    estimates = Estimates(
+        constrained=point.constrained,
+        identified=found.identified,
+        coefficients=point.coefficients,
+        loglik=point.value,
+        converged=found.maximum.converged,
+        iterations=found.maximum.iterations,
+        singular=bool(runaway) or any(effects.is_singular(noise) for effects in model.covariance.effects),
+        variance_growth=float(growth.max(initial=1)),
+        nodes=found.nodes,
+        quadrature_error=found.quadrature_error,
+        factorisations=found.rows.chunks.factorisations(),
+    )
+    notes = [note for note in model.metadata.notes if not note.startswith(SINGULAR)]  # a refit's model has its fit's
+    if runaway and estimates.converged:
+        quoted = " and ".join(f"'{name}'" for name in runaway)
+        notes.insert(
+            0,
+            f"{SINGULAR}: the likelihood is highest as {quoted} grows without bound, so the value shown is merely "
+            "where the search stopped. A fixed effect whose error has grown with it cannot be estimated under this "
+            "covariance; the others hold.",
+        )
+    return replace(model, metadata=replace(model.metadata, notes=tuple(notes))), estimates
+
+
+def _runaway(point: Any, large: NDArray[np.bool_]) -> list[str]:
+    """Of the variances that are far above the response's own, those along which the likelihood has levelled off."""
+    if not large.any():
+        return []
+    size = len(point.constrained)
+    information = point.average_information[:size, :size]
+    scales = np.sqrt(information.diagonal().clip(np.finfo(float).tiny))
+    errors = np.linalg.norm(inverse_root(information / scales / scales[:, None]), axis=1) / scales
+    labels = point.model.parameters.labels
+    return [labels[index] for index in np.flatnonzero(large & (errors > _RUNAWAY_ERROR * point.constrained))]
+
+
+def _mean_noise(covariance: CovarianceModel, chunks: ChunkedData) -> float:
+    """The mean of R's diagonal, beside which a random effect's variance may count as zero. With no R it is 1."""
+
+    def total(chunk: Chunk) -> tuple[float]:
+        return (variances(covariance.residual, chunk.observations.coordinate_sets, np.arange(len(chunk.rows))).sum(),)
+
+    return float(chunks.sum(total)[0] / chunks.rows)

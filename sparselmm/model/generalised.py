@@ -1,0 +1,221 @@
+"""The maximum for a binary or counted response, whose random effects are integrated out numerically."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.binding import Binder, Scale
+from sparselmm.covariance.kinds import Real
+from sparselmm.covariance.model import CovarianceModel
+from sparselmm.covariance.parameters import Parameters, Slot
+from sparselmm.covariance.points import Context
+from sparselmm.covariance.structures.basic import Independent
+from sparselmm.design.encoding import Group
+from sparselmm.design.rank import r_factor_of
+from sparselmm.design.summary import GroupMetadata, TableSummary
+from sparselmm.design.terms import RandomTerm
+from sparselmm.engine.chunks import Chunk, ChunkedData
+from sparselmm.engine.generalised import GeneralisedLikelihood, GeneralisedPoint
+from sparselmm.engine.laplace import outcomes
+from sparselmm.engine.observations import Basis, Observations
+from sparselmm.engine.quadrature import MOST_DIMENSIONS, MOST_NODES
+from sparselmm.errors import IdentifiabilityError, InputError
+from sparselmm.families.family import GeneralisedFamily
+from sparselmm.model.binding import Model, Starts, bind_covariance, with_family
+from sparselmm.model.checks import identified_parameters, refuse_faulty_effects
+from sparselmm.model.fitted import Data, DataInMemory, FittedRows, Found, Settings
+from sparselmm.model.glm import plain_fit
+from sparselmm.model.nodes import FIRST_NODES, add_nodes
+from sparselmm.model.separation import (
+    is_binary,
+    ordered_share,
+    refuse_constant_levels,
+    refuse_crossed_separation,
+    refuse_runaway_separation,
+    refuse_separation,
+    refuse_unsettled_separation,
+    separating_columns,
+)
+from sparselmm.optimise.newton import Maximum
+from sparselmm.optimise.search import search
+
+_NEARLY_ALL = 0.95  # of the levels; an approximate fit may miss the order of a few close rows
+_HIGHER = 1e-6  # by which a simpler family's maximum must lead, to be climbed from
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """A model with its rows."""
+
+    model: Model
+    rows: FittedRows
+    at_hand: Observations  # those that are in memory
+    sample: ChunkedData | None = None  # on which to search first
+
+    @classmethod
+    def of(cls, model: Model, data: Data) -> "_Layout":
+        at_hand = model.observations(data.summary.design)
+        return cls(model, data.rows(model, at_hand), at_hand)
+
+
+def maximise_generalised(model: Model, data: Data, nodes: int | None, settings: Settings) -> Found:
+    """With these quadrature nodes for each effect; by default, as many as make the estimates stand still."""
+    family, metadata = model.family, model.metadata
+    assert isinstance(family, GeneralisedFamily)
+    if family.parameters and metadata.n_obs == len(metadata.columns):
+        raise InputError(f"A {family.name} fit needs more rows than columns. Drop terms, or use family='poisson'.")
+    first_nodes = _first_nodes(nodes, [len(group.columns) for group in metadata.groups])
+    layout = _Layout.of(replace(model, covariance=_of_g_alone(model.covariance)), data)
+    identified = np.r_[_informed(layout, family), np.ones(len(family.parameters), bool)]
+    layout, beta = _start(layout, family, data)
+    refuse_constant_levels(layout.rows.chunks, layout.model.covariance, family, metadata)
+
+    maximum, quadrature_error = _highest(layout, family, beta, first_nodes, settings), None
+    if maximum is None:
+        raise InputError("The likelihood overflows at the starting values. Check that any offset is a logarithm.")
+    if nodes is None and first_nodes > 1:
+        maximum, quadrature_error = add_nodes(maximum, settings.tick)
+        refuse_unsettled_separation(maximum.point, quadrature_error, metadata)
+    else:
+        _refuse_separation_within(maximum.point, layout.model, data, settings)
+    point = maximum.point
+    refuse_faulty_effects(metadata, point.model, "at the estimates")
+    model = replace(layout.model, covariance=point.model, family=point.family)
+    return Found(model, layout.rows, maximum, identified, point.likelihood.nodes, quadrature_error)
+
+
+def _of_g_alone(covariance: CovarianceModel) -> CovarianceModel:
+    """Without the family's parameters, which each family that is tried adds for itself."""
+    size = covariance.effects[-1].span.stop if covariance.effects else 0
+    slots = tuple(slot for slot in covariance.parameters.slots if slot.span.stop <= size)
+    return replace(covariance, parameters=Parameters(slots))
+
+
+def _refuse_separation_within(point: GeneralisedPoint, model: Model, data: Data, settings: Settings) -> None:
+    """Under separation any fixed rule has a false maximum, Laplace's too. Only adding nodes shows that it is false.
+
+    So where the fit all but orders the responses within a grouping's levels, that grouping is fitted alone.
+    """
+    metadata, design = model.metadata, data.summary.design
+    for index, group in enumerate(metadata.groups):
+        if ordered_share(point, index) < _NEARLY_ALL:
+            continue
+        if len(group.columns) > MOST_DIMENSIONS:
+            refuse_runaway_separation(point, group.name, metadata)
+        for alone, rows in _within_reach_of_quadrature(group, design.groups[index]):
+            summary = TableSummary(replace(metadata, groups=(alone,)), (), replace(design, groups={0: rows}))
+            starts = Starts.of(summary.design, model.family, model.basis)
+            covariance, _ = bind_covariance(summary.metadata, model.family, None, starts)
+            smaller = replace(model, metadata=summary.metadata, covariance=covariance)
+            with suppress(IdentifiabilityError):  # then those effects alone show nothing
+                maximise_generalised(smaller, DataInMemory(summary), None, replace(settings, start=None))
+    refuse_crossed_separation(point, design)
+
+
+def _within_reach_of_quadrature(group: GroupMetadata, rows: Group) -> Iterator[tuple[GroupMetadata, Group]]:
+    """All of a grouping's effects. Of too many: the first, usually the intercept, alone and beside each other one."""
+    if len(group.columns) <= MOST_DIMENSIONS:
+        yield group, rows
+        return
+    for some in [[0], *([0, other] for other in range(1, len(group.columns)))]:
+        columns = tuple(group.columns[index] for index in some)
+        term = RandomTerm("unstructured", "", columns, np.arange(len(some)))
+        r_factor = r_factor_of(group.r_factor[:, some])
+        yield GroupMetadata(group.name, (term,), r_factor), Group(rows.factor, columns, rows.z[:, some])
+
+
+def _highest(
+    layout: _Layout, family: GeneralisedFamily, beta: Floats, nodes: int, settings: Settings
+) -> Maximum[GeneralisedPoint] | None:
+    whole = generalised_likelihood(layout.rows.chunks, layout.model.covariance, family, beta, nodes)
+    sample = None if layout.sample is None else replace(whole, chunks=layout.sample)
+    found = search(whole, sample, settings.given(whole.parameters), settings.tick)
+    if found is None or (simpler := family.simpler()) is None:
+        return found
+    # A family's own dispersion competes with the random effects, so there may be a higher maximum without it.
+    rival = _highest(layout, simpler, beta, nodes, settings)
+    if rival is None or rival.point.value < found.point.value + _HIGHER:
+        return found
+    start = np.insert(
+        rival.point.unconstrained, layout.model.covariance.parameters.size, np.zeros(len(family.parameters))
+    )
+    return search(whole, None, start, settings.tick)
+
+
+def generalised_likelihood(
+    chunks: ChunkedData, covariance: CovarianceModel, family: GeneralisedFamily, beta: Floats, nodes: int
+) -> GeneralisedLikelihood:
+    """Its parameters are G's, then the family's, then β, which starts at `beta`."""
+
+    def sums(chunk: Chunk) -> tuple[float, float]:
+        y, trials = outcomes(chunk)
+        return float(y @ y), y.sum() + trials.sum()
+
+    squares, counts = chunks.sum(sums)
+    slots = _of_g_alone(covariance).parameters.slots
+    model = with_family(slots, covariance.effects, family, squares / chunks.rows)
+    rounding = 1e-11 + 1e-13 * chunks.rows + 2e-15 * counts
+    return GeneralisedLikelihood(chunks, model, family, _with_coefficients(model.parameters, beta), nodes, rounding)
+
+
+def _with_coefficients(parameters: Parameters, start: Floats) -> Parameters:
+    context = Context(levels=tuple(map(str, range(len(start)))))
+    kind = Real(start, per="level").adapted(context, None, 1.0)
+    span = slice(parameters.size, parameters.size + kind.size)
+    return Parameters((*parameters.slots, Slot("fixed", "coefficients", kind, span)))
+
+
+def _first_nodes(nodes: Any, widths: list[int]) -> int:
+    possible = len(widths) == 1 and widths[0] <= MOST_DIMENSIONS
+    if nodes is None:
+        return FIRST_NODES if possible else 1
+    if not widths:
+        raise InputError("nodes does not apply: with no random term there is no integral. Leave it out.")
+    most = MOST_NODES[widths[0] - 1] if possible else 1
+    if not isinstance(nodes, Integral) or isinstance(nodes, bool) or not 1 <= int(nodes) <= most:
+        raise InputError(
+            f"nodes must be a whole number from 1 to {most} for this model, not {nodes!r}."
+            if possible
+            else f"Quadrature needs one grouping factor with at most {MOST_DIMENSIONS} effects for each level, so "
+            f"nodes={nodes!r} does not apply. Leave it out, for the Laplace approximation."
+        )
+    return int(nodes)
+
+
+def _informed(layout: _Layout, family: GeneralisedFamily) -> NDArray[np.bool_]:
+    """G is identified where ZGZᵀ is. A row with two outcomes shows no variance, so it must be beside a free one."""
+    covariance, chunks = layout.model.covariance, layout.rows.chunks
+    size = covariance.parameters.size
+    if is_binary(chunks, family):
+        binder = Binder()
+        binder.slots.extend(covariance.parameters.slots)
+        noise = binder.leaf(Independent(), 0, Context(), "the binary response's own", Scale(1.0))
+        covariance = replace(covariance, parameters=Parameters(tuple(binder.slots)), residual=noise)
+    return identified_parameters(chunks, covariance, restricted=False)[:size]
+
+
+def _start(layout: _Layout, family: GeneralisedFamily, data: Data) -> tuple[_Layout, Floats]:
+    """β without the random effects, and the layout in which to go on from it."""
+    model, chunks, size = layout.model, layout.rows.chunks, len(layout.model.metadata.columns)
+    parameters = _with_coefficients(model.covariance.parameters, np.zeros(size))
+    if (some := layout.at_hand.sample(parameters, chunks.rows)) is not None:
+        sample = model.chunks(some)
+        # More rows cannot bring separation to those that pin β down.
+        if (found := plain_fit(sample, family, size)).well_determined:
+            return replace(layout, sample=sample), found.beta
+    if (found := plain_fit(chunks, family, size)).well_determined:
+        return layout, found.beta
+    r_factor = model.basis.r_factor.copy()
+    if columns := separating_columns(chunks, family, r_factor[:-1, :-1]):
+        refuse_separation(model.metadata, columns)
+    # Outlying rows that are fitted perfectly have set X's scale. It should be that of the rows that inform β.
+    axes, errors, _ = np.linalg.svd(found.root)
+    squeeze = np.linalg.qr((axes / np.maximum(errors, 1)).T)[1]
+    r_factor[:-1] = squeeze @ r_factor[:-1]
+    return _Layout.of(replace(model, basis=Basis(r_factor)), data), squeeze @ found.beta

@@ -1,0 +1,102 @@
+"""Axes, labels and legends. A user's names are always drawn as plain text, and matplotlib is imported on use."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.design.factors import as_text
+from sparselmm.diagnostics.timeline import Timeline
+from sparselmm.diagnostics.variogram import equal_bins
+from sparselmm.errors import InputError
+
+if TYPE_CHECKING:
+    import matplotlib.axes
+
+Axes: TypeAlias = "matplotlib.axes.Axes"
+Target: TypeAlias = "matplotlib.axes.Axes | None"
+LegendEntries: TypeAlias = list[tuple[Any, str]]  # a legend's handles, each with its text
+
+MOST_COLOURS = 10
+GUIDE: dict[str, Any] = {"color": "0.5", "linewidth": 0.8, "zorder": 1.5}
+
+
+def axes(ax: Target, x: str, y: str, note: str = "") -> Axes:
+    """The caller's axes or those of a new figure, labelled. Call it last, so that a refusal leaves no empty figure."""
+    try:
+        import matplotlib.axes
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib. Install sparselmm with its `plot` extra.") from error
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(layout="constrained")[1]
+    if not isinstance(ax, matplotlib.axes.Axes):
+        raise InputError(f"ax must be one matplotlib Axes, as in axes[0], not {type(ax).__name__}.")
+    ax.set_xlabel(x, parse_math=False)
+    ax.set_ylabel(y, parse_math=False)
+    if note:  # as the title, so that a caller's own replaces it
+        ax.set_title(note, fontsize="medium", parse_math=False)
+    return ax
+
+
+def legend(ax: Axes, entries: LegendEntries, title: str | None = None) -> None:
+    # The texts go in afterwards, since matplotlib drops a label that starts with an underscore.
+    box = ax.legend([handle for handle, _ in entries], ["entry"] * len(entries), title=title, fontsize="small")
+    box.get_title().set_parse_math(False)
+    for drawn, (_, text) in zip(box.get_texts(), entries, strict=True):
+        drawn.set(text=text, parse_math=False)
+
+
+def ticks(axis: Any, labels: Sequence[Any], most: int = 12) -> None:
+    """Labels at 0, 1, 2 and on, thinned to `most`, and slanted where they would collide."""
+    places = range(0, len(labels), -(-len(labels) // most))
+    texts = [short_text(labels[place]) for place in places]
+    crowded = axis.axis_name == "x" and len(texts) * (max(map(len, texts)) + 1) > 40
+    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    axis.set_ticks(places, texts, parse_math=False, **slant)
+
+
+def short_text(label: Any) -> str:
+    if isinstance(label, pd.Timestamp):
+        return as_text(label.tz_localize(None).round("s"))
+    return f"{label:.3g}" if isinstance(label, float) and abs(label) < 100 else as_text(label)
+
+
+def time_label(line: Timeline) -> str:
+    return f"{line.name} (days)" if line.in_days and line.origin is None else line.name
+
+
+def time_axis(ax: Axes, line: Timeline) -> float:
+    """Mark the x axis with the line's labels or dates. Returns what to add to a place to draw it."""
+    if line.levels is not None:
+        ticks(ax.xaxis, line.levels)
+    if line.origin is None:
+        return 0.0
+    from matplotlib import dates
+
+    ax.xaxis_date()
+    ax.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=3, maxticks=8))
+    ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+    return float(dates.date2num(line.origin.date.tz_localize(None)))
+
+
+def require_few(count: int, what: str, cure: str) -> None:
+    if count > MOST_COLOURS:
+        raise InputError(f"A figure tells {MOST_COLOURS} colours apart, and there are {count:,} {what}. {cure}")
+
+
+def evenly(count: int, most: int) -> Ints:
+    """At most so many of `count` positions, the first and the last among them."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.intp)
+
+
+def local_means(x: Floats, *columns: Floats) -> list[Floats]:
+    """The means of x and of the columns at each distinct x, or where there are many, in bins of equal counts."""
+    distinct, codes, counts = np.unique(x, return_inverse=True, return_counts=True)
+    if len(distinct) > np.clip(len(x) // 3, 4, 30):
+        bins = int(np.clip(np.sqrt(len(x)) / 2, 2, 12 if len(x) < 10_000 else 20))
+        codes = equal_bins(counts, bins)[codes]
+    return [np.bincount(codes, values) / np.bincount(codes) for values in (x, *columns)]

@@ -1,0 +1,41 @@
+"""Random effects in rising order: the caterpillar."""
+
+import numpy as np
+import pandas as pd
+
+from sparselmm.design.factors import as_text
+from sparselmm.errors import InputError
+from sparselmm.messages import nearest
+from sparselmm.model.fitted import FittedModel
+from sparselmm.predict.random_effects import random_effects
+from sparselmm.report.plots import canvas
+from sparselmm.report.plots.canvas import Axes, Target
+
+_MOST_NAMED, _MOST_DRAWN = 30, 400
+
+
+def draw(fit: FittedModel, group: str | None, term: str | None, ax: Target) -> Axes:
+    found, confidence = random_effects(fit, group, None), fit.options.confidence
+    terms = found["term"].values.tolist()
+    term = terms[0] if term is None else term
+    if term not in terms:
+        raise InputError(f"This group has no random term {term!r}. {nearest(term, terms)}")
+    found = found.sel(term=term).compute()  # that of a fit to Dask data is lazy
+    (name,) = found["estimate"].dims
+    estimates = found["estimate"].values
+    order = np.argsort(estimates)[: np.isfinite(estimates).sum()]
+    ranks = canvas.evenly(len(order), _MOST_DRAWN)
+    shown, named = found.isel({name: order[ranks]}), len(order) <= _MOST_NAMED
+    note = f"{len(ranks)} of {len(order):,} levels, evenly by rank" if len(ranks) < len(order) else ""
+    label = f"random effect of {term}, with {100 * confidence:g}% interval"
+    ax = canvas.axes(ax, label, str(name) if named else f"{name}, by rank", note)
+    heights = ranks if named else ranks + 1
+    ax.hlines(
+        heights, shown["lower"].values, shown["upper"].values, color="C0", alpha=1 if named else 0.35, linewidth=1
+    )
+    ax.plot(shown["estimate"].values, heights, "o", color="C0", markersize=5 if named else 2)
+    ax.axvline(0, **canvas.GUIDE)
+    if named and len(order):
+        canvas.ticks(ax.yaxis, [as_text(level) for level in pd.Index(shown[name].values)], _MOST_NAMED)
+        ax.tick_params("y", labelsize="small")
+    return ax

@@ -1,0 +1,68 @@
+"""Residuals: their level and spread, and their distribution."""
+
+import numpy as np
+from scipy.special import ndtri
+
+from sparselmm.diagnostics.residuals import fitted_values, labelled_residuals
+from sparselmm.diagnostics.timeline import Timeline, at_fitted_rows, fitted_times
+from sparselmm.errors import InputError
+from sparselmm.model.fitted import FittedModel, design_of
+from sparselmm.report.plots import canvas
+from sparselmm.report.plots.canvas import Axes, Target
+
+_MOST_DOTS = 5000
+_TAIL = 500  # of many quantiles, so many at each end are all drawn
+
+
+def draw(fit: FittedModel, kind: str, against: str | None, ax: Target) -> Axes:
+    design = design_of(fit)
+    residuals = at_fitted_rows(design, labelled_residuals(fit, kind))
+    if against is None:
+        line, x = Timeline(f"fitted {design.response_name}"), at_fitted_rows(design, fitted_values(fit))
+        # Equal fitted values differ by rounding, which must not spread them over the axis.
+        x = x.round(12 - int(np.log10(np.abs(design.response).max())))
+    else:
+        line, x = fitted_times(design, against)
+    known = np.isfinite(residuals)
+    ax = canvas.axes(ax, canvas.time_label(line), _label(kind))
+    x, residuals = x[known] + canvas.time_axis(ax, line), residuals[known]
+    jitter = 0 if line.levels is None else np.random.default_rng(0).uniform(-0.25, 0.25, len(x))
+    if len(x) <= _MOST_DOTS:
+        size, alpha = np.clip(6000 / len(x), 6, 24), np.clip(400 / len(x), 0.3, 0.8)
+        ax.scatter(x + jitter, residuals, s=size, alpha=alpha, linewidths=0)
+    else:
+        cells = ax.hexbin(x + jitter, residuals, gridsize=60, bins="log", mincnt=1, cmap="viridis", linewidths=0.2)
+        ax.figure.colorbar(cells, ax=ax, label="rows")
+    if line.levels is None and line.origin is None:
+        ax.locator_params("x", nbins=6)  # a narrow range has long numbers
+    ax.axhline(0, **canvas.GUIDE)
+    centres, mean, square = canvas.local_means(x, residuals, residuals**2)
+    spread = np.sqrt((square - mean**2).clip(0))
+    joined = line.ordered and len(centres) > 1
+    (middle,) = ax.plot(centres, mean, "-" if joined else "D", color="C3")
+    edges = ax.plot(centres, np.column_stack([mean - spread, mean + spread]), "--" if joined else "_", color="C3")
+    canvas.legend(ax, [(middle, "local mean"), (edges[0], "± standard deviation")])
+    return ax
+
+
+def draw_quantiles(fit: FittedModel, kind: str, ax: Target) -> Axes:
+    if fit.model.family.name != "gaussian":
+        raise InputError(
+            f"The residuals of a {fit.model.family.name} fit are not normal even if it is right. Use plot.residuals() instead."
+        )
+    residuals = labelled_residuals(fit, kind).values
+    residuals = np.sort(residuals[np.isfinite(residuals)])
+    count = len(residuals)
+    ranks = np.arange(count)
+    if count > _MOST_DOTS:
+        ranks = np.unique(np.r_[ranks[:_TAIL], canvas.evenly(count, 4 * _TAIL), ranks[-_TAIL:]])
+    note = f"{len(ranks):,} of {count:,} quantiles, both tails in full" if len(ranks) < count else ""
+    ax = canvas.axes(ax, "normal quantile", f"{_label(kind)} of {design_of(fit).response_name}", note)
+    ax.plot(ndtri((ranks + 0.5) / count), residuals[ranks], "o", markersize=5 if count < 200 else 2.5)
+    lower, upper = np.quantile(residuals, [0.25, 0.75])
+    ax.axline((0, (lower + upper) / 2), slope=(upper - lower) / (2 * ndtri(0.75)), **canvas.GUIDE)
+    return ax
+
+
+def _label(kind: str) -> str:
+    return f"{'Pearson' if kind == 'pearson' else kind} residual"

@@ -1,0 +1,246 @@
+"""What the summary of a fit says."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from html import escape
+from textwrap import fill
+
+import numpy as np
+import xarray as xr
+
+from sparselmm.arrays import Floats
+from sparselmm.families.family import GaussianFamily
+from sparselmm.inference.information import parameter_root
+from sparselmm.inference.wald import covariance_parameters, ratios, wald_inference
+from sparselmm.model.estimation import SINGULAR
+from sparselmm.model.fitted import Estimates, FittedModel, Options, criteria_of, estimated_g, loglik_of
+
+_DF = {
+    "satterthwaite": "Satterthwaite's degrees of freedom",
+    "kenward_roger": "Kenward-Roger",
+    "between_within": "between-within degrees of freedom",
+    "residual": "residual degrees of freedom",
+    "asymptotic": "Wald tests",
+}
+_SANDWICHES = {"empirical": "CR0", "bias_reduced": "CR2", "jackknife": "CR3"}
+
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    labels: int = 1  # how many columns hold names and not numbers
+
+    def text(self) -> str:
+        lines = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        sides = "<" * self.labels + ">" * len(widths)
+        cells = (
+            (f"{cell:{side}{width}}" for cell, side, width in zip(line, sides, widths, strict=False)) for line in lines
+        )
+        return "\n".join([self.title, *(("  " + "  ".join(line)).rstrip() for line in cells)])
+
+    def html(self) -> str:
+        rows = "".join(_html_row(row, "td", self.labels) for row in self.rows)
+        return (
+            f'<table style="margin-left:0"><caption style="caption-side:top;text-align:left;font-weight:bold">'
+            f"{escape(self.title)}</caption>"
+            f"<thead>{_html_row(self.header, 'th', self.labels)}</thead><tbody>{rows}</tbody></table>"
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """A fit at a glance. It prints as text, and shows as tables in a notebook."""
+
+    title: str
+    facts: Sequence[tuple[str, str]]
+    sections: Sequence[Section]
+    notes: Sequence[str]
+
+    def __repr__(self) -> str:
+        width = max(len(name) for name, _ in self.facts)
+        head = [self.title, *(_wrapped(value, f"  {name:<{width}}  ") for name, value in self.facts)]
+        notes = ["\n".join(["Notes", *(_wrapped(note, "  - ") for note in self.notes)])] if self.notes else []
+        return "\n\n".join(["\n".join(head), *(section.text() for section in self.sections), *notes])
+
+    def to_html(self) -> str:
+        facts = "".join(_html_row(fact, "td", 2) for fact in self.facts)
+        notes = "".join(f"<li>{escape(note)}</li>" for note in self.notes)
+        # The classes keep a notebook from typesetting dollar signs in labels as mathematics.
+        return (
+            f'<div class="sparselmm tex2jax_ignore mathjax_ignore"><p><b>{escape(self.title)}</b></p>'
+            f'<table style="margin-left:0"><tbody>{facts}</tbody></table>'
+            f"{''.join(section.html() for section in self.sections)}{f'<ul>{notes}</ul>' if notes else ''}</div>"
+        )
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+
+def summary_of(fit: FittedModel, options: Options) -> Summary:
+    kind = ("Linear" if isinstance(fit.model.family, GaussianFamily) else "Generalised linear") + (
+        " mixed model" if fit.model.metadata.groups else " model"
+    )
+    state = "" if fit.estimates.converged else ": NOT CONVERGED"
+    algebra = f" on {' and '.join(fit.estimates.factorisations)}" if fit.estimates.factorisations else ""
+    title = f"{kind}, fitted by {fit.model.method.upper()}{algebra}{state}"
+    if not fit.estimates.converged:  # away from a maximum there are no standard errors to show
+        values = fit.model.covariance.parameters.reported(fit.estimates.known)
+        rows = [
+            [label, _number(value)] for label, value in zip(fit.model.covariance.parameters.labels, values, strict=True)
+        ]
+        return Summary(title, list(_facts(fit)), [Section("Last iterate", ["", "Value"], rows)], [])
+    parameters = covariance_parameters(fit, "wald", options.information, options.confidence)
+    sections = [*_fixed(fit, options), _random(fit), _parameters(parameters, options)]
+    return Summary(title, list(_facts(fit)), [s for s in sections if s.rows], list(_notes(fit, parameters, options)))
+
+
+def _facts(fit: FittedModel) -> Iterator[tuple[str, str]]:
+    metadata = fit.model.metadata
+    yield "Formula", fit.model.specification.formula_text
+    if fit.model.residual is None:
+        yield "Family", f"{fit.model.family.name}, {fit.model.family.link.name} link"
+        if metadata.groups:
+            yield "Integral", _integral(fit.estimates)
+    else:
+        yield "Residual", str(fit.model.residual)
+    counts = metadata.level_counts
+    yield (
+        "Data",
+        ", ".join([f"{metadata.n_obs:,} rows", *(f"{count:,} levels of {name}" for name, count in counts.items())]),
+    )
+    if metadata.left_out:
+        yield "Left out", ", ".join(f"{count:,} with {cause}" for cause, count in metadata.left_out.items())
+    aic, bic = criteria_of(fit)
+    yield "Fit", f"log-likelihood {loglik_of(fit):.3f}, AIC {aic:.2f}, BIC {bic:.2f}"
+
+
+def _integral(estimates: Estimates) -> str:
+    if estimates.nodes == 1:
+        return "Laplace approximation. Estimates are approximate, and can be biased where levels have few rows."
+    rule, change = f"adaptive Gauss-Hermite quadrature, {estimates.nodes} nodes per effect", estimates.quadrature_error
+    if change is None:
+        return f"{rule}, as asked; its error was not checked"
+    if change.enough:
+        return f"{rule}; more would change nothing"
+    return (
+        f"{rule}, the most allowed. Estimates are approximate: the last increase moved them by "
+        f"{change.estimates:.1g} standard errors, and the log-likelihood by {change.loglik:.1g}."
+    )
+
+
+def _fixed(fit: FittedModel, options: Options) -> Iterator[Section]:
+    found = wald_inference(fit, options).table(np.eye(len(fit.model.metadata.columns)), options.confidence)
+    normal = options.df == "asymptotic"
+    rows = []
+    for term, row in zip(fit.model.metadata.columns, np.transpose(found), strict=True):
+        df = [] if normal else [f"{row[2]:.1f}"]
+        rows.append([term, *_with_error(*row[:2]), *df, f"{row[3]:.2f}", _p_value(row[4]), *_interval(row)])
+    method = [_DF.get(options.df, options.df)]
+    if options.information == "expected":
+        method.append("expected information")
+    if options.covariance != "model":
+        method.append(f"{_SANDWICHES[options.covariance]} sandwich over {options.cluster or 'rows'}")
+    header = ["", "Estimate", "Std. error", *(["z"] if normal else ["df", "t"]), "p", *_interval_header(options)]
+    yield Section(f"Fixed effects ({', '.join(method)})", header, rows)
+    if name := fit.model.family.link.ratio:
+        exponentials = ratios(fit, options.confidence)[["estimate", "lower", "upper"]].to_dataarray().values.T
+        rows = [
+            [term, *map(_number, row)]
+            for term, row in zip(fit.model.metadata.columns, exponentials, strict=True)
+            if term != "Intercept"
+        ]
+        within = ", at fixed random effects" if fit.model.metadata.groups else ""
+        yield Section(f"{name.capitalize()}s{within}", ["", "Estimate", *_interval_header(options)], rows)
+
+
+def _random(fit: FittedModel) -> Section:
+    rows = []
+    for index, group in enumerate(fit.model.metadata.groups):
+        matrix = estimated_g(fit, index)
+        deviations = np.sqrt(matrix.diagonal())
+        with np.errstate(all="ignore"):
+            correlations = matrix / deviations / deviations[:, None]
+        for place, column in enumerate(group.columns):
+            earlier = " ".join(f"{value:5.2f}" for value in correlations[place, :place])
+            rows.append(["" if place else group.name, column, _number(deviations[place]), earlier])
+    width = max((len(row[3]) for row in rows), default=0)
+    header = ["Group", "Term", "Std. dev.", "Correlations" if width else ""]
+    rows = [[*row[:3], row[3].ljust(max(width, len(header[3])))] for row in rows]
+    return Section("Random effects", [*header[:3], header[3].ljust(width)], rows, labels=2)
+
+
+def _parameters(found: xr.Dataset, options: Options) -> Section:
+    rows = [
+        [str(name), *_with_error(row[0], row[1]), *_interval(row)]
+        for name, row in zip(found["parameter"].values, found.to_dataarray().values.T, strict=True)
+    ]
+    return Section("Covariance parameters", ["", "Estimate", "Std. error", *_interval_header(options)], rows)
+
+
+def _notes(fit: FittedModel, parameters: xr.Dataset, options: Options) -> Iterator[str]:
+    for attempt in fit.attempts[:-1]:
+        yield f"{attempt.residual} was tried first, and was {attempt.outcome}. {attempt.reason}"
+    if fit.estimates.singular and not any(note.startswith(SINGULAR) for note in fit.model.metadata.notes):
+        yield f"{SINGULAR}: a random effect has no variance, or is a combination of the others."
+    names, estimates = parameters["parameter"].values, parameters["estimate"].values
+    lower, upper = fit.model.covariance.parameters.limits
+    if (limited := (estimates <= lower) | (estimates >= upper)).any():
+        yield f"At the limit of its range: {'; '.join(names[limited])}."
+    if (unknown := np.isnan(estimates)).any():
+        yield f"No rows inform {'; '.join(names[unknown])}."
+    if np.isnan(parameter_root(fit, options.information)).any():
+        yield "The likelihood curves upward here, so errors are NaN. Refit from another start, or with a simpler model."
+    if fit.model.metadata.aliased:
+        yield f"Dropped as zero, or aliased with earlier columns: {', '.join(fit.model.metadata.aliased)}."
+    yield from (note if note.endswith(".") else f"{note}." for note in fit.model.metadata.notes)
+
+
+def _number(value: float, error: float = np.nan) -> str:
+    """Four significant digits, or as many more as show two of the standard error."""
+    digits = 4
+    if value and 0 < error < np.inf and np.isfinite(value):
+        digits = int(np.clip(np.floor(np.log10(abs(value))) - np.floor(np.log10(error)) + 2, 4, 15))
+    if 10**digits <= abs(value) < 1e9:
+        return f"{value:.0f}"
+    return f"{value:#.{digits}g}".rstrip(".") if value else "0"
+
+
+def _with_error(estimate: float, error: float) -> list[str]:
+    return [_number(estimate, error), _number(error)]
+
+
+def _interval(row: Floats) -> list[str]:
+    return [_number(limit, row[1]) for limit in row[5:7]]
+
+
+def _interval_header(options: Options) -> list[str]:
+    return [f"{side} {100 * options.confidence:g}%" for side in ("Lower", "Upper")]
+
+
+def _p_value(value: float) -> str:
+    return "<.0001" if value < 1e-4 else f"{value:.4f}"
+
+
+def _wrapped(text: str, lead: str) -> str:
+    return fill(
+        text,
+        _WIDTH,
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
+def _html_row(cells: Sequence[str], tag: str, labels: int) -> str:
+    sides = ["left"] * labels + ["right"] * len(cells)
+    tags = (
+        f'<{tag} style="text-align:{side};padding:0.1em 0.6em">{escape(cell)}</{tag}>'
+        for cell, side in zip(cells, sides, strict=False)
+    )
+    return f"<tr>{''.join(tags)}</tr>"

@@ -1,1 +1,0 @@
-"""Results with their labels back on."""

@@ -1,1 +1,0 @@
-"""The methods of `Fit`, a few lines each, by subject."""

@@ -1,1 +1,0 @@
-"""Labelled predictions, draws and imputations."""

@@ -1,1 +1,0 @@
-"""Labelled tables and matrices."""

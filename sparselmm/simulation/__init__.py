@@ -1,0 +1,1 @@
+"""Draws from a fitted or a stated model, and the parametric bootstrap."""

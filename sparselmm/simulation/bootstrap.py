@@ -1,0 +1,57 @@
+"""The parametric bootstrap: refits to new responses from a fit."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import xarray as xr
+
+from sparselmm.arrays import Floats
+from sparselmm.design.summary import TableSummary
+from sparselmm.errors import ConvergenceError, InputError, SparseLMMError
+from sparselmm.labels import as_xarray
+from sparselmm.model.estimation import conclude, estimate_again
+from sparselmm.model.fitted import DataInMemory, FittedModel, Settings, design_of, parameter_values
+from sparselmm.simulation.draws import DRAW, Seed, new_responses, require_draws, with_bar
+
+_Fit = TypeVar("_Fit", bound=FittedModel)
+
+
+def bootstrap(fit: _Fit, statistic: Callable[[_Fit], Any], n: int, seed: Seed, progress: bool) -> Any:
+    if not callable(statistic):
+        raise InputError(f"The statistic comes first, as a function such as lambda fit: fit.coef, not {statistic!r}.")
+    require_draws(n, 1)
+    # The fit's own value shows a mistake in the statistic at once, and gives the shape if every refit fails.
+    found, status = {-1: _one_draw(statistic(fit))}, ["ok"] * n
+    for draw, response in enumerate(with_bar(new_responses(fit, n, seed), n, "Bootstrap", progress)):
+        try:
+            value = statistic(_refit(fit, response))
+        except SparseLMMError as error:
+            status[draw] = str(error)
+        else:
+            found[draw] = _one_draw(value)
+    pieces: list[Any] = [value.expand_dims({DRAW: [draw]}) for draw, value in found.items()]
+    result = xr.concat(pieces, DRAW, coords="minimal", compat="override", join="outer").reindex({DRAW: np.arange(n)})
+    return result.assign_coords(status=(DRAW, status)).assign_attrs(n_failed=n + 1 - len(found))
+
+
+def _refit(fit: _Fit, response: Floats) -> _Fit:
+    """The same design with another response, from the fit's estimates."""
+    data = DataInMemory(TableSummary(fit.model.metadata, (), design_of(fit))).with_response(response)
+    asked = fit.model.metadata.groups and fit.estimates.quadrature_error is None
+    settings = Settings(fit.model.route.solver, parameter_values(fit))
+    with np.errstate(all="ignore"):  # a step too far is an ordinary event
+        found = estimate_again(fit, data, fit.estimates.nodes if asked else None, settings)
+        model, estimates = conclude(found)
+    result = replace(fit, model=model, estimates=estimates, rows=found.rows, maximum=found.maximum)
+    if not estimates.converged:
+        raise ConvergenceError("The refit did not converge.", result)
+    return result
+
+
+def _one_draw(value: Any) -> xr.DataArray | xr.Dataset:
+    result = as_xarray(value, "The statistic")
+    if DRAW in result.dims:
+        raise InputError(f"The statistic already lies along {DRAW!r}. Reduce or rename that dimension.")
+    return result

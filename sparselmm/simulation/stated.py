@@ -1,0 +1,180 @@
+"""The entry point for planning a study: responses from stated parameters, with no fit."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from formulaic.utils.context import capture_context
+from scipy.linalg import block_diag
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.kinds import CovarianceMatrix
+from sparselmm.covariance.points import Context
+from sparselmm.covariance.structure import Residual
+from sparselmm.design.encoding import Design, find_group
+from sparselmm.design.frame import Table
+from sparselmm.design.sources import column_names
+from sparselmm.design.summary import DesignMetadata, GroupMetadata, Variables, summarise
+from sparselmm.design.terms import RandomTerm, read_trials
+from sparselmm.errors import InputError
+from sparselmm.families.family import Family
+from sparselmm.linalg.solvers import NotPositiveDefinite, choose_solver
+from sparselmm.messages import few
+from sparselmm.model.binding import Model
+from sparselmm.model.estimation import FitRequest, bind, check
+from sparselmm.model.fitted import DataInMemory
+from sparselmm.simulation.draws import Seed, generator, on_rows, responses
+
+
+def simulate(
+    formula: str,
+    design: Any,
+    n: int = 1,
+    *,
+    coefficients: Any = None,
+    random: Mapping[str, Any] | None = None,
+    residual: str | Residual | None = None,
+    weights: str | None = None,
+    family: str = "gaussian",
+    link: str | None = None,
+    trials: str | None = None,
+    shape: float | None = None,
+    subject: str | None = None,
+    visit: str | None = None,
+    seed: Seed = None,
+) -> xr.DataArray:
+    """Draw responses from a model whose parameters are all stated: over `draw`, and then `obs` or the grid.
+
+    Args:
+        formula: As for `fit`. Its left side only names the result.
+        design: The planned rows: a table, or a Dataset, all of whose dimensions make the grid. It needs no response.
+        n: The number of draws.
+        coefficients: β, as a mapping from terms to values, a DataArray over `term`, or a list in the terms' order.
+        random: G by group: a matrix in the order of the group's terms, or its diagonal, or one variance. A term may
+            state its own values instead, as in `compound_symmetry(0 + machine | worker, variance=2, rho=0.5)`.
+        residual: R with all its values, as in `"ar1(week | id, variance=4, rho=0.6)"`.
+        weights: A column of precision weights, by which each row's residual variance is divided.
+        family: `"gaussian"`, `"binomial"`, `"poisson"` or `"negative_binomial"`.
+        link: For the binomial, `"logit"` (the default), `"probit"` or `"cloglog"`.
+        trials: For the binomial, the column of totals of which the response counts the successes.
+        shape: For the negative binomial, whose variance is μ + μ² / shape.
+        subject: The column or dimension that labels subjects in the result.
+        visit: The column or dimension that labels visits in the result.
+        seed: A whole number or a NumPy Generator.
+
+    Raises:
+        InputError: A value is missing or out of its range, or the design cannot be used.
+    """
+    if not isinstance(formula, str) or isinstance(residual, list | tuple):
+        raise InputError('simulate() takes a formula as text, like "y ~ time + (1 | id)", and one residual.')
+    columns = {"weights": weights, "trials": trials, "subject": subject, "visit": visit, "dispersion": None}
+    request = FitRequest.checked(formula, residual, None, family, link, None, **columns)
+    request = replace(request, family=stated_family(request.family, shape))
+    (errors,) = request.residuals
+    variables = Variables.of(formula, errors, None, columns, column_names(design), capture_context(1))
+    summary = summarise(variables, design)
+    data = DataInMemory(replace(summary, metadata=with_g(summary.metadata, random)))
+    with np.errstate(all="ignore"):
+        model = bind(request, errors, data, choose_solver(None))
+        rows = model.observations(summary.design)
+        check(model, data, rows)
+    fixed = stated_mean(summary.design, coefficients)
+    require_stated(model)
+    if trials:
+        rows = replace(
+            rows,
+            trials=read_trials(
+                summary.design.specification.trials or trials, Table(summary.design.columns, summary.design.rows, {})
+            ),
+        )
+    try:
+        return on_rows(
+            responses(model, rows, fixed, n, generator(seed)), n, summary.design.rows, summary.design.response_name
+        )
+    except NotPositiveDefinite:
+        raise InputError(f"{errors} is singular on these rows. Add `+ independent(variance=...)`.") from None
+
+
+def stated_family(family: Family, shape: Any) -> Family:
+    if "shape" in family.parameters:
+        if not (isinstance(shape, Real) and float(shape) > 0):
+            raise InputError(f"The negative binomial needs a positive shape=, as in shape=2, not {shape!r}.")
+        return family.having(shape=float(shape))
+    if shape is not None:
+        raise InputError("shape applies only with family='negative_binomial'. Leave it out, or change the family.")
+    return family
+
+
+def stated_mean(design: Design, coefficients: Any) -> Floats:
+    """Xβ with any offset."""
+    space = design.specification.row_space
+    terms = space.columns
+    if isinstance(coefficients, xr.DataArray) and coefficients.dims == ("term",):
+        coefficients = coefficients.to_series()
+    if isinstance(coefficients, Mapping | pd.Series | None):
+        given = {} if coefficients is None else dict(coefficients)
+        if unknown := [term for term in given if term not in terms]:
+            raise InputError(f"coefficients= has {few(unknown)}, but the model's terms are {few(terms, 30)}.")
+        if lacking := [term for term in terms if term not in given]:
+            raise InputError(f"coefficients= lacks {few(lacking, 30)}. Give each a value, or 0 for no effect.")
+        coefficients = [given[term] for term in terms]
+    beta = np.atleast_1d(_numbers(coefficients, "coefficients"))
+    if beta.shape != (len(terms),):
+        raise InputError(f"coefficients= needs one number for each of the {len(terms)} terms: {few(terms, 30)}.")
+    # An aliased column's effect passes to the columns of which it is a combination.
+    beta = beta - space.null_space @ np.delete(beta, space.kept)
+    total = design.x @ beta[list(space.kept)]
+    return total if design.offset is None else total + design.offset
+
+
+def with_g(metadata: DesignMetadata, random: Any) -> DesignMetadata:
+    """The outline in which each group of `random` has one term, with that G held fixed."""
+    if not isinstance(random, Mapping | None):
+        raise InputError('random= maps each group to its G, as in random={"id": [[4, 0.5], [0.5, 1]]}.')
+    groups = list(metadata.groups)
+    for name, value in (random or {}).items():
+        index = find_group([one.name for one in groups], name)
+        group = metadata.groups[index]
+        held = f"matrix={_checked_g(group, value).tolist()}"
+        groups[index] = replace(group, terms=(RandomTerm("unstructured", held, group.columns, None),))
+    return replace(metadata, groups=tuple(groups))
+
+
+def _checked_g(group: GroupMetadata, value: Any) -> Floats:
+    name, columns = f"G for {group.name!r}", group.columns
+    if any(term.options or term.structure not in ("unstructured", "diagonal") for term in group.terms):
+        raise InputError(f"{name} has a structure or values in the formula. State all its values there, after a comma.")
+    if isinstance(value, xr.DataArray) and all(dim in value.indexes for dim in value.dims):
+        value = value.reindex({dim: list(columns) for dim in value.dims})
+    matrix = _numbers(value, name)
+    matrix = np.diag(matrix.ravel()) if matrix.ndim < 2 else matrix
+    if matrix.shape != (len(columns),) * 2:
+        raise InputError(f"{name} must be a matrix over {few(columns, 12)}, or their {len(columns)} variances.")
+    unconstrained = (np.eye(len(term.columns)) + (term.structure == "unstructured") for term in group.terms)
+    if matrix[block_diag(*unconstrained) == 0].any():
+        raise InputError(f"{name} has covariances that the formula sets to zero. Use one term with a single bar.")
+    return CovarianceMatrix().adapted(Context(levels=columns), None, 1.0).checked(name, matrix)
+
+
+def _numbers(value: Any, name: str) -> Floats:
+    try:
+        numbers = np.asarray(value, float)
+    except (TypeError, ValueError):
+        numbers = np.array(np.nan)
+    if not np.isfinite(numbers).all():
+        raise InputError(f"{name} must hold a finite number for each term, not {value!r}.")
+    return numbers
+
+
+def require_stated(model: Model) -> None:
+    slots = [slot for slot in model.covariance.parameters.slots if slot.attribute not in model.family.parameters]
+    if lacking := [f"{slot.owner}: {slot.attribute}" for slot in slots if slot.kind.size]:
+        raise InputError(
+            f'No value is stated for {few(lacking, 12)}. Give a group\'s G as in random={{"id": 4.0}}, and a '
+            'structure\'s values inside it, as in residual="ar1(week | id, variance=4, rho=0.6)" or '
+            'residual="independent(variance=1)".'
+        )
