@@ -19,34 +19,51 @@ from sparselmm.engine.rivals import Rivals
 from sparselmm.optimise.newton import Maximum, Point, attempt, hessian, maximise
 
 _Point = TypeVar("_Point", bound=Point)
-# Differences of log-likelihood.
+_Found = TypeVar("_Found", bound=Point, covariant=True)
+
+# One climb. Tolerances are in units of log-likelihood.
+FEW_ROWS = 5000  # up to here the average information may be far from the Hessian
+_TOLERANCE = 1e-13  # on few rows
+_TOLERANCE_PER_ROW = 1e-14  # on more
+_ROUGH_TOLERANCE = 1e-4  # of a rough climb, which only has to rank its maximum
+_INFLATION = 10.0  # of a start's variances, at each step
+_NUDGE = 1e-3  # the share of the way to the likeliest start by which a start without a value is moved
+_SNAP_LOSS = 10  # times the noise: what a maximum may lose by its move onto a boundary
+_MARGINS = (1e-5, 1e-6, 1e-7, 1e-8, 1e-9)  # by which a singular R may be kept positive definite
+_MOST_LOST = 1e-3  # the log-likelihood that such a margin may cost
+_LITTLE_LOST = _MOST_LOST / 10  # a cost so low that no smaller margin is tried
+
+# The comparison of maxima, by differences of log-likelihood.
 _CONTENDS = 10.0  # a sample cannot rank maxima that are closer than this, nor can a line through one of them
 _DISTINCT = 0.01  # rough climbs up one ridge end closer together than this
 _HIGHER = 1e-3  # by which a maximum must exceed another to take its place
+_EQUAL = 1e-7  # maxima that are this close rank by the order of their starts
 _LEVEL = 1e-9  # points of a line that differ by less are on a plateau
-_THIN = 12  # rows for each parameter
-_MANY = 5  # parameters; the maxima of fewer are found from their own starts
-_VAGUE, _PLATEAU = 0.3, 1.0  # standard errors of a free parameter
+_SAME_HEIGHT = 1e-3  # two rough maxima are one if they are this close,
+_SAME_PLACE = 0.05  # and if their parameters differ by less than this share
+
+# The signs that there may be more maxima.
+_FEW_ROWS_PER_PARAMETER = 12
+_MANY_PARAMETERS = 5  # the maxima of fewer are found from their own starts
+_VAGUE_ERROR = 0.3  # the standard error of an unconstrained parameter that the data hardly determine
+_PLATEAU_ERROR = 1.0  # that of one on a plateau
+_FLAT_CURVATURE = 1e-8  # gives a flat direction a standard error of 10⁴
 _OUTGROWN = 10  # times its start, beyond which a variance leaves the other parameters to explain other residuals
+
+# Further starts.
 _FAR_OUT = 7.0  # times its start: a variance that leaves β to the handful of rows that share a level
-_BATCH, _MOST_SCATTERED = 8, 40  # random starts
+_BATCH = 8  # random starts at a time
+_MOST_RANDOM_STARTS = 40
+_MOST_MIXED_STARTS = 16
+_SHIFT_DEVIATION = 0.7  # the standard deviation of a random start's shift from the likeliest one
+_LOG_FACTOR_RANGE = (-3, 1.5)  # of the logarithm of a random start's ratio to the likeliest one
+_UNSEEN = 0.04  # the share of starts that may lead to maxima not yet seen: one batch, if all lead to one
 _FREQUENCIES = np.linspace(0, np.pi, 33)[1:-1]  # in radians for each step, about as far apart as a cycle's peak is wide
 _MOST_CYCLES = 3
-_UNSEEN = 0.04  # the share of starts that may lead to maxima not yet seen: one batch, if all lead to one
-
-_Found = TypeVar("_Found", bound=Point, covariant=True)
-FEW_ROWS = 5000  # up to here the average information may be far from the Hessian
-_TOLERANCE, _TOLERANCE_PER_ROW = 1e-13, 1e-14  # of the log-likelihood, on few rows and on more
-_EQUAL = 1e-7  # maxima that are this close rank by the order of their starts
-_SAME_HEIGHT, _SAME_PLACE = 1e-3, 0.05  # within these two rough maxima are one; the second is relative
-_INFLATION = 10.0  # of a start's variances, at each step
-_NUDGE = 1e-3  # the share of the way to the likeliest start by which one without a value is moved
-_MARGINS = (1e-5, 1e-6, 1e-7, 1e-8, 1e-9)  # by which a singular R may be kept positive definite
-_MOST_LOST = 1e-3  # of the log-likelihood, to such a margin
 
 
 class Objective(Protocol[_Found]):
-    """A log-likelihood as a function of its free parameters."""
+    """A log-likelihood as a function of its unconstrained parameters."""
 
     approximate_hessian: ClassVar[bool]  # its points' curvature stays off the Hessian however many rows there are
 
@@ -67,7 +84,7 @@ class Objective(Protocol[_Found]):
 
 
 class Likelihood(Objective[_Point], Protocol[_Point]):
-    """One that knows which of its parameters are fixed effects."""
+    """An objective that knows which of its parameters are fixed effects."""
 
     @property
     def simple_errors(self) -> bool:
@@ -77,25 +94,29 @@ class Likelihood(Objective[_Point], Protocol[_Point]):
         """The signs, at this maximum, of another."""
 
     def at_fixed_beta(self, beta: Floats) -> Objective[Any]:
-        """As a function of the covariance parameters alone."""
+        """The log-likelihood as a function of the covariance parameters alone."""
 
     def with_beta(self, unconstrained: Floats, beta: Floats) -> Floats:
-        """Its own free form, for a point of `at_fixed_beta`."""
+        """Its own unconstrained parameters, for a point of `at_fixed_beta`."""
 
 
 def search(
     likelihood: Likelihood[_Point], sample: Likelihood[_Point] | None, given: Floats | None, tick: Callable[[], object]
 ) -> Maximum[_Point] | None:
-    """The highest maximum found, or None where the likelihood has no value at any start."""
+    """The highest maximum found, or None where the likelihood has no value at any start.
+
+    `sample` is the likelihood of some of the subjects, on which to search first. `given` is a start to try before the
+    parameters' own. `tick` is called at each evaluation.
+    """
     whole = _Search(likelihood, tick)
-    pilot = None if sample is None else _Search(sample, tick)
-    best = whole.from_starts(pilot, given)
+    on_sample = None if sample is None else _Search(sample, tick)
+    best = whole.from_starts(on_sample, given)
     if best is None or not _may_have_many(best, likelihood):
         return best
-    if pilot is None:
+    if on_sample is None:
         rivals = whole.scattered(best.point)
     else:
-        rivals = whole.climber.climb(pilot.scattered_beyond(best), roughly=True)
+        rivals = whole.climber.climb(on_sample.scattered_beyond(best), roughly=True)
     higher = whole.higher(rivals, best)
     return best if higher is None else whole.past_rivals(higher)
 
@@ -110,12 +131,20 @@ def lower_peaks(likelihood: Likelihood[_Point], top: _Point, within: float) -> l
     return [peak for peak in peaks if peak.value < top.value - _DISTINCT]
 
 
+def refine(objective: Objective[_Point], near: Maximum[_Point], tick: Callable[[], object]) -> Maximum[_Point]:
+    """The maximum next to that of a slightly different likelihood. `near.point` is already a point of `objective`."""
+    climber = Climber(objective, tick, hessian_correction=near.curvature - near.point.curvature)
+    return climber.ascend(near.point, roughly=False)
+
+
 @dataclass(frozen=True)
 class Climber(Generic[_Point]):
+    """Climbs to local maxima of one objective: roughly, to rank them, or to full precision."""
+
     objective: Objective[_Point]
     tick: Callable[[], object]
-    correction_guess: Floats | None = None  # by a rough curvature
-    rough_tolerance: float = 1e-4  # of a climb that only has to rank its maximum
+    hessian_correction: Floats | None = None  # minus the Hessian less the points' curvature, as each climb starts
+    rough_tolerance: float = _ROUGH_TOLERANCE
 
     def __call__(self, unconstrained: Floats) -> _Point:
         self.tick()
@@ -127,33 +156,45 @@ class Climber(Generic[_Point]):
 
     def values(self, line: Sequence[Floats]) -> Floats:
         """The objective at each point, and −∞ where it has no value."""
-        return np.array([point.value if (point := attempt(self, unconstrained)) else -np.inf for unconstrained in line])
+        points = (attempt(self, unconstrained) for unconstrained in line)
+        return np.array([-np.inf if point is None else point.value for point in points])
 
     def climb(self, starts: Sequence[Floats], roughly: bool) -> list[Maximum[_Point]]:
         """The maxima above these starts, ranked."""
-        return ranked([self.ascend(point, roughly) for start in starts if (point := self._at_or_near(start))])
+        points = (self._at_or_near(start) for start in starts)
+        return _ranked([self.ascend(point, roughly) for point in points if point is not None])
+
+    def highest(self, starts: Sequence[Floats]) -> Maximum[_Point] | None:
+        """The highest maximum above these starts, to full precision."""
+        found = self.climb(starts, roughly=False)
+        return found[0] if found else None
 
     def finish(self, contenders: list[Maximum[_Point]], within: float) -> Maximum[_Point] | None:
-        """The highest point above the distinct contenders that are `within` this of the first."""
+        """The highest maximum above the distinct contenders that are `within` this of the first."""
         kept: list[_Point] = []
-        for point in (found.point for found in contenders):
-            if point.value >= contenders[0].point.value - within and not any(self._same(point, one) for one in kept):
+        for contender in contenders:
+            point = contender.point
+            contends = point.value >= contenders[0].point.value - within
+            if contends and not any(self._same(point, other) for other in kept):
                 kept.append(point)
-        return next(iter(self.climb([point.unconstrained for point in kept], roughly=False)), None)
+        return self.highest([point.unconstrained for point in kept])
 
     def to_scale(self, start: Floats) -> Floats:
-        """With its variances inflated together until they suit the residuals.
+        """The start with its variances inflated together until they suit the residuals.
 
         From far too small a start, whichever variance grows fastest takes all, and leaves the rest on a plateau.
         """
         point = attempt(self, start)
-        while point and (larger := attempt(self, self.parameters.inflated(point.unconstrained, _INFLATION))):
-            if not larger.value > point.value + _SAME_HEIGHT:
-                break
+        if point is None:
+            return start
+        while True:
+            larger = attempt(self, self.parameters.inflated(point.unconstrained, _INFLATION))
+            if larger is None or not larger.value > point.value + _SAME_HEIGHT:
+                return point.unconstrained
             point = larger
-        return start if point is None else point.unconstrained
 
     def ascend(self, point: _Point, roughly: bool) -> Maximum[_Point]:
+        """The maximum above one point. A climb that fails or stalls is tried again from inside the boundary."""
         found = self._maximise(point, roughly)
         if found.converged and (roughly or not found.stalled):
             return found
@@ -165,63 +206,66 @@ class Climber(Generic[_Point]):
 
     def _maximise(self, point: _Point, roughly: bool) -> Maximum[_Point]:
         objective = self.objective
-        correction_guess = (
-            np.zeros((len(point.unconstrained),) * 2)
-            if objective.approximate_hessian and self.correction_guess is None
-            else self.correction_guess
-        )
+        correction = self.hessian_correction
+        if correction is None and objective.approximate_hessian:
+            size = len(point.unconstrained)
+            correction = np.zeros((size, size))
         if roughly:
-            return maximise(self, point, self.rough_tolerance, objective.noise, correction_guess=correction_guess)
-        small = objective.rows <= FEW_ROWS
-        tolerance = _TOLERANCE if small else _TOLERANCE_PER_ROW * objective.rows
-        return self._settled(
-            maximise(self, point, tolerance, objective.noise, confirm=small, correction_guess=correction_guess)
-        )
+            return maximise(self, point, self.rough_tolerance, objective.noise, correction_guess=correction)
+        few_rows = objective.rows <= FEW_ROWS
+        tolerance = _TOLERANCE if few_rows else _TOLERANCE_PER_ROW * objective.rows
+        found = maximise(self, point, tolerance, objective.noise, confirm=few_rows, correction_guess=correction)
+        return self._snapped(found)
 
-    def _settled(self, found: Maximum[_Point]) -> Maximum[_Point]:
-        """Moved exactly onto a boundary that the maximum has all but reached."""
+    def _snapped(self, found: Maximum[_Point]) -> Maximum[_Point]:
+        """The maximum, moved exactly onto a boundary that it has all but reached."""
         snapped = self.parameters.snapped(found.point.unconstrained)
         if not found.converged or (snapped == found.point.unconstrained).all():
             return found
         point = attempt(self, snapped)
-        no_lower = point is not None and point.value > found.point.value - 10 * self.objective.noise
-        return replace(found, point=point) if point and no_lower else found
+        if point is not None and point.value > found.point.value - _SNAP_LOSS * self.objective.noise:
+            return replace(found, point=point)
+        return found
 
     def _from_inside(self, stalled: Maximum[_Point], roughly: bool) -> Maximum[_Point] | None:
         """A maximum at which R is singular and V is not. W⁻¹ is needed, so it can only be approached.
 
         What each smaller margin gains says what is left. Where the likelihood has no bound, the gains do not shrink.
         """
-        found, gain, lost = stalled, np.inf, np.inf
+        found = stalled
+        gain = np.inf  # from the last margin to this one
+        lost = np.inf  # what all smaller margins together would still gain
         for margin in _MARGINS:
             inside = self.objective.inside(margin)
-            if inside is None or (start := attempt(inside, found.point.unconstrained)) is None:
+            start = None if inside is None else attempt(inside, found.point.unconstrained)
+            if inside is None or start is None:
                 break
             nearer = replace(self, objective=inside)._maximise(start, roughly)
             if not nearer.converged:
                 break
             if found is not stalled:
-                earlier, gain = gain, abs(nearer.point.value - found.point.value)
-                if gain > earlier / 2:
+                earlier_gain = gain
+                gain = abs(nearer.point.value - found.point.value)
+                if gain > earlier_gain / 2:
                     break
-                lost = gain / 9  # each margin is a tenth of the one before
+                lost = gain / 9  # a geometric series, since each margin is a tenth of the one before
             found = nearer
-            if lost < _MOST_LOST / 10:
+            if lost < _LITTLE_LOST:
                 break
         no_such_boundary = stalled.converged and lost < self.objective.noise
         return None if lost > _MOST_LOST or no_such_boundary else found
 
     def _same(self, first: _Point, second: _Point) -> bool:
-        """Whether two maxima are one. Their free forms may differ, as a square root's sign does."""
-        one, other = (
-            self.parameters.constrained(point.unconstrained)[0][self.parameters.searched] for point in (first, second)
-        )
+        """Whether two maxima are one. Their unconstrained parameters may differ, as a square root's sign does."""
+        parameters = self.parameters
+        one = parameters.constrained(first.unconstrained)[0][parameters.searched]
+        other = parameters.constrained(second.unconstrained)[0][parameters.searched]
         return abs(first.value - second.value) < _SAME_HEIGHT and np.allclose(one, other, rtol=_SAME_PLACE, atol=0)
 
 
 @dataclass(frozen=True)
 class _Search(Generic[_Point]):
-    """On all the rows, or on a sample of them."""
+    """The choice of starts for one likelihood: that of all the rows, or that of a sample of them."""
 
     likelihood: Likelihood[_Point]
     tick: Callable[[], object]
@@ -234,18 +278,21 @@ class _Search(Generic[_Point]):
     def parameters(self) -> Parameters:
         return self.likelihood.parameters
 
-    def from_starts(self, pilot: "_Search[_Point] | None", given: Floats | None) -> Maximum[_Point] | None:
+    def from_starts(self, sample: "_Search[_Point] | None", given: Floats | None) -> Maximum[_Point] | None:
         """The highest maximum to which the parameters' own starts lead, or the rivals of those."""
         parameters = self.parameters
         starts = parameters.starts() if given is None else [given, *parameters.starts()]
-        if not parameters.searched.any() and (given is not None or pilot is None):
-            first = next(iter(self.climber.climb(starts[:1], roughly=False)), None)
+        if not parameters.searched.any() and (given is not None or sample is None):
+            first = self.climber.highest(starts[:1])
+        elif sample is not None:
+            first = self._near_those_of(sample, starts)
         else:
-            first = None if pilot is None else self._near_those_of(pilot, starts)
-        if first is not None and first.converged and _correlations_are_determined(first, parameters, _VAGUE):
+            first = None
+        if first is not None and first.converged and _correlations_are_determined(first, parameters, _VAGUE_ERROR):
             return self.past_rivals(first)  # a sample may lack the very subjects whose covariates disagree
-        explored = self.explore(starts, every_start=pilot is None)
-        return self.climber.finish(ranked([*filter(None, [first]), *explored]), _DISTINCT)
+        explored = self.explore(starts, every_start=sample is None)
+        contenders = explored if first is None else [first, *explored]
+        return self.climber.finish(_ranked(contenders), _DISTINCT)
 
     def past_rivals(self, best: Maximum[_Point]) -> Maximum[_Point]:
         """This maximum, or the last of those that are each a higher rival of the one before."""
@@ -267,19 +314,22 @@ class _Search(Generic[_Point]):
         After n starts have led to w maxima, those not yet seen are expected to draw w(w + 1) / n(n − 1) of all starts
         (Boender and Rinnooy Kan, 1987).
         """
-        random, first = np.random.default_rng(0), self.parameters.starts()[0]
+        random = np.random.default_rng(0)
+        likeliest = self.parameters.starts()[0]
         far_out = self.parameters.dwarfing_starts(_FAR_OUT) if self.likelihood.simple_errors else []
-        mixed = self.parameters.mixed_starts(best.unconstrained, most=2 * _BATCH)
+        mixed = self.parameters.mixed_starts(best.unconstrained, most=_MOST_MIXED_STARTS)
         found = self.climber.climb([*self.parameters.lopsided_starts(), *far_out, *mixed], roughly=True)
-        for tried in range(_BATCH, _MOST_SCATTERED + 1, _BATCH):
+        for tried in range(_BATCH, _MOST_RANDOM_STARTS + 1, _BATCH):
             # Shifts change correlations and their signs. Factors take variances far up, or down to their boundary.
-            shifts, logs = random.standard_normal((2, _BATCH // 2, len(first)))
-            found += self.climber.climb([*(first + 0.7 * shifts), *(first * np.exp(logs.clip(-3, 1.5)))], roughly=True)
+            shifts, log_factors = random.standard_normal((2, _BATCH // 2, len(likeliest)))
+            shifted = likeliest + _SHIFT_DEVIATION * shifts
+            multiplied = likeliest * np.exp(log_factors.clip(*_LOG_FACTOR_RANGE))
+            found += self.climber.climb([*shifted, *multiplied], roughly=True)
             heights = np.sort([one.point.value for one in found if one.converged])
             distinct = 1 + np.sum(np.diff(heights) > _DISTINCT)
             if distinct * (distinct + 1) < _UNSEEN * tried * (tried - 1):
                 break
-        return ranked(found)
+        return _ranked(found)
 
     def scattered_beyond(self, best: Maximum[_Point]) -> list[Floats]:
         """On a sample: the top of `scattered`, if that is higher than its own maximum near `best`."""
@@ -287,59 +337,70 @@ class _Search(Generic[_Point]):
         higher = self.higher(self.scattered(own[0].point), own[0]) if own else None
         return [] if higher is None else [higher.point.unconstrained]
 
-    def _near_those_of(self, pilot: "_Search[_Point]", starts: list[Floats]) -> Maximum[_Point] | None:
+    def _near_those_of(self, sample: "_Search[_Point]", starts: list[Floats]) -> Maximum[_Point] | None:
         """The highest maximum that lies near one of a sample's."""
-        contenders = [found for found in pilot.explore(starts, every_start=True) if found.converged]
-        contenders[1:] = [one for one in contenders[1:] if _correlations_are_determined(one, self.parameters, _PLATEAU)]
+        contenders = [found for found in sample.explore(starts, every_start=True) if found.converged]
+        # Beside the highest, a maximum on a plateau is not worth a climb on all the rows.
+        contenders[1:] = [
+            found for found in contenders[1:] if _correlations_are_determined(found, self.parameters, _PLATEAU_ERROR)
+        ]
         climber = self.climber
         if contenders and self.likelihood.approximate_hessian:
-            correction_guess = hessian(pilot.climber, contenders[0].point) - contenders[0].point.curvature
-            climber = replace(climber, correction_guess=correction_guess * self.likelihood.rows / pilot.likelihood.rows)
+            top = contenders[0].point
+            correction = hessian(sample.climber, top) - top.curvature
+            climber = replace(climber, hessian_correction=correction * self.likelihood.rows / sample.likelihood.rows)
         return climber.finish(contenders, _CONTENDS)
 
     def explore(self, starts: list[Floats], every_start: bool) -> list[Maximum[_Point]]:
         """Rough maxima, ranked: above the starts, and then around each new leader."""
         found = self.climber.climb([*starts, *_strongest_cycles(self.climber)], roughly=True)
-        explored = -np.inf
-        while found and (leader := found[0].point).value > explored + _HIGHER:
+        explored = -np.inf  # the value of the last leader
+        while found and found[0].point.value > explored + _HIGHER:
+            leader = found[0].point
             # Where the likelihood has no bound, each climb would end a little higher than the last.
             explored = leader.value if found[0].converged else np.inf
             more = [*self._rival_starts(leader, every_start), *self._peaks_of_lines(leader)]
-            found = ranked(found + self.climber.climb(more, roughly=True))
+            found = _ranked(found + self.climber.climb(more, roughly=True))
         return found
 
     def _rival_starts(self, best: _Point, every_start: bool) -> list[Floats]:
-        """Above all, for each rival β the covariance that suits it, found from the likeliest start or from every one.
+        """The starts that the signs of another maximum call for: above all, one for each rival β.
 
-        So no structure need say which of its parameters can hold a subject's level.
+        That is the covariance that suits the β, found from the likeliest start or from every one. So no structure need
+        say which of its parameters can hold a subject's level.
         """
-        parameters, rivals = self.parameters, self.likelihood.rivals(best)
+        parameters = self.parameters
+        rivals = self.likelihood.rivals(best)
         starts = parameters.lopsided_starts() if rivals.uneven else []
-        if (
-            parameters.searched.any()
-            and parameters.growth(parameters.constrained(best.unconstrained)[0]).max() > _OUTGROWN
-        ):
-            starts += [*parameters.restarts(best.unconstrained), *self._tops_of_lines(parameters.starts()[0])]
+        if parameters.searched.any():
+            constrained, _ = parameters.constrained(best.unconstrained)
+            if parameters.growth(constrained).max() > _OUTGROWN:
+                starts += [*parameters.restarts(best.unconstrained), *self._tops_of_lines(parameters.starts()[0])]
         for beta in rivals.betas:
             held = Climber(self.likelihood.at_fixed_beta(beta), self.tick, rough_tolerance=_DISTINCT)
-            own = [*held.parameters.starts()[: None if every_start else 1], *_strongest_cycles(held)]
-            found = held.climb([held.to_scale(start) for start in own], roughly=True)
-            starts += [self.likelihood.with_beta(one.point.unconstrained, beta) for one in found[:1]]
+            held_starts = held.parameters.starts() if every_start else held.parameters.starts()[:1]
+            held_starts = [*held_starts, *_strongest_cycles(held)]
+            found = held.climb([held.to_scale(start) for start in held_starts], roughly=True)
+            if found:
+                starts.append(self.likelihood.with_beta(found[0].point.unconstrained, beta))
         return starts
 
     def _peaks_of_lines(self, best: _Point) -> Iterator[Floats]:
         """Along each parameter that can have several maxima, the peaks other than that of `best`.
 
-        Where `best` is on a plateau, no slope shows what the others could gain off it, so its edges count too.
+        Where `best` is on a plateau, no gradient shows what the others could gain off it, so its edges count too.
         """
         for line in self.parameters.scans(best.unconstrained):
             values = self.climber.values(line)
             peaks = _is_peak(values) & (values > best.value - _CONTENDS)
-            home = np.argmin([np.abs(unconstrained - best.unconstrained).max() for unconstrained in line])
-            yield from (line[i] for i in np.flatnonzero(peaks) if abs(i - home) > 1 or values[i] > best.value + _HIGHER)
-            level = np.abs(values - best.value) < _LEVEL
-            if level.sum() > 1:
-                yield from (line[i] for i in np.flatnonzero(~level & (np.convolve(level, [1, 1, 1], "same") > 0)))
+            nearest = np.argmin([np.abs(unconstrained - best.unconstrained).max() for unconstrained in line])
+            for place in np.flatnonzero(peaks):
+                if abs(place - nearest) > 1 or values[place] > best.value + _HIGHER:
+                    yield line[place]
+            on_plateau = np.abs(values - best.value) < _LEVEL
+            if on_plateau.sum() > 1:
+                on_or_beside = np.convolve(on_plateau, [1, 1, 1], "same") > 0
+                yield from (line[place] for place in np.flatnonzero(on_or_beside & ~on_plateau))
 
     def _tops_of_lines(self, unconstrained: Floats) -> list[Floats]:
         """Along each parameter that can have several maxima, the highest point of the line through `unconstrained`."""
@@ -351,7 +412,8 @@ def _strongest_cycles(climber: Climber[Any]) -> list[Floats]:
     line = climber.parameters.cycles(_FREQUENCIES)
     values = climber.values(line)
     peaks = np.flatnonzero(_is_peak(values))
-    return [line[i] for i in peaks[np.argsort(-values[peaks])[:_MOST_CYCLES]]]
+    highest_first = peaks[np.argsort(-values[peaks])]
+    return [line[place] for place in highest_first[:_MOST_CYCLES]]
 
 
 def _is_peak(values: Floats) -> NDArray[np.bool_]:
@@ -362,35 +424,30 @@ def _is_peak(values: Floats) -> NDArray[np.bool_]:
 def _may_have_many(found: Maximum[_Point], likelihood: Likelihood[_Point]) -> bool:
     """With few rows for each parameter, or many parameters that the data hardly determine, even variances compete."""
     parameters = likelihood.parameters
-    if len(parameters.slots) > 1 and likelihood.rows < _THIN * parameters.size:
+    if len(parameters.slots) > 1 and likelihood.rows < _FEW_ROWS_PER_PARAMETER * parameters.size:
         return True
-    if likelihood.simple_errors or parameters.size < _MANY:
+    if likelihood.simple_errors or parameters.size < _MANY_PARAMETERS:
         return False
-    here, at_start = (
-        parameters.constrained(unconstrained)[1]
-        for unconstrained in (found.point.unconstrained, parameters.starts()[0])
-    )
-    on_boundary = np.linalg.svd(np.linalg.solve(at_start, here), compute_uv=False)[-1] < NEAR
-    return bool(on_boundary or _errors(found).max() > _VAGUE)
+    # On a boundary the map to the constrained parameters has no derivative in some direction.
+    _, jacobian = parameters.constrained(found.point.unconstrained)
+    _, jacobian_at_start = parameters.constrained(parameters.starts()[0])
+    singular_values = np.linalg.svd(np.linalg.solve(jacobian_at_start, jacobian), compute_uv=False)
+    on_boundary = singular_values[-1] < NEAR
+    return bool(on_boundary or _standard_errors(found).max() > _VAGUE_ERROR)
 
 
 def _correlations_are_determined(found: Maximum[_Point], parameters: Parameters, error: float) -> bool:
     """Whether the data pin down each parameter that can have several maxima. If not, a sample may have misled."""
-    return not parameters.searched.any() or bool(_errors(found)[parameters.searched].max() < error)
+    return not parameters.searched.any() or bool(_standard_errors(found)[parameters.searched].max() < error)
 
 
-def _errors(found: Maximum[_Point]) -> Floats:
-    """The standard errors of the free parameters; along a flat direction, 10⁴."""
-    values, axes = np.linalg.eigh(found.curvature)
-    return np.sqrt(axes**2 @ (1 / np.maximum(values, 1e-8)))
+def _standard_errors(found: Maximum[_Point]) -> Floats:
+    """The standard errors of the unconstrained parameters."""
+    eigenvalues, axes = np.linalg.eigh(found.curvature)
+    return np.sqrt(axes**2 @ (1 / np.maximum(eigenvalues, _FLAT_CURVATURE)))
 
 
-def ranked(found: list[Maximum[_Point]]) -> list[Maximum[_Point]]:
+def _ranked(found: list[Maximum[_Point]]) -> list[Maximum[_Point]]:
     """The highest first; of equals, the earliest that converged."""
     top = max((one.point.value for one in found), default=0)
     return sorted(found, key=lambda one: (max(top - one.point.value, _EQUAL), not one.converged))
-
-
-def refine(objective: Objective[_Point], near: Maximum[_Point], tick: Callable[[], object]) -> Maximum[_Point]:
-    """The maximum next to that of a slightly different likelihood, whose point is already one of this."""
-    return Climber(objective, tick, near.curvature - near.point.curvature).ascend(near.point, roughly=False)
