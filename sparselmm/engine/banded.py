@@ -16,17 +16,27 @@ from sparselmm.covariance.kernels import Kernel, apply
 from sparselmm.covariance.points import Batch, Coordinates
 from sparselmm.linalg.solvers import NotPositiveDefinite
 
+# Of a row's variance. An innovation variance below it is all rounding error, and would let the likelihood be anything.
+_LEAST_INNOVATION_SHARE = 1e-14
+
 
 class Windows:
-    """For each row, itself and the `bandwidth` rows before it. At the head of a block it stands in for missing ones."""
+    """The pattern of a banded W: for each row, the `bandwidth` rows before it and then itself.
+
+    `rows` and `present` are (bandwidth + 1, n). At the head of a block a row stands in for those that are not present.
+    """
 
     def __init__(self, coordinate_sets: Sequence[Coordinates], blocks: Ints | None, rows: int, bandwidth: int) -> None:
         own = np.arange(rows, dtype=np.int32)
-        earlier = own - np.arange(bandwidth, -1, -1, dtype=np.int32)[:, None]
-        self.present = earlier >= 0 if blocks is None else (earlier >= 0) & (blocks[np.maximum(earlier, 0)] == blocks)
-        self.rows = np.where(self.present, earlier, own)  # (window, rows)
+        lags = np.arange(bandwidth, -1, -1, dtype=np.int32)
+        earlier = own - lags[:, None]
+        self.present = earlier >= 0
+        if blocks is not None:
+            self.present &= blocks[np.maximum(earlier, 0)] == blocks
+        self.rows = np.where(self.present, earlier, own)
         self.batch = Batch(coordinate_sets, self.rows.T)
-        self.sparse_layout = self.rows.T.ravel(), np.arange(0, self.rows.size + 1, bandwidth + 1, dtype=np.int32)
+        row_starts = np.arange(0, self.rows.size + 1, bandwidth + 1, dtype=np.int32)
+        self.sparse_layout = self.rows.T.ravel(), row_starts  # of L, by compressed rows
 
     @property
     def factorisations(self) -> tuple[str, ...]:
@@ -43,22 +53,27 @@ class Windows:
 
 
 class Banded:
+    """The `protocols.Operator` of a W with a banded inverse. Its slopes are those of each row's regression."""
+
     def __init__(self, windows: Windows, kernel: Kernel, parameters: slice) -> None:
-        self._windows, self._kernel, self._parameters = windows, kernel, parameters
-        covariance = np.moveaxis(kernel.covariance(windows.batch), 0, -1)
-        present, size = windows.present[:-1], len(covariance) - 1
+        self._windows = windows
+        self._kernel = kernel
+        self._parameters = parameters
+        covariance = np.moveaxis(kernel.covariance(windows.batch), 0, -1)  # (window, window, n)
+        present = windows.present[:-1]
+        size = len(present)
         earlier = np.where(present[:, None] & present, covariance[:-1, :-1], np.eye(size)[:, :, None])
         self._earlier_inverse = _invert(earlier) * present
         slopes = np.einsum("abn,bn->an", self._earlier_inverse, covariance[:-1, -1])
         self._filter = np.concatenate([-slopes, np.ones((1, slopes.shape[1]))])  # the rows of L
         self._variances = np.einsum("an,an->n", self._filter, covariance[-1])  # D
-        # A variance that is all rounding error would let the likelihood take any value.
-        if not np.all(self._variances > 1e-14 * np.abs(covariance[-1, -1])):
+        if not np.all(self._variances > _LEAST_INNOVATION_SHARE * np.abs(covariance[-1, -1])):
             raise NotPositiveDefinite
         self.logdet = float(np.log(self._variances).sum())
 
     @cached_property
     def _whitener(self) -> sparse.csr_array:
+        """D^−½ L."""
         rows = len(self._variances)
         entries = np.column_stack(self._filter / np.sqrt(self._variances)).ravel()
         return sparse.csr_array((entries, *self._windows.sparse_layout), shape=(rows, rows))
@@ -83,42 +98,51 @@ class Banded:
         return (self._filter[:, None] * (self._filter / self._variances)).ravel()
 
     @cached_property
-    def _changes(self) -> tuple[Floats, Floats]:
-        """The derivatives of each row's slopes and of its variance, along each parameter."""
+    def _derivatives(self) -> tuple[Floats, Floats]:
+        """The derivatives of the slopes, as (parameters, bandwidth, n), and of the variances, as (parameters, n)."""
         derivatives = self._kernel.derivatives(self._windows.batch)
         moved = apply(derivatives, self._filter.T, self._parameters.stop)[self._parameters]
         slopes = np.einsum("abn,jnb->jan", self._earlier_inverse, moved[..., :-1])
         return slopes, np.einsum("an,jna->jn", self._filter, moved)
 
     def gradient(self, errors: Floats, shared: Floats | None) -> Floats:
-        """Of E log p(ε), where E εεᵀ = errors · errorsᵀ + `shared` on the pairs."""
-        windows, size = self._windows.rows, len(self._filter)
+        """The gradient of E log p(ε), where E εεᵀ = errors · errorsᵀ + `shared` on the pairs.
+
+        A row's regression enters through its innovation's mean square, and its products with the earlier errors.
+        """
+        windows = self._windows.rows
+        size = len(windows)
         innovations = self.whiten(errors)
         squares = np.einsum("nc,nc->n", innovations, innovations)
         crosses = np.empty((size - 1, len(errors)))
-        for lag, rows in enumerate(windows[:-1]):
-            crosses[lag] = np.einsum("nc,nc->n", errors.take(rows, axis=0), innovations) / np.sqrt(self._variances)
+        for place, rows in enumerate(windows[:-1]):
+            crosses[place] = np.einsum("nc,nc->n", errors.take(rows, axis=0), innovations) / np.sqrt(self._variances)
         if shared is not None:
             shared = shared.reshape(size, size, -1)
             moved = np.einsum("abn,bn->an", shared + shared.swapaxes(0, 1), self._filter / (2 * self._variances))
             squares += np.einsum("an,an->n", self._filter, moved)
             crosses += moved[:-1]
-        slopes, variances = self._changes
-        return np.einsum("jan,an->j", slopes, crosses) + variances @ ((squares - 1) / (2 * self._variances))
+        of_slopes, of_variances = self._derivatives
+        return np.einsum("jan,an->j", of_slopes, crosses) + of_variances @ ((squares - 1) / (2 * self._variances))
 
     def derivatives_times(self, vector: Floats) -> Floats:
-        """W′ times a vector for each parameter, from W = L⁻¹ D L⁻ᵀ: (rows, parameters)."""
-        slopes, variances = self._changes
-        if not slopes.size:
-            return (variances * vector).T
-        inner = self._unfilter(vector[:, None], "T")[:, 0]
-        product = self._unfilter((self._variances * inner)[:, None])[:, 0]
-        forward, backward = variances * inner, np.zeros_like(variances)
-        for lag, (rows, slope) in enumerate(
-            zip(self._windows.rows[-2::-1], slopes.swapaxes(0, 1)[::-1], strict=True), 1
-        ):
-            forward += slope * product[rows]
-            backward[:, :-lag] += (slope * inner)[:, lag:]
+        """W′v for each parameter, as (n, parameters).
+
+        From W = L⁻¹DL⁻ᵀ, W′v = L⁻¹(D′s − L′Wv − DL⁻ᵀL′ᵀs) with s = L⁻ᵀv.
+        """
+        of_slopes, of_variances = self._derivatives
+        if not of_slopes.size:
+            return (of_variances * vector).T
+        inner = self._unfilter(vector[:, None], "T")[:, 0]  # s
+        product = self._unfilter((self._variances * inner)[:, None])[:, 0]  # Wv
+        forward = of_variances * inner  # becomes D′s − L′Wv
+        backward = np.zeros_like(of_variances)  # becomes −L′ᵀs
+        bandwidth = of_slopes.shape[1]
+        for lag in range(1, bandwidth + 1):
+            place = bandwidth - lag  # in the window
+            of_slope = of_slopes[:, place]
+            forward += of_slope * product[self._windows.rows[place]]
+            backward[:, :-lag] += (of_slope * inner)[:, lag:]
         return self._unfilter(forward.T + self._variances[:, None] * self._unfilter(backward.T, "T"))
 
     def gradient_and_times(self, errors: Floats, shared: Floats | None, vector: Floats) -> tuple[Floats, Floats]:
@@ -130,6 +154,7 @@ class Banded:
 
     @cached_property
     def _bands(self) -> Floats:
+        """L in LAPACK's band storage."""
         return np.asfortranarray([np.roll(band, -lag) for lag, band in enumerate(self._filter[::-1])])
 
 

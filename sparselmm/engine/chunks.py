@@ -1,4 +1,4 @@
-"""A set of whole subjects with everything about it that is computed once, and the source that sums over such sets."""
+"""The rows in chunks of whole subjects, between which V is zero, so that the likelihood is a sum over the chunks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -23,15 +23,17 @@ from sparselmm.linalg.resources import one_thread
 
 _Result = TypeVar("_Result")
 
-CHUNK_ROWS = 2**15
+CHUNK_ROWS = 2**15  # so that a chunk fits in the processor's cache
 _CHUNK_ENTRIES = 2**22  # in an array with a row for each of its rows and a column for each parameter
 
 
 class RowsNeeded(SparseLMMError):
-    """A pass needs more than the cross-products that were kept."""
+    """A pass needs more than the sufficient statistics that were kept."""
 
 
 class Chunk:
+    """Some whole subjects, with all about them that is computed once, and the state of their latest evaluation."""
+
     def __init__(self, everything: Observations, rows: Ints, model: CovarianceModel, route: Route) -> None:
         """`rows` are whole components of `everything`, in its order."""
         self.rows = route.operator.arranged(everything, rows)
@@ -45,12 +47,15 @@ class Chunk:
         return self.__dict__ | {"_latest": None}  # factors do not pickle
 
     def with_response(self, everything: Observations) -> "Chunk":
-        """For another y on the same rows. It shares all that does not depend on y."""
-        products, z_matrix, other = self._statistics, self.z_matrix, copy(self)
+        """The chunk for another y on the same rows. It shares all that does not depend on y."""
+        # Both are made before the copy, so that it shares them.
+        statistics = self._statistics
+        z_matrix = self.z_matrix
+        other = copy(self)
         other._observations = replace(self.observations, y=everything.y[self.rows], transform=everything.transform)
         other.data = other.observations.data
-        if products is not None and z_matrix is not None:
-            other._statistics = products.with_data(other.data, z_matrix)
+        if statistics is not None and z_matrix is not None:
+            other._statistics = statistics.with_data(other.data, z_matrix)
         return other
 
     @property
@@ -61,14 +66,17 @@ class Chunk:
 
     @cached_property
     def blocks(self) -> OperatorPattern:
+        """The pattern of W."""
         return self.route.operator.pattern(self.observations, self.route.solver)
 
     @cached_property
     def data(self) -> Floats:
+        """[X y] as the engine sees it: (n, p + 1)."""
         return self.observations.data
 
     @cached_property
     def z_matrix(self) -> ZMatrix | None:
+        """The Z of the groupings in U, or None where W is all of V."""
         groupings = {index: self.observations.groupings[index] for index in self._model.low_rank}
         if not groupings:
             return None
@@ -79,12 +87,11 @@ class Chunk:
     def _statistics(self) -> SufficientStatistics | None:
         if self.route.by_statistics is None or self.z_matrix is None:
             return None
-        known = self._model.residual.at(np.ones(self._model.parameters.size))
-        products = SufficientStatistics(
-            self.data, self.z_matrix, variances(known, self.observations.coordinate_sets, np.arange(len(self.rows)))
-        )
+        at_unit_variance = self._model.residual.at(np.ones(self._model.parameters.size))
+        relative_variances = variances(at_unit_variance, self.observations.coordinate_sets, np.arange(len(self.rows)))
+        statistics = SufficientStatistics(self.data, self.z_matrix, relative_variances)
         del self.data, self.z_matrix  # the fit will not need the rows again
-        return products
+        return statistics
 
     @cached_property
     def component_starts(self) -> Ints:
@@ -94,7 +101,7 @@ class Chunk:
 
     @property
     def factorisations(self) -> tuple[str, ...]:
-        """The names of those that an evaluation runs, W's and then C's."""
+        """The names of the factorisations that an evaluation runs, W's and then C's."""
         if self._statistics is not None:
             return self._statistics.effects.pattern.factorisations
         of_effects = () if self.z_matrix is None else self.z_matrix.effects.pattern.factorisations
@@ -103,7 +110,8 @@ class Chunk:
     def shed_rows(self) -> None:
         """Keep only the sufficient statistics, where the likelihood can do with those."""
         if self._statistics is not None:
-            self.rows, self._observations = np.empty(0, np.intp), None
+            self.rows = np.empty(0, np.intp)
+            self._observations = None
 
     def forget(self) -> None:
         """Free all that can be computed again from what is kept."""
@@ -122,7 +130,7 @@ class Chunk:
         return latest[1]
 
     def marginal(self, model: CovarianceModel) -> ByRows:
-        """V as an operator on this part's rows."""
+        """V as an operator on this chunk's rows."""
         key, state = self._latest or (None, None)
         if key == model.token and isinstance(state, ByRows):
             return state
@@ -152,7 +160,7 @@ class ChunkedData(ABC):
     @property
     @abstractmethod
     def rows(self) -> int:
-        """Their number."""
+        """The number of rows in all the chunks."""
 
     @abstractmethod
     def head(self) -> "ChunkedData":
@@ -171,12 +179,14 @@ class ChunkedData(ABC):
         """The sum over the chunks of each of the function's values."""
 
     def factorisations(self) -> tuple[str, ...]:
-        """Those of all the chunks, each named once."""
+        """The factorisations that any chunk runs, each named once."""
         return tuple(dict.fromkeys(name for names in self.map(lambda chunk: chunk.factorisations) for name in names))
 
 
 @dataclass(frozen=True)
 class ChunksInMemory(ChunkedData):
+    """Chunks that this process holds, and evaluates one after another."""
+
     members: tuple[Chunk, ...]
     route: Route
 
@@ -194,11 +204,12 @@ class ChunksInMemory(ChunkedData):
         return replace(self, members=self.members[:1])
 
     def with_response(self, observations: Observations) -> Self:
-        """For another y on the same rows."""
+        """The chunks for another y on the same rows."""
         return replace(self, members=tuple(chunk.with_response(observations) for chunk in self.members))
 
     def in_dense_blocks(self, model: CovarianceModel) -> ChunkedData:
-        blocks = np.concatenate([own for chunk in self.members if (own := chunk.observations.blocks) is not None])
+        of_each = [chunk.observations.blocks for chunk in self.members]
+        blocks = np.concatenate([codes for codes in of_each if codes is not None])
         require_dense_blocks(blocks, "The expected information", "Use information='observed'.")
         route = replace(self.route, operator=DenseForm())
         members = (Chunk(one.observations, np.arange(len(one.rows)), model, route) for one in self.members)
@@ -218,7 +229,7 @@ class ChunksInMemory(ChunkedData):
         return total
 
     def per_row(self, function: Callable[[Chunk], Floats]) -> Floats:
-        """Results with a row for each of a part's, in the order of the observations."""
+        """The function's results, with a row for each of a chunk's rows, joined in the order of the observations."""
         stacked = np.concatenate(list(self.map(function)))
         result = np.empty_like(stacked)
         result[np.concatenate([chunk.rows for chunk in self.members])] = stacked

@@ -16,7 +16,10 @@ from sparselmm.covariance.points import Batch, Coordinates
 from sparselmm.linalg.blocks import BlockCholesky
 from sparselmm.linalg.solvers import NotPositiveDefinite
 
-_BATCH_ENTRIES = 2**18
+_BATCH_ENTRIES = 2**18  # in the blocks of one stack, which bounds the arrays that are made for it
+_MOSTLY_DISTINCT = 0.8  # where more than this share of a stack's blocks are distinct, each is treated as its own
+# Of a variance over its conditional one. Beyond it a pivot is all rounding error, and the likelihood could be anything.
+_LARGEST_INFLATION = 1e14
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class _Stack:
     cholesky: BlockCholesky
 
     def of(self, columns: Floats) -> Floats:
+        """Its rows of an array over all the rows, as (blocks, size, …)."""
         return columns[self.rows].reshape(-1, self.size, *columns.shape[1:])
 
     def by_pattern(self, matrices: Floats) -> Floats:
@@ -43,7 +47,8 @@ class _Stack:
 
 def by_block_size(blocks: Ints) -> Ints:
     """A new order for rows that are sorted by block, in which blocks of one size are consecutive."""
-    return np.argsort(np.repeat(sizes := _sizes(blocks), sizes), kind="stable")
+    sizes = _sizes(blocks)
+    return np.argsort(np.repeat(sizes, sizes), kind="stable")
 
 
 def _sizes(blocks: Ints) -> Ints:
@@ -51,15 +56,17 @@ def _sizes(blocks: Ints) -> Ints:
 
 
 class Stacks:
-    """The blocks of rows that are in the order of `by_block_size`."""
+    """The pattern of a W with dense blocks, on rows that are in the order of `by_block_size`."""
 
     def __init__(self, coordinate_sets: Sequence[Coordinates], blocks: Ints, solver: str) -> None:
-        self.stacks, start = [], 0
+        self.stacks = []
+        start = 0
         for size, count in zip(*np.unique(_sizes(blocks), return_counts=True), strict=True):
             step = max(_BATCH_ENTRIES // size**2, 1)
             for first in range(0, count, step):
-                rows = np.arange(start, start := start + min(step, count - first) * size).reshape(-1, size)
-                self.stacks.append(_stack(coordinate_sets, rows, solver))
+                stop = start + min(step, count - first) * size
+                self.stacks.append(_stack(coordinate_sets, np.arange(start, stop).reshape(-1, size), solver))
+                start = stop
 
     @property
     def factorisations(self) -> tuple[str, ...]:
@@ -67,8 +74,8 @@ class Stacks:
 
     @property
     def pairs(self) -> tuple[Ints, Ints]:
-        """The entries of W⁻¹."""
-        spans = [(np.arange(s.rows.start, s.rows.stop, dtype=np.int32), s.size) for s in self.stacks]
+        """The rows and the columns of the entries of W⁻¹."""
+        spans = [(np.arange(stack.rows.start, stack.rows.stop, dtype=np.int32), stack.size) for stack in self.stacks]
         first = [np.repeat(rows, size) for rows, size in spans]
         second = [np.repeat(rows.reshape(-1, size), size, axis=0).ravel() for rows, size in spans]
         return np.concatenate(first), np.concatenate(second)
@@ -78,21 +85,15 @@ class Stacks:
 
 
 def _stack(coordinate_sets: Sequence[Coordinates], rows: Ints, solver: str) -> _Stack:
+    """The stack of the blocks that have these (count, size) rows."""
     count, size = rows.shape
     span = slice(int(rows[0, 0]), int(rows[-1, -1]) + 1)
     signature = np.concatenate([np.zeros((count, 1)), *_signatures(coordinate_sets, rows)], axis=1)
-    keys = signature.view(np.dtype((np.void, signature.strides[0]))).ravel()
+    keys = signature.view(np.dtype((np.void, signature.strides[0]))).ravel()  # each block's signature as raw bytes
     _, first, pattern, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    if len(first) > 0.8 * count:
-        return _Stack(
-            span,
-            size,
-            Batch(coordinate_sets, rows),
-            slice(None),
-            np.ones(count),
-            None,
-            BlockCholesky(count, size, solver),
-        )
+    if len(first) > _MOSTLY_DISTINCT * count:
+        cholesky = BlockCholesky(count, size, solver)
+        return _Stack(span, size, Batch(coordinate_sets, rows), slice(None), np.ones(count), None, cholesky)
     members = sparse.csr_array((np.ones(count), (pattern, np.arange(count))))
     cholesky = BlockCholesky(len(first), size, solver)
     return _Stack(span, size, Batch(coordinate_sets, rows[first]), pattern, counts.astype(float), members, cholesky)
@@ -106,24 +107,32 @@ def _signatures(coordinate_sets: Sequence[Coordinates], rows: Ints) -> Iterator[
         if here.level is not None:
             yield here.level
         if here.group is not None:
+            # Only which rows share a group matters, so each group is named by its first row.
             yield (here.group[:, :, None] == here.group[:, None, :]).argmax(axis=2)
 
 
 class Dense:
+    """The `protocols.Operator` of a W with dense blocks."""
+
     def __init__(self, stacks: list[_Stack], kernel: Kernel, parameters: slice) -> None:
-        self._stacks, self._kernel, self._parameters = stacks, kernel, parameters
+        self._stacks = stacks
+        self._kernel = kernel
+        self._parameters = parameters
 
     @cached_property
     def _inverted(self) -> list[tuple[Floats, Floats]]:
+        """For each stack, the log-determinants and the inverses of its distinct blocks."""
         return [_invert(stack, self._kernel.covariance(stack.distinct)) for stack in self._stacks]
 
     @cached_property
     def _inverses(self) -> list[Floats]:
+        """For each stack, the inverses of all its blocks."""
         return [inverses[stack.pattern] for stack, (_, inverses) in zip(self._stacks, self._inverted, strict=True)]
 
     @property
     def logdet(self) -> float:
-        return sum(float(s.counts @ logdets) for s, (logdets, _) in zip(self._stacks, self._inverted, strict=True))
+        inverted = zip(self._stacks, self._inverted, strict=True)
+        return sum(float(stack.counts @ logdets) for stack, (logdets, _) in inverted)
 
     def _times(self, blocks: Iterator[Floats] | list[Floats], columns: Floats) -> Floats:
         product = np.empty(columns.shape)
@@ -138,37 +147,40 @@ class Dense:
         """columnsᵀ W⁻¹ columns."""
         return self.solve(columns).T @ columns
 
-    def _root(self, stack: _Stack) -> Floats:
+    def _cholesky(self, stack: _Stack) -> Floats:
         try:
             return np.linalg.cholesky(self._kernel.covariance(stack.distinct))
         except np.linalg.LinAlgError:
             raise NotPositiveDefinite from None
 
     def whiten(self, columns: Floats) -> Floats:
-        return self._times((np.linalg.inv(self._root(stack))[stack.pattern] for stack in self._stacks), columns)
+        return self._times((np.linalg.inv(self._cholesky(stack))[stack.pattern] for stack in self._stacks), columns)
 
     def colour(self, columns: Floats) -> Floats:
         """The inverse of `whiten`."""
-        return self._times((self._root(stack)[stack.pattern] for stack in self._stacks), columns)
+        return self._times((self._cholesky(stack)[stack.pattern] for stack in self._stacks), columns)
 
     def precision(self) -> Floats:
         """W⁻¹ on the pairs."""
         return np.concatenate([inverses.ravel() for inverses in self._inverses])
 
     def _blocks(self, entries: Floats) -> Iterator[Floats]:
+        """Entries on the pairs, as each stack's (blocks, size, size)."""
         start = 0
         for inverses in self._inverses:
-            yield entries[start : (start := start + inverses.size)].reshape(inverses.shape)
+            stop = start + inverses.size
+            yield entries[start:stop].reshape(inverses.shape)
+            start = stop
 
     def times(self, entries: Floats, columns: Floats) -> Floats:
         """The matrix that has these entries on the pairs, times columns."""
         return self._times(self._blocks(entries), columns)
 
     def gradient(self, errors: Floats, shared: Floats | None) -> Floats:
-        """Of E log p(ε), where E εεᵀ = errors · errorsᵀ + `shared` on the pairs."""
+        """The gradient of E log p(ε), where E εεᵀ = errors · errorsᵀ + `shared` on the pairs."""
         total = np.zeros(self._parameters.stop)
-        for stack, slopes in zip(self._stacks, self._slopes(errors, shared), strict=True):
-            total += contract(self._kernel.derivatives(stack.distinct), slopes, len(total))
+        for stack, along_entries in zip(self._stacks, self._along_entries(errors, shared), strict=True):
+            total += contract(self._kernel.derivatives(stack.distinct), along_entries, len(total))
         return total[self._parameters] / 2
 
     def derivatives_times(self, vector: Floats) -> Floats:
@@ -176,18 +188,18 @@ class Dense:
         return self._applied((self._kernel.derivatives(stack.distinct) for stack in self._stacks), vector)
 
     def gradient_and_times(self, errors: Floats, shared: Floats | None, vector: Floats) -> tuple[Floats, Floats]:
-        """Both of those from one evaluation of the derivatives, which are most of the cost and too large to keep."""
+        """The last two from one evaluation of the derivatives, which are most of the cost and too large to keep."""
         total = np.zeros(self._parameters.stop)
 
-        def contracted(stack: _Stack, slopes: Floats) -> Iterator[Derivative]:
+        def contracted(stack: _Stack, along_entries: Floats) -> Iterator[Derivative]:
             for derivative in self._kernel.derivatives(stack.distinct):
-                total[:] += contract([derivative], slopes, len(total))
+                total[:] += contract([derivative], along_entries, len(total))
                 yield derivative
 
-        product = self._applied(map(contracted, self._stacks, self._slopes(errors, shared)), vector)
+        product = self._applied(map(contracted, self._stacks, self._along_entries(errors, shared)), vector)
         return total[self._parameters] / 2, product
 
-    def _slopes(self, errors: Floats, shared: Floats | None) -> Iterator[Floats]:
+    def _along_entries(self, errors: Floats, shared: Floats | None) -> Iterator[Floats]:
         """For each stack, twice the derivative of E log p(ε) along the entries of its distinct blocks."""
         solved = self.solve(errors)
         shared_blocks = None if shared is None else self._blocks(shared)
@@ -201,6 +213,7 @@ class Dense:
             yield squares
 
     def _applied(self, derivatives: Iterator[Iterator[Derivative]], vector: Floats) -> Floats:
+        """W′ times a vector for each parameter, from each stack's derivatives."""
         product = np.empty((len(vector), self._parameters.stop - self._parameters.start))
         for stack, own in zip(self._stacks, derivatives, strict=True):
             moved = apply(own, stack.of(vector), self._parameters.stop, stack.pattern)
@@ -214,15 +227,15 @@ def _marginal_precisions(inverses: Floats, shared: Floats, counts: Floats) -> Fl
     The two terms cancel where W is nearly singular and V is not. Once whitened, they do so in that direction alone.
     """
     try:
-        roots = np.linalg.cholesky(inverses)
+        cholesky = np.linalg.cholesky(inverses)
     except np.linalg.LinAlgError:
         return np.full_like(inverses, np.nan)
-    return roots @ (counts[:, None, None] * np.eye(inverses.shape[1]) - roots.mT @ shared @ roots) @ roots.mT
+    whitened = counts[:, None, None] * np.eye(inverses.shape[1]) - cholesky.mT @ shared @ cholesky
+    return cholesky @ whitened @ cholesky.mT
 
 
 def _invert(stack: _Stack, blocks: Floats) -> tuple[Floats, Floats]:
     logdets, inverses = stack.cholesky.invert(blocks)
-    # A pivot that is all rounding error would let the likelihood take any value.
-    if np.einsum("bii,bii->bi", blocks, inverses).max() > 1e14:
+    if np.einsum("bii,bii->bi", blocks, inverses).max() > _LARGEST_INFLATION:
         raise NotPositiveDefinite
     return logdets, inverses

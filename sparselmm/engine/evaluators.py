@@ -1,7 +1,6 @@
 """The Gaussian likelihood's sums over one chunk: from its rows, or from its sufficient statistics.
 
-Where R is σ² times a known diagonal, the cross-products of Z and [X y] are formed once, and no iteration touches the
-rows. V is then linear in σ² and the Gs together, so all that concerns σ² follows from the rest by Euler's identity.
+Each class implements `protocols.Evaluator`, which states the two passes and their shapes.
 """
 
 from copy import copy
@@ -16,13 +15,18 @@ from sparselmm.covariance.model import CovarianceModel
 from sparselmm.engine.effects import EffectsFactor, ZMatrix
 from sparselmm.engine.protocols import Operator, OperatorPattern
 
+# The least share of a column's square that must survive Woodbury's subtraction, or too many digits are lost.
+# An error in y's square is multiplied by the number of rows, and one in X's is not.
+_LEAST_SHARE_OF_X = 1e-6
+_LEAST_SHARE_OF_Y = 1e-3
+
 
 class Split(NamedTuple):
     """Columns B = errors + U · spherical, as the model would divide a response. Then V⁻¹B = W⁻¹ · errors."""
 
-    errors: Floats
-    spherical: Floats
-    solved: Floats
+    errors: Floats  # (n, m)
+    spherical: Floats  # (effects, m)
+    solved: Floats  # (n, m): V⁻¹B
 
     def inner(self, other: "Split") -> Floats:
         """BᵀV⁻¹B′ as a sum of two squares, which no ratio of variances can make cancel."""
@@ -30,12 +34,19 @@ class Split(NamedTuple):
 
 
 class ByRows:
-    def __init__(self, data: Floats, blocks: OperatorPattern, z_matrix: ZMatrix | None, model: CovarianceModel) -> None:
-        self._data, self._blocks, self.z_matrix, self.model = data, blocks, z_matrix, model
+    """V = W + UUᵀ as an operator on a chunk's rows, by Woodbury's identity. It serves for every model."""
+
+    def __init__(
+        self, data: Floats, pattern: OperatorPattern, z_matrix: ZMatrix | None, model: CovarianceModel
+    ) -> None:
+        self._data = data
+        self._pattern = pattern
+        self.z_matrix = z_matrix
+        self.model = model
 
     @cached_property
     def w(self) -> Operator:
-        return self._blocks.at(self.model.block_kernel, self.model.block_parameters)
+        return self._pattern.at(self.model.block_kernel, self.model.block_parameters)
 
     @cached_property
     def factor(self) -> EffectsFactor:
@@ -86,13 +97,17 @@ class ByRows:
 
     def moments(self) -> tuple[float, Floats]:
         """The first pass: log|V| and [X y]ᵀV⁻¹[X y]."""
-        return self.w.logdet + (0 if self.z_matrix is None else self.factor.logdet), self.data.inner(self.data)
+        logdet = self.w.logdet
+        if self.z_matrix is not None:
+            logdet += self.factor.logdet
+        return logdet, self.data.inner(self.data)
 
     def gradient(self, mixture: Floats) -> Floats:
-        """Where ∂ℓ/∂V = ½(V⁻¹BBᵀV⁻¹ − V⁻¹) for B = [X y] · mixture."""
+        """The gradient, where ∂ℓ/∂V = ½(V⁻¹BBᵀV⁻¹ − V⁻¹) for B = [X y] · mixture."""
         return self._whole_gradient(self.w.gradient(self.data.errors @ mixture, self.shared()), mixture)
 
     def _whole_gradient(self, of_w: Floats, mixture: Floats) -> Floats:
+        """The gradient along all the parameters, given that along W's."""
         gradient = np.zeros(self.model.parameters.size)
         if self.z_matrix is not None:
             gradient += self.factor.gradient(self.spherical @ mixture, len(gradient))[0]
@@ -102,24 +117,32 @@ class ByRows:
     def second_pass(self, mixture: Floats, residual: Floats) -> tuple[Floats, Floats, Floats]:
         """The gradient; and [X y]ᵀV⁻¹N and NᵀV⁻¹N, for the working variates N = V′V⁻¹r and r = [X y] · residual."""
         data = self.data
-        gradient, moved = self.w.gradient_and_times(data.errors @ mixture, self.shared(), data.solved @ residual)
+        w_gradient, w_variates = self.w.gradient_and_times(data.errors @ mixture, self.shared(), data.solved @ residual)
         scores = None if self.z_matrix is None else self.factor.scores(self.spherical @ residual[:, None])
-        errors, spherical = self._errors_and_effects(self._with_effects(moved, scores))
+        errors, spherical = self._errors_and_effects(self._with_effects(w_variates, scores))
         with_data = data.solved.T @ errors + data.spherical.T @ spherical
+        gradient = self._whole_gradient(w_gradient, mixture)
+        with_itself = self.w.squares(errors) + spherical.T @ spherical
+        return gradient, with_data, with_itself
         return self._whole_gradient(gradient, mixture), with_data, self.w.squares(errors) + spherical.T @ spherical
 
 
 class SufficientStatistics:
-    """Of Z and [X y], weighted by R⁻¹ at σ² = 1."""
+    """The cross-products of Z and the data [X y], weighted by a diagonal R⁻¹ at σ² = 1.
+
+    `entries` holds ZᵀR⁻¹Z on C's pattern, and `zz` is the same as a matrix. `z_data` is ZᵀR⁻¹[X y], as
+    (effects, p + 1). `gram` is [X y]ᵀR⁻¹[X y], and `z_totals` is ZᵀR⁻¹1.
+    """
 
     def __init__(self, data: Floats, z_matrix: ZMatrix, variances: Floats) -> None:
-        self.effects, self.rows = z_matrix.effects, len(data)
+        self.effects = z_matrix.effects
+        self.rows = len(data)
         precisions = 1 / variances
         self._precisions = None if np.all(variances == 1) else precisions[:, None]
         self.logdet = 0.0 if self._precisions is None else float(np.log(variances).sum())
         self.entries = z_matrix.cross(precisions)
         self.z_totals = z_matrix.z_transposed @ precisions
-        self._take(data, z_matrix)
+        self._set_data(data, z_matrix)
 
     @cached_property
     def zz(self) -> sparse.csr_array:
@@ -131,40 +154,50 @@ class SufficientStatistics:
             vars(owner).pop(name, None)
 
     def with_data(self, data: Floats, z_matrix: ZMatrix) -> Self:
+        """The statistics of other data on the same rows. They share all that concerns Z alone."""
         other = copy(self)
-        other._take(data, z_matrix)
+        other._set_data(data, z_matrix)
         return other
 
-    def _take(self, data: Floats, z_matrix: ZMatrix) -> None:
+    def _set_data(self, data: Floats, z_matrix: ZMatrix) -> None:
         weighted = data if self._precisions is None else data * self._precisions
-        self.zd, self.dd = z_matrix.z_transposed @ weighted, data.T @ weighted
-        # An error in y's square is multiplied by the number of rows, and one in X's is not.
-        self.least = self.dd.diagonal() * np.array([1e-6] * (data.shape[1] - 1) + [1e-3])
+        self.z_data = z_matrix.z_transposed @ weighted
+        self.gram = data.T @ weighted
+        shares = np.array([_LEAST_SHARE_OF_X] * (data.shape[1] - 1) + [_LEAST_SHARE_OF_Y])
+        self.least_diagonal = self.gram.diagonal() * shares
 
 
 class ByStatistics:
-    """The same two passes as `ByRows`'s."""
+    """The two passes from sufficient statistics, where R is σ² times a known diagonal. They never touch the rows.
 
-    def __init__(self, products: SufficientStatistics, model: CovarianceModel) -> None:
+    V is then linear in σ² and the Gs together, so all that concerns σ², the last parameter, follows from the rest by
+    Euler's identity.
+    """
+
+    def __init__(self, statistics: SufficientStatistics, model: CovarianceModel) -> None:
         assert model.constrained is not None
-        self.products, self._model, self._variance = products, model, model.constrained[-1]
-        self.factor = EffectsFactor(products.effects, products.entries / self._variance, model.effects)
-        loads = self.factor.loads(products.zd)
+        self.statistics = statistics
+        self._model = model
+        self._variance = model.constrained[-1]
+        self.factor = EffectsFactor(statistics.effects, statistics.entries / self._variance, model.effects)
+        loads = self.factor.loads(statistics.z_data)
         loads /= self._variance
         self.spherical = self.factor.solve(loads)
-        self._gram = products.dd / self._variance - loads.T @ self.spherical
+        self._gram = statistics.gram / self._variance - loads.T @ self.spherical
 
     @property
     def accurate(self) -> bool:
         """Whether the subtraction left enough digits. It does not where the random effects dwarf the errors."""
-        return bool((self._gram.diagonal() * self._variance >= self.products.least).all())
+        return bool((self._gram.diagonal() * self._variance >= self.statistics.least_diagonal).all())
 
     def moments(self) -> tuple[float, Floats]:
-        return self.products.logdet + self.products.rows * np.log(self._variance) + self.factor.logdet, self._gram
+        logdet = self.statistics.logdet + self.statistics.rows * np.log(self._variance) + self.factor.logdet
+        return logdet, self._gram
 
     def gradient(self, mixture: Floats) -> Floats:
-        gradient, growth = self.factor.gradient(self.spherical @ mixture, self._model.parameters.size)
-        gradient[-1] = ((np.vdot(mixture, self._gram @ mixture) - self.products.rows) / 2 - growth) / self._variance
+        gradient, along_scale_of_g = self.factor.gradient(self.spherical @ mixture, self._model.parameters.size)
+        along_scale_of_v = (np.vdot(mixture, self._gram @ mixture) - self.statistics.rows) / 2
+        gradient[-1] = (along_scale_of_v - along_scale_of_g) / self._variance
         return gradient
 
     @cached_property
@@ -175,17 +208,20 @@ class ByStatistics:
     def through(self, directions: Floats) -> Floats:
         """ZᵀV⁻¹Z times columns."""
         factor = self.factor
-        return factor.scores(factor.solve(factor.loads(self.products.zz @ directions / self._variance)))
+        return factor.scores(factor.solve(factor.loads(self.statistics.zz @ directions / self._variance)))
 
     def second_pass(self, mixture: Floats, residual: Floats) -> tuple[Floats, Floats, Floats]:
         """Each working variate is Z · direction, but for σ²'s, which is (r − Zb) / σ²."""
-        size, share = self._model.parameters.size, residual / self._variance
-        directions = self.products.effects.directions(self._model.effects, self.scores @ residual, size)
-        directions[:, -1:] = self.factor.effects(self.spherical @ -share[:, None])
-        with_data, with_itself = self.scores.T @ directions, directions.T @ self.through(directions)
-        with_itself[-1] += share @ with_data
-        with_data[:, -1] += self._gram @ share
-        with_itself[:, -1] += share @ with_data
+        scaled_residual = residual / self._variance
+        size = self._model.parameters.size
+        directions = self.statistics.effects.directions(self._model.effects, self.scores @ residual, size)
+        directions[:, -1:] = self.factor.effects(self.spherical @ -scaled_residual[:, None])
+        with_data = self.scores.T @ directions
+        with_itself = directions.T @ self.through(directions)
+        # What is left is the r / σ² in σ²'s variate: first on the left of the products, and then on the right.
+        with_itself[-1] += scaled_residual @ with_data
+        with_data[:, -1] += self._gram @ scaled_residual
+        with_itself[:, -1] += scaled_residual @ with_data
         return self.gradient(mixture), with_data, with_itself
 
 
@@ -200,13 +236,17 @@ class ByLevels(ByStatistics):
     def traces(self, coefficient_root: Floats, restricted: bool) -> tuple[Floats, Floats]:
         """For one grouping, the sums over its levels that make up tr(PV′ⱼPV′ₖ) along G's parameters.
 
-        They are tr(V⁻¹V′ⱼV⁻¹V′ₖ) less twice the cross term with X, and each Φ^½XᵀV⁻¹V′ⱼV⁻¹XΦ^½.
+        The first is tr(V⁻¹V′ⱼV⁻¹V′ₖ), under REML less twice the cross term with X, as (k − 1, k − 1). The second is
+        each Φ^½XᵀV⁻¹V′ⱼV⁻¹XΦ^½, flattened, as (k − 1, p²).
         """
-        (effects,), products = self._model.effects, self.factor.level_products
-        width, _, levels = products.shape
-        fixed = (self.scores @ coefficient_root).reshape(width, levels, -1)
-        less = products - 2 * np.einsum("alp,blp->abl", fixed, fixed) if restricted else products
-        pairs = (products.reshape(-1, levels) @ less.reshape(-1, levels).T).reshape((width,) * 4)
-        derivatives = effects.derivatives.reshape(-1, width**2)
+        (effects,) = self._model.effects
+        blocks = self.factor.level_products
+        width, _, levels = blocks.shape
+        fixed = (self.scores @ coefficient_root).reshape(width, levels, -1)  # ZᵀV⁻¹XΦ^½
+        reduced = blocks - 2 * np.einsum("alp,blp->abl", fixed, fixed) if restricted else blocks
+        # Both sums are first made for each pair of G's entries, and then contracted with G's derivatives.
+        products = blocks.reshape(-1, levels) @ reduced.reshape(-1, levels).T
+        by_entries = products.reshape(width, width, width, width).swapaxes(1, 2).reshape(width**2, -1)
         with_x = (fixed.mT[:, None] @ fixed).reshape(width**2, -1)
-        return derivatives @ pairs.swapaxes(1, 2).reshape(width**2, -1) @ derivatives.T, derivatives @ with_x
+        derivatives = effects.derivatives.reshape(-1, width**2)
+        return derivatives @ by_entries @ derivatives.T, derivatives @ with_x

@@ -1,6 +1,7 @@
-"""The Gaussian log-likelihood, restricted or not, with β profiled out.
+"""The Gaussian log-likelihood, with β profiled out. It may be restricted (REML; Patterson and Thompson, 1971).
 
 ℓ = −½[m log 2π + log|V| + rᵀV⁻¹r + log|XᵀV⁻¹X|], with m = n − p. For ML, m = n and the last term goes.
+Below, Φ = (XᵀV⁻¹X)⁻¹ and P = V⁻¹ − V⁻¹XΦXᵀV⁻¹, and V′ is V's derivative along one of the k covariance parameters θ.
 """
 
 from dataclasses import dataclass, replace
@@ -15,12 +16,26 @@ from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.evaluators import ByLevels, ByStatistics
-from sparselmm.engine.rivals import Rivals, Splits, neighbour_shifts, splits_by_products, splits_by_rows, subset_shifts
+from sparselmm.engine.rivals import (
+    Rivals,
+    Splits,
+    neighbour_shifts,
+    splits_by_rows,
+    splits_by_statistics,
+    subset_shifts,
+)
 from sparselmm.linalg.solvers import NotPositiveDefinite
+
+# The rounding error of the log-likelihood.
+_LEAST_NOISE = 1e-11
+_NOISE_PER_ROW = 1e-13
+_ROUNDING = 1e-16  # of one operation; the condition of W magnifies it
 
 
 @dataclass(frozen=True)
 class GaussianLikelihood:
+    """ℓ as a function of the unconstrained covariance parameters: an objective for the search."""
+
     chunks: ChunkedData
     model: CovarianceModel
     restricted: bool
@@ -39,7 +54,8 @@ class GaussianLikelihood:
     @property
     def noise(self) -> float:
         margin = self.parameters.margin  # bounds the condition of W, by which rounding errors grow
-        return 1e-11 + self.rows * (1e-13 if margin is None else 1e-16 / margin.max())
+        per_row = _NOISE_PER_ROW if margin is None else _ROUNDING / margin.max()
+        return _LEAST_NOISE + self.rows * per_row
 
     @property
     def simple_errors(self) -> bool:
@@ -49,7 +65,7 @@ class GaussianLikelihood:
         return GaussianPoint(self, unconstrained)
 
     def inside(self, margin: float) -> "GaussianLikelihood | None":
-        """With W kept this far from singular. None where W is fixed, or is all of V."""
+        """The likelihood with W kept this far from singular. None where W is fixed, or is all of V."""
         margins = np.zeros(self.parameters.size)
         margins[self.model.block_parameters] = margin
         if not self.model.low_rank or not margins.any():
@@ -63,6 +79,7 @@ class GaussianLikelihood:
         return unconstrained
 
     def rivals(self, point: "GaussianPoint") -> Rivals:
+        """The signs of another maximum: in the strata, in rows with their own variance, and between neighbours."""
         model, residual = point.model, point.residual
         to_residuals = np.eye(len(residual))  # takes [X y] to [X r]
         to_residuals[:, -1] = residual
@@ -72,14 +89,14 @@ class GaussianLikelihood:
             return np.array([len(rows) for rows in sets]), to_residuals.T @ squares @ to_residuals
 
         def splits(chunk: Chunk) -> Splits:
-            state = chunk.at(model)
-            if isinstance(state, ByStatistics):
-                return splits_by_products(state)
-            state = chunk.marginal(model)
-            data, solved = chunk.data, state.data.solved
+            evaluator = chunk.at(model)
+            if isinstance(evaluator, ByStatistics):
+                return splits_by_statistics(evaluator)
+            by_rows = chunk.marginal(model)
+            data, solved = chunk.data, by_rows.data.solved
             groups = chunk.observations.residual_groups(model)
-            factor = None if state.z_matrix is None else state.factor
-            return splits_by_rows(chunk, data, solved, state.solve, np.ones(len(data)), factor, groups)
+            factor = None if by_rows.z_matrix is None else by_rows.factor
+            return splits_by_rows(chunk, data, solved, by_rows.solve, np.ones(len(data)), factor, groups)
 
         def subsets(chunk: Chunk) -> tuple[Floats, Floats]:
             solved = chunk.marginal(model).data.solved
@@ -99,24 +116,29 @@ class GaussianLikelihood:
 
 
 class GaussianPasses:
-    """The likelihood at one V. Making it is the first pass; derivatives, along the natural form, make the second."""
+    """The likelihood at one V. Making it is the first pass over the chunks, and its derivatives take the second.
+
+    Derivatives are along the constrained parameters. `residual` is (−β, 1), so that r = [X y] · residual.
+    `coefficient_root` is (p + 1, p): a square root of Φ, above a row of zeros.
+    """
 
     def __init__(self, likelihood: GaussianLikelihood, model: CovarianceModel) -> None:
-        self.likelihood, self.model = likelihood, model
+        self.likelihood = likelihood
+        self.model = model
         logdet, gram = likelihood.chunks.sum(lambda chunk: chunk.at(model).moments())
         self.count = count = likelihood.rows
         if likelihood.held is None:
-            root, failed = lapack.dpotrf(gram)
+            cholesky, failed = lapack.dpotrf(gram)
             if failed:
                 raise NotPositiveDefinite
-            # The inverse of that root holds a root of Φ = (XᵀV⁻¹X)⁻¹, and in its last column (−β, 1) to scale.
-            inverse = lapack.dtrtri(root)[0]
-            self.residual = inverse[:, -1] * root[-1, -1]  # r = [X y] · residual
-            self.coefficient_root = inverse[:, :-1]  # with a last row of zeros
-            square = root[-1, -1] ** 2
+            # The factor's inverse holds a square root of Φ, and in its last column a multiple of (−β, 1).
+            inverse = lapack.dtrtri(cholesky)[0]
+            self.residual = inverse[:, -1] * cholesky[-1, -1]
+            self.coefficient_root = inverse[:, :-1]
+            square = cholesky[-1, -1] ** 2  # rᵀV⁻¹r
             if likelihood.restricted:
                 count -= len(gram) - 1
-                logdet += 2 * np.log(root.diagonal()[:-1]).sum()
+                logdet += 2 * np.log(cholesky.diagonal()[:-1]).sum()
         else:
             self.residual = np.r_[-likelihood.held, 1]
             self.coefficient_root = np.zeros_like(gram[:, :-1])
@@ -134,11 +156,12 @@ class GaussianPasses:
         return self.coefficient_root[:-1] @ self.coefficient_root[:-1].T
 
     def coefficient_covariance_at(self, constrained: Floats) -> Floats:
-        """At other covariance parameters."""
+        """Φ at other covariance parameters."""
         return GaussianPasses(self.likelihood, self.model.at(constrained)).coefficient_covariance
 
     @property
     def _mixture(self) -> Floats:
+        """Takes [X y] to the B of ∂ℓ/∂V = ½(V⁻¹BBᵀV⁻¹ − V⁻¹): [XΦ^½ r] under REML, and r alone under ML."""
         mixture = np.concatenate([self.coefficient_root, self.residual[:, None]], axis=1)
         return mixture if self.likelihood.restricted else mixture[:, -1:]
 
@@ -149,7 +172,10 @@ class GaussianPasses:
 
     @cached_property
     def average_information(self) -> Floats:
-        """½ NᵀPN along the natural form: the mean of the observed and the expected information, for a linear V."""
+        """½ NᵀPN for the working variates N = V′V⁻¹r, as (k, k) (Gilmour, Thompson and Cullis, 1995).
+
+        For a linear V it is the mean of the observed and the expected information. Its pass gives the gradient too.
+        """
         model, mixture, residual = self.model, self._mixture, self.residual
         sums = self.likelihood.chunks.sum(lambda chunk: chunk.at(model).second_pass(mixture, residual))
         self.constrained_gradient, with_data, with_itself = sums
@@ -158,27 +184,38 @@ class GaussianPasses:
 
     @cached_property
     def closed_form(self) -> tuple[Floats, Floats] | None:
-        """The expected information and each ∂Φ/∂θⱼ, where a linear V's cross-products give them without differences."""
-        model, root, restricted = self.model, self.coefficient_root, self.likelihood.restricted
+        """The expected information, (k, k), and each ∂Φ/∂θⱼ, (k, p, p), or None unless `ByLevels` can give them."""
+        model = self.model
+        square_root = self.coefficient_root
+        restricted = self.likelihood.restricted
         if self.likelihood.chunks.route.by_statistics is not ByLevels or model.constrained is None:
             return None
 
-        def traces(chunk: Chunk) -> tuple[Any, ...]:
-            state = chunk.at(model)
-            return state.traces(root, restricted) if isinstance(state, ByLevels) else (np.nan, np.nan)
+        def chunk_traces(chunk: Chunk) -> tuple[Any, ...]:
+            evaluator = chunk.at(model)
+            if isinstance(evaluator, ByLevels):
+                return evaluator.traces(square_root, restricted)
+            return np.nan, np.nan  # this chunk went back to its rows
 
-        own, with_x = self.likelihood.chunks.sum(traces)
-        if np.isnan(own).any():
+        traces, with_x = self.likelihood.chunks.sum(chunk_traces)
+        if np.isnan(traces).any():
             return None
-        # Σ θⱼV′ⱼ = V, so what concerns σ² follows from the rest.
-        theta, variance, size = model.constrained[:-1], model.constrained[-1], len(root) - 1
-        half_traces = self.average_information @ model.constrained - self.constrained_gradient
-        expected = np.empty((len(half_traces),) * 2)
-        expected[:-1, :-1] = (own + own.T) / 4 + restricted * with_x @ with_x.T / 2
+        of_g = (traces + traces.T) / 4
+        if restricted:
+            of_g += with_x @ with_x.T / 2
+
+        # Σ θⱼV′ⱼ = V, so what concerns σ², the last parameter, follows from the rest.
+        theta, variance = model.constrained[:-1], model.constrained[-1]
+        half_traces = self.average_information @ model.constrained - self.constrained_gradient  # ½ tr(PV′)
+        expected = np.empty((len(half_traces), len(half_traces)))
+        expected[:-1, :-1] = of_g
         expected[-1, :-1] = expected[:-1, -1] = (half_traces[:-1] - theta @ expected[:-1, :-1]) / variance
         expected[-1, -1] = (half_traces[-1] - theta @ expected[:-1, -1]) / variance
-        with_x = np.concatenate([with_x, [(np.eye(size).ravel() - theta @ with_x) / variance]])
-        return expected, root[:-1] @ with_x.reshape(len(with_x), size, size) @ root[:-1].T
+
+        size = len(square_root) - 1
+        of_variance = (np.eye(size).ravel() - theta @ with_x) / variance
+        with_x = np.concatenate([with_x, [of_variance]]).reshape(len(expected), size, size)
+        return expected, square_root[:-1] @ with_x @ square_root[:-1].T
 
     def trace_gradient(self) -> tuple[Floats, Floats]:
         """−½ tr(PV′), the gradient's part that does not depend on y; and Φ."""
@@ -189,13 +226,11 @@ class GaussianPasses:
 
 
 class GaussianPoint(GaussianPasses):
-    """The same in the optimiser's free form."""
+    """The likelihood at one V, with its derivatives along the optimiser's unconstrained parameters."""
 
     def __init__(self, likelihood: GaussianLikelihood, unconstrained: Floats) -> None:
-        self.unconstrained, (self.constrained, self.jacobian) = (
-            unconstrained,
-            likelihood.parameters.constrained(unconstrained),
-        )
+        self.unconstrained = unconstrained
+        self.constrained, self.jacobian = likelihood.parameters.constrained(unconstrained)
         super().__init__(likelihood, likelihood.model.at(self.constrained))
 
     @cached_property
@@ -213,4 +248,5 @@ class GaussianPoint(GaussianPasses):
         """Minus the Hessian, if it has a closed form: observed information is twice the average less the expected."""
         if self.closed_form is None:
             return None
-        return self.curvature + self.jacobian.T @ (self.average_information - self.closed_form[0]) @ self.jacobian
+        expected, _ = self.closed_form
+        return self.curvature + self.jacobian.T @ (self.average_information - expected) @ self.jacobian

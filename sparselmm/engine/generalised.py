@@ -1,4 +1,7 @@
-"""The log-likelihood in β, G and the family's parameters together."""
+"""A generalised model's log-likelihood, as a function of G, the family's parameters and β together.
+
+The random effects are integrated out by Laplace's approximation, or with several nodes by adaptive quadrature.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,22 +17,17 @@ from sparselmm.covariance.model import CovarianceModel, RandomCovariance
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.laplace import Mode
-from sparselmm.engine.quadrature import cholesky_root, quadrature
+from sparselmm.engine.quadrature import jittered_cholesky, quadrature
 from sparselmm.engine.rivals import Rivals, Splits, splits_by_rows
 from sparselmm.families.family import GeneralisedFamily
 
 _LEAST_WEIGHT = 1e-12  # of a row in the working model; one that is predicted perfectly has none
 
 
-class _CholeskyCovariance(RandomCovariance):
-    @cached_property
-    def roots(self) -> tuple[Floats, Floats]:
-        root = cholesky_root(self.matrix)
-        return root, np.linalg.inv(root)
-
-
 @dataclass(frozen=True)
 class GeneralisedLikelihood:
+    """The log-likelihood as a function of the unconstrained parameters: an objective for the search."""
+
     chunks: ChunkedData
     model: CovarianceModel  # its parameters are G's, then the family's
     family: GeneralisedFamily
@@ -54,15 +52,17 @@ class GeneralisedLikelihood:
         """There is no R that could become singular."""
 
     def rivals(self, point: "GeneralisedPoint") -> Rivals:
-        """Those of the Gaussian working model at the modes."""
+        """The signs of another maximum in the Gaussian working model at the modes."""
         if not self.model.effects:
             return Rivals([], uneven=False)
         conditions = point.conditions
 
         def splits(chunk: Chunk) -> Splits:
             mode = conditions.mode(chunk)
-            first, variances = mode.slopes[0], 1 / np.maximum(-mode.slopes[1], _LEAST_WEIGHT)
-            data = np.column_stack([mode.x, mode.spread(mode.spherical)[:, 0] + first * variances])
+            first, second, _ = mode.slopes
+            variances = 1 / np.maximum(-second, _LEAST_WEIGHT)
+            working_residual = mode.spread(mode.spherical)[:, 0] + first * variances
+            data = np.column_stack([mode.x, working_residual])
             solved = np.column_stack([mode.solve(mode.x), first])
             return splits_by_rows(chunk, data, solved, mode.solve, variances, mode.factor)
 
@@ -77,7 +77,7 @@ class GeneralisedLikelihood:
 
 @dataclass(frozen=True)
 class _HeldLikelihood:
-    """As a function of G and the family's parameters, at one β."""
+    """The log-likelihood as a function of G and the family's parameters, at one β."""
 
     whole: GeneralisedLikelihood
     coefficients: Floats
@@ -95,9 +95,13 @@ class _HeldLikelihood:
 
 
 class _HeldPoint:
+    """A point of the whole likelihood, without its derivatives along β."""
+
     def __init__(self, unconstrained: Floats, whole: "GeneralisedPoint") -> None:
-        self.unconstrained, self._whole = unconstrained, whole
-        self.value, self.gradient = whole.value, whole.gradient[: len(unconstrained)]
+        self.unconstrained = unconstrained
+        self._whole = whole
+        self.value = whole.value
+        self.gradient = whole.gradient[: len(unconstrained)]
 
     @property
     def curvature(self) -> Floats:
@@ -108,11 +112,12 @@ class GeneralisedPoint:
     """The likelihood at one value of all the parameters. One pass gives the value and the exact gradient."""
 
     def __init__(self, likelihood: GeneralisedLikelihood, unconstrained: Floats) -> None:
-        self.likelihood, self.unconstrained = likelihood, unconstrained
+        self.likelihood = likelihood
+        self.unconstrained = unconstrained
         everything, self.jacobian = likelihood.parameters.constrained(unconstrained)
         self.constrained, self.coefficients = np.split(everything, [likelihood.model.parameters.size])
         self.model = likelihood.model.at(self.constrained)
-        size = len(self.constrained) - len(likelihood.family.parameters)
+        size = len(self.constrained) - len(likelihood.family.parameters)  # of G's parameters
         self.family = likelihood.family.at(self.constrained[size:])
         covariances: Sequence[RandomCovariance] = self.model.effects
         if likelihood.nodes > 1:
@@ -125,23 +130,27 @@ class GeneralisedPoint:
 
         def one_pass(chunk: Chunk) -> tuple[Any, ...]:
             mode = conditions.mode(chunk)
-            value, along_beta, along_g, along_own = quadrature(mode, nodes) if nodes > 1 else mode.laplace(size)
-            constant, slopes = conditions.family.normaliser(mode.y, mode.trials)
-            return value + constant, np.concatenate([along_g, along_own + slopes, along_beta])
+            value, along_beta, along_g, along_family = quadrature(mode, nodes) if nodes > 1 else mode.laplace(size)
+            normaliser, of_normaliser = conditions.family.normaliser(mode.y, mode.trials)
+            return value + normaliser, np.concatenate([along_g, along_family + of_normaliser, along_beta])
 
         value, self.constrained_gradient = likelihood.chunks.sum(one_pass)
         if not np.isfinite(value):
             raise FloatingPointError
-        self.value, self.gradient = float(value), self.constrained_gradient @ self.jacobian
+        self.value = float(value)
+        self.gradient = self.constrained_gradient @ self.jacobian
 
     @cached_property
     def average_information(self) -> Floats:
-        """A positive semidefinite stand-in for minus the Hessian, along the natural form."""
-        conditions, own = self.conditions, len(self.family.parameters)
-        size = len(self.constrained) - own
-        working, scores = self.likelihood.chunks.sum(lambda chunk: conditions.mode(chunk).information(size))
-        order = np.r_[:size, len(working) : len(working) + own, size : len(working)]
-        return block_diag((working + working.T) / 2, np.diag(scores))[np.ix_(order, order)]
+        """A positive semidefinite stand-in for minus the Hessian, along the constrained parameters."""
+        conditions = self.conditions
+        size = len(self.constrained) - len(self.family.parameters)
+        working, of_family = self.likelihood.chunks.sum(lambda chunk: conditions.mode(chunk).information(size))
+        information = block_diag((working + working.T) / 2, np.diag(of_family))
+        # Its order is G, β, the family. That of the parameters is G, the family, β.
+        g_places, beta_places, family_places = np.split(np.arange(len(information)), [size, len(working)])
+        order = np.concatenate([g_places, family_places, beta_places])
+        return information[np.ix_(order, order)]
 
     @cached_property
     def curvature(self) -> Floats:
@@ -158,6 +167,8 @@ class GeneralisedPoint:
 
 @dataclass(frozen=True, eq=False)
 class Conditions:
+    """All on which the conditional modes depend. A chunk knows its latest mode by the token."""
+
     family: GeneralisedFamily
     covariances: Sequence[RandomCovariance]
     beta: Floats
@@ -165,3 +176,12 @@ class Conditions:
 
     def mode(self, chunk: Chunk) -> Mode:
         return chunk.remembered(self.token, lambda: Mode(chunk, self.family, self.covariances, self.beta))
+
+
+class _CholeskyCovariance(RandomCovariance):
+    """A G whose Λ is its Cholesky factor, as quadrature needs."""
+
+    @cached_property
+    def roots(self) -> tuple[Floats, Floats]:
+        cholesky = jittered_cholesky(self.matrix)
+        return cholesky, np.linalg.inv(cholesky)

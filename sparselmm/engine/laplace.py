@@ -1,4 +1,4 @@
-"""The random effects' conditional mode on one part, and Laplace's approximation there.
+"""The random effects' conditional mode on one chunk, and Laplace's approximation there.
 
 At the mode the model is, to second order, a Gaussian one with R⁻¹ = diag(−∂² log p / ∂η²). So it shares C and its
 factor with the Gaussian engine.
@@ -16,7 +16,14 @@ from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.effects import EffectsFactor
 from sparselmm.families.family import GeneralisedFamily
 
+# Newton's method for the mode. A step's size is its largest change of η.
 _MOST_STEPS = 200
+_TOLERANCE = 1e-10
+_ROUNDING_TOLERANCE = 1e-7  # for steps that have stopped halving, since rounding allows no better
+_LONG_STEP = 0.1  # beyond it a step is examined for damping, component by component
+_DAMPED_BEYOND = 0.5  # a component's step, times the caution
+_CAUTION_INCREMENT = 0.1  # for each step that turns back
+_TINY = 1e-300  # keeps a step of zero from dividing by zero
 
 
 def outcomes(chunk: Chunk) -> tuple[Floats, Floats]:
@@ -33,12 +40,21 @@ def fixed_part(chunk: Chunk, beta: Floats) -> Floats:
 
 
 class Mode:
+    """The spherical effects û that maximise log p(y | u) − ½|u|² on one chunk, at given β, G and family.
+
+    At the mode, `eta` is η, `slopes` holds the first three derivatives of each row's log p along η, `cross` the entries
+    of ZᵀR⁻¹Z, `factor` the factor of C, and `spherical` û, as (effects, 1). With no effects only the first two exist.
+    """
+
     def __init__(
         self, chunk: Chunk, family: GeneralisedFamily, covariances: Sequence[RandomCovariance], beta: Floats
     ) -> None:
-        # The part keeps its latest mode. Were the part kept here too, a dropped fit would not free its memory at once.
-        self.family, self.covariances, self.z_matrix = family, covariances, chunk.z_matrix
-        self.x, (self.y, self.trials) = chunk.data[:, :-1], outcomes(chunk)
+        # The chunk keeps its latest mode. Were it kept here too, a dropped fit would not free its memory at once.
+        self.family = family
+        self.covariances = covariances
+        self.z_matrix = chunk.z_matrix
+        self.x = chunk.data[:, :-1]
+        self.y, self.trials = outcomes(chunk)
         self.eta = fixed = fixed_part(chunk, beta)
         if self.z_matrix is None:
             self.slopes = family.slopes(self.y, self.trials, fixed)
@@ -60,8 +76,10 @@ class Mode:
     def _climb(self, chunk: Chunk, fixed: Floats, random: Floats) -> None:
         """Newton's method on Zb from `random`. The next evaluation starts where this one ends."""
         assert self.z_matrix is not None
-        before, chunk.warm_start = np.inf, None
-        caution, last_step = 1.0, np.zeros(len(fixed))
+        chunk.warm_start = None
+        last_step = np.zeros(len(fixed))
+        last_size = np.inf
+        caution = 1.0
         for _ in range(_MOST_STEPS):
             self.eta = fixed + random
             first, second, third = self.family.slopes(self.y, self.trials, self.eta)
@@ -70,19 +88,29 @@ class Mode:
             self.spherical = self.regress((first - second * random)[:, None])
             step = self.spread(self.spherical)[:, 0] - random
             size = np.abs(step).max()
-            if size < 1e-10 or before / 2 < size < 1e-7:  # the second: rounding allows no better
-                # Under weights as large as counts can be, even this last step shows in the first slope.
-                chunk.warm_start, self.slopes = random + step, (first + second * step, second, third)
+            if size < _TOLERANCE or last_size / 2 < size < _ROUNDING_TOLERANCE:
+                chunk.warm_start = random + step
+                # Under weights as large as counts can be, even this last step shows in the first derivative.
+                self.slopes = (first + second * step, second, third)
                 self.eta += step
                 return
-            if size > 0.1:
-                # While |log p‴| ≤ c |log p″|, this much of a step is sure to climb. No value need be computed.
-                # That c is 1 for most families. A step that turns back suggests a larger one.
-                caution += 0.1 * bool(step @ last_step < 0)
-                sizes = np.maximum.reduceat(np.abs(step), self.starts[:-1]) * caution + 1e-300
-                step *= np.repeat(np.where(sizes > 0.5, np.log1p(sizes) / sizes, 1), np.diff(self.starts))
-            random, before, last_step = random + step, size, step
+            if size > _LONG_STEP:
+                if step @ last_step < 0:
+                    caution += _CAUTION_INCREMENT
+                step *= self._damping(step, caution)
+            random = random + step
+            last_step, last_size = step, size
         raise FloatingPointError("The conditional modes were not found.")
+
+    def _damping(self, step: Floats, caution: float) -> Floats:
+        """For each row, the share of its component's step that is sure to climb, so that no value need be computed.
+
+        It is sure while |log p‴| ≤ caution · |log p″|. For most families that holds at 1, and a step that turns back
+        suggests more.
+        """
+        sizes = np.maximum.reduceat(np.abs(step), self.starts[:-1]) * caution + _TINY
+        shares = np.where(sizes > _DAMPED_BEYOND, np.log1p(sizes) / sizes, 1)
+        return np.repeat(shares, np.diff(self.starts))
 
     def regress(self, columns: Floats) -> Floats:
         """C⁻¹Uᵀ times columns."""
@@ -108,34 +136,42 @@ class Mode:
         """log p(y | û) − ½|û|² − ½ log|C|, and its gradient along β, `size` parameters of G, and the family's."""
         first, second, third = self.slopes
         value = float(self.family.log_density(self.y, self.trials, self.eta)[0].sum())
-        own = self.family.parameter_slopes(self.y, self.trials, self.eta)
+        of_family = self.family.parameter_slopes(self.y, self.trials, self.eta)
         if self.z_matrix is None:
-            return value, first @ self.x, np.zeros(0), np.array([slopes[0].sum() for slopes in own])
+            return value, first @ self.x, np.zeros(0), np.array([of_density.sum() for of_density, _, _ in of_family])
+        value -= float((np.vdot(self.spherical, self.spherical) + self.factor.logdet) / 2)
+
         # log|C| moves with the weights, and so with the mode; one more solve carries that back to the parameters.
         leverage = self.z_matrix.spread(self.factor.conditional()) / 2
+        along_eta = first + third * leverage
         # At the mode Uᵀ·first is û. Whatever rounding has left between them is taken out by the same solve.
-        pull = first + third * leverage
-        adjoint = self.factor.solve(self.factor.loads(self.z_matrix.z_transposed @ pull[:, None]) - self.spherical)
-        moved = self.spread(adjoint)[:, 0]
-        return (
-            value - (np.vdot(self.spherical, self.spherical) + self.factor.logdet) / 2,
-            (pull + second * moved) @ self.x,
-            self.factor.gradient(self.spherical, size, self.spherical + 2 * adjoint)[0],
-            np.array([direct.sum() + moved @ of_first + leverage @ of_second for direct, of_first, of_second in own]),
-        )
+        along_mode = self.factor.loads(self.z_matrix.z_transposed @ along_eta[:, None]) - self.spherical
+        adjoint = self.factor.solve(along_mode)
+        adjoint_eta = self.spread(adjoint)[:, 0]
+
+        along_beta = (along_eta + second * adjoint_eta) @ self.x
+        along_g, _ = self.factor.gradient(self.spherical, size, self.spherical + 2 * adjoint)
+        along_family = [
+            of_density.sum() + adjoint_eta @ of_first + leverage @ of_second
+            for of_density, of_first, of_second in of_family
+        ]
+        return value, along_beta, along_g, np.array(along_family)
 
     def information(self, size: int) -> tuple[Floats, Floats]:
-        """Roughly: the Gaussian working model's along β and G's parameters, and the family's own from its scores."""
+        """An approximate information, in two pieces.
+
+        The first is the Gaussian working model's, along `size` parameters of G and then β. The second is a diagonal for
+        the family's parameters: the sums of their squared scores.
+        """
         weighted = -self.slopes[1][:, None] * self.x
-        own = np.array(
-            [slopes[0] @ slopes[0] for slopes in self.family.parameter_slopes(self.y, self.trials, self.eta)]
-        )
+        derivatives = self.family.parameter_slopes(self.y, self.trials, self.eta)
+        of_family = np.array([of_density @ of_density for of_density, _, _ in derivatives])
         if self.z_matrix is None:
-            return weighted.T @ self.x, own
-        factor, effects = self.factor, self.z_matrix.effects
-        directions = effects.directions(self.covariances, factor.scores(self.spherical), size)
-        scores = factor.through(directions)
+            return weighted.T @ self.x, of_family
+        factor = self.factor
+        directions = self.z_matrix.effects.directions(self.covariances, factor.scores(self.spherical), size)
+        of_g = directions.T @ factor.through(directions) / 2
         x_spherical = self.regress(weighted)
-        with_x = factor.scores(x_spherical).T @ directions
-        fixed = weighted.T @ (self.x - self.spread(x_spherical))
-        return np.block([[directions.T @ scores / 2, with_x.T / 2], [with_x / 2, fixed]]), own
+        between = factor.scores(x_spherical).T @ directions / 2
+        of_beta = weighted.T @ (self.x - self.spread(x_spherical))
+        return np.block([[of_g, between.T], [between, of_beta]]), of_family

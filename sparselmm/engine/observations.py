@@ -1,5 +1,6 @@
-"""The rows of a model as plain arrays, and their division into parts that do not interact."""
+"""The rows of a model as plain arrays, and their division into chunks that do not interact."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -20,6 +21,15 @@ from sparselmm.partitions import join, sorted_order
 _GOLDEN = (5**0.5 - 1) / 2
 _VANISHES = 1e-8  # a combination of X's columns with this share of the largest one's square
 
+# The sample on which a search begins. Its rows are the most that the first three ask for.
+_LEAST_SAMPLE_ROWS = 4096
+_SAMPLE_ONE_IN = 64
+_SAMPLE_ROWS_PER_PARAMETER = 300
+_WORTH_SAMPLING = 4  # times a sample's rows: the fewest from which one is drawn
+_ALREADY_A_SAMPLE = 16  # rows that are at most one in this many of the fit's serve as they are
+_SAMPLE_OVERSHOOT = 2  # times the rows asked for, at which a sample is cut off
+_LEAST_SAMPLE_COMPONENTS = 100  # for a sample to be representative
+
 # Two lists of rows, matched one to one; or windows as (size, count), in each of which every two rows are a pair.
 Pairs = tuple[Ints, Ints] | Ints
 
@@ -28,9 +38,9 @@ Pairs = tuple[Ints, Ints] | Ints
 class GroupingFactor:
     """Each row's level of one grouping factor, and its row of that factor's Z."""
 
-    codes: Ints
-    values: Floats  # Z as the user stated it
-    standardiser: Floats
+    codes: Ints  # (n,)
+    values: Floats  # (n, q): Z as the user stated it
+    standardiser: Floats  # (q, q): the engine sees Z times this
 
     @property
     def columns(self) -> Floats:
@@ -47,8 +57,10 @@ class GroupingFactor:
 
 @dataclass(frozen=True)
 class Observations:
-    x: Floats
-    y: Floats
+    """All that the likelihood needs of n rows."""
+
+    x: Floats  # (n, p)
+    y: Floats  # (n,)
     transform: Floats  # the engine sees [X y] times this, whose last row is (0, …, 0, 1)
     groupings: tuple[GroupingFactor, ...]
     coordinate_sets: tuple[Coordinates, ...]
@@ -62,7 +74,7 @@ class Observations:
 
     @property
     def data(self) -> Floats:
-        """[X y] as the engine sees it. It is made a part at a time, so that all the rows are held only once."""
+        """[X y] as the engine sees it. It is made a chunk at a time, so that all the rows are held only once."""
         data = self.x @ self.transform[:-1]
         data[:, -1] += self.y
         return data
@@ -102,7 +114,8 @@ class Observations:
             if places.shape[1] > 1:
                 apart = 2 * np.ptp(places, axis=0).sum() + 1  # further than any two rows of one group
                 places = np.column_stack([places, apart * group])
-                first, second = KDTree(places).query(places, k=2)[1].clip(max=len(self) - 1).T
+                _, nearest = KDTree(places).query(places, k=2)
+                first, second = nearest.clip(max=len(self) - 1).T  # a lone row's missing neighbour is numbered n
             else:
                 order = sorted_order([group, *places.T])
                 first, second = order[:-1], order[1:]
@@ -111,21 +124,23 @@ class Observations:
 
     def with_own_variance(self, model: CovarianceModel) -> Iterator[NDArray[np.bool_]]:
         """Each set of rows that R gives a variance of its own: a visit, a stratum, or an end of a dispersion column."""
+        # After the structures' own coordinates come the strata's indicators, the dispersion columns, and an absorbed Z.
         later_sets = iter(self.coordinate_sets[len(model.owners) :])
         for coordinates, owners, visits in zip(self.coordinate_sets, model.owners, model.visit_variances, strict=False):
             yield from (np.asarray(coordinates.level) == visit for visit in range(visits))
             yield from (next(later_sets).values[:, 0] > 0 for stratum in owners if stratum is not None)
         if model.parameters.centring is not None:
-            high = self.coordinate_sets[-1 if model.absorbed is None else -2].values.T > 0  # the columns are centred
+            dispersion = self.coordinate_sets[-1 if model.absorbed is None else -2]
+            high = dispersion.values.T > 0  # the columns are centred
             yield from np.vstack([high, ~high, ~high.any(axis=0)])  # the last is a factor's reference level
 
     def without_x(self) -> "Observations":
-        """With the last column of `data` as the response, and no fixed effects."""
+        """The rows with the last column of `data` as the response, and no fixed effects."""
         y = self.combine(np.eye(len(self.transform))[-1])
         return replace(self, x=self.x[:, :0], y=y, transform=np.ones((1, 1)))
 
     def with_full_rank(self) -> "Observations":
-        """With the last column of `data` as the response, and only what X spans on these rows, which may be few."""
+        """The rows with the last column of `data` as the response, and a basis of what X spans on them alone."""
         data = self.data
         squares, axes = np.linalg.eigh(data[:, :-1].T @ data[:, :-1])
         kept = squares > _VANISHES * squares.max(initial=0)
@@ -147,9 +162,9 @@ class Observations:
     @cached_property
     def components(self) -> Ints:
         """The smallest sets of rows between which V is zero: usually the subjects."""
-        links = [grouping.codes for grouping in self.groupings]
-        links += [codes for codes in (self.blocks, self.clusters) if codes is not None]
-        return reduce(join, links) if links else np.arange(len(self))
+        partitions = [grouping.codes for grouping in self.groupings]
+        partitions += [codes for codes in (self.blocks, self.clusters) if codes is not None]
+        return reduce(join, partitions) if partitions else np.arange(len(self))
 
     @cached_property
     def order(self) -> Ints:
@@ -164,8 +179,10 @@ class Observations:
     def divide(self, rows: int) -> Iterator[Ints]:
         """Sets of whole components, of about this many rows each, in `order`."""
         components = self.components[_as_slice(self.order)]
-        marks = np.linspace(0, len(self), -(-len(self) // rows), endpoint=False).astype(int)
-        for start, stop in pairwise([*np.unique(np.searchsorted(components, components[marks])), len(self)]):
+        count = math.ceil(len(self) / rows)
+        marks = np.linspace(0, len(self), count, endpoint=False).astype(int)
+        starts = np.unique(np.searchsorted(components, components[marks]))  # of the components in which the marks fall
+        for start, stop in pairwise([*starts, len(self)]):
             yield self.order[start:stop]
 
     def sample(self, parameters: Parameters, total: int) -> "Observations | None":
@@ -173,18 +190,21 @@ class Observations:
 
         `total` counts the fit's rows, of which these may be a sample already.
         """
-        if total >= 16 * len(self) and parameters.size:
+        if not parameters.size:
+            return None
+        if total >= _ALREADY_A_SAMPLE * len(self):
             return self
-        rows = max(4096, len(self) // 64, 300 * parameters.size)
-        if len(self) < 4 * rows or not parameters.size:
+        rows = max(_LEAST_SAMPLE_ROWS, len(self) // _SAMPLE_ONE_IN, _SAMPLE_ROWS_PER_PARAMETER * parameters.size)
+        if len(self) < _WORTH_SAMPLING * rows:
             return None
         # Every kth subject would miss an arm that alternates. Steps of the golden ratio keep time with no design.
         steps = np.arange(self.components.max() + 1) * _GOLDEN
         chosen = steps - np.floor(steps) < rows / len(self)
         sample = self.order[chosen[self.components[_as_slice(self.order)]]]
         # A few components, or a piece of one, give a poor start. They still rank a correlation's several maxima.
-        representative = len(sample) <= 2 * rows and chosen.sum() >= 100
-        return self.take(sample[: 2 * rows]) if representative or parameters.searched.any() else None
+        most_rows = _SAMPLE_OVERSHOOT * rows
+        representative = len(sample) <= most_rows and chosen.sum() >= _LEAST_SAMPLE_COMPONENTS
+        return self.take(sample[:most_rows]) if representative or parameters.searched.any() else None
 
 
 def _as_slice(rows: Ints) -> Ints | slice:
@@ -195,7 +215,9 @@ def _as_slice(rows: Ints) -> Ints | slice:
 
 @dataclass(frozen=True)
 class Basis:
-    r_factor: Floats  # R of [X y] = QR
+    """The engine's view of [X y]: an orthonormal basis of X's columns, and y's least-squares residual."""
+
+    r_factor: Floats  # (p + 1, p + 1): R of [X y] = QR
 
     @cached_property
     def transform(self) -> Floats:
@@ -210,6 +232,7 @@ class Basis:
         return self.transform[:-1, :-1]
 
     def coefficients(self, working: Floats) -> Floats:
+        """β, from the coefficients of the residual on the basis."""
         return self.matrix @ working - self.transform[:-1, -1]
 
     @property

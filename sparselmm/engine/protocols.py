@@ -29,13 +29,16 @@ class Operator(Protocol):
         """W⁻¹ on its pattern's pairs."""
 
     def gradient(self, errors: Floats, shared: Floats | None) -> Floats:
-        """Of E log p(ε) along W's parameters, where E εεᵀ = errors · errorsᵀ + `shared` on the pattern's pairs."""
+        """The gradient of E log p(ε) along W's parameters, for the density p of N(0, W).
+
+        E εεᵀ = errors · errorsᵀ + `shared`, where `errors` is (n, m) and `shared` has an entry for each pair.
+        """
 
     def derivatives_times(self, vector: Floats) -> Floats:
         """W′ times a vector for each of W's parameters, as columns."""
 
     def gradient_and_times(self, errors: Floats, shared: Floats | None, vector: Floats) -> tuple[Floats, Floats]:
-        """The last two, from one evaluation of the derivatives."""
+        """`gradient` and `derivatives_times`, from one evaluation of the derivatives."""
 
     def whiten(self, columns: Floats) -> Floats:
         """L⁻¹ times columns, for the Cholesky factor L of W."""
@@ -53,7 +56,7 @@ class OperatorPattern(Protocol):
 
     @property
     def factorisations(self) -> tuple[str, ...]:
-        """The names of those that `at` runs, for the summary."""
+        """The names of the factorisations that `at` runs, for the summary."""
 
     def at(self, kernel: Kernel, parameters: slice) -> Operator:
         """W with this kernel's entries. `parameters` are those on which it may depend."""
@@ -67,7 +70,7 @@ class Evaluator(Protocol):
 
     @property
     def factor(self) -> EffectsFactor:
-        """Of C = I + UᵀW⁻¹U."""
+        """The factor of C = I + UᵀW⁻¹U."""
 
     @property
     def spherical(self) -> Floats:
@@ -77,7 +80,7 @@ class Evaluator(Protocol):
         """The first pass: log|V| and [X y]ᵀV⁻¹[X y]."""
 
     def gradient(self, mixture: Floats) -> Floats:
-        """Along the k parameters, where ∂ℓ/∂V = ½(V⁻¹BBᵀV⁻¹ − V⁻¹)."""
+        """The gradient along the k parameters, where ∂ℓ/∂V = ½(V⁻¹BBᵀV⁻¹ − V⁻¹)."""
 
     def second_pass(self, mixture: Floats, residual: Floats) -> tuple[Floats, Floats, Floats]:
         """The gradient; and [X y]ᵀV⁻¹N and NᵀV⁻¹N, for the (n, k) working variates N = V′V⁻¹r."""

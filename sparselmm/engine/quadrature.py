@@ -1,12 +1,14 @@
-"""Adaptive Gauss-Hermite quadrature over one grouping factor, for all of a part's subjects at once.
+"""Adaptive Gauss-Hermite quadrature over one grouping factor, for all of a chunk's subjects at once.
 
 With b = Λu, a subject's nodes are u = û + Sx, where û is the mode and SSᵀ the inverse of the curvature H there.
 The gradient is that of the sum as it is computed, so it follows û and S as they move.
+The rule is that of Liu and Pierce (1994). Below, a chunk has n rows, and each subject has q effects.
 """
 
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise, product
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -17,7 +19,10 @@ from sparselmm.engine.laplace import Mode
 MOST_DIMENSIONS = 3
 MOST_NODES = (351, 101, 35)  # per dimension. Beyond the first, the outer weights underflow.
 _CELLS = 2**15  # rows × nodes at a time, to stay in the cache
+_LEAST_TILE_ROWS = 64  # however many nodes there are; the nodes are then divided too
 _JITTER = 1e-11  # on G's diagonal, so that its Cholesky factor has a derivative on the boundary too
+_RELATIVE_JITTER = 1e-14  # besides, for a diagonal so large that rounding would lose the first
+_LEAST_LOG_WEIGHT = -600  # keeps a node's weight from underflowing
 
 
 @cache
@@ -29,19 +34,26 @@ def rule(nodes: int, dimensions: int) -> tuple[Floats, Floats]:
     return points[chosen], logs[chosen].sum(axis=0)
 
 
-def cholesky_root(matrix: Floats) -> Floats:
+def jittered_cholesky(matrix: Floats) -> Floats:
     """The Λ for quadrature. The grid turns with Λ, so unlike eigenvectors it must be a smooth function of G."""
-    return np.linalg.cholesky(matrix + np.diag(_JITTER + 1e-14 * matrix.diagonal()))
+    return np.linalg.cholesky(matrix + np.diag(_JITTER + _RELATIVE_JITTER * matrix.diagonal()))
 
 
 def quadrature(mode: Mode, nodes: int) -> tuple[float, Floats, Floats, Floats]:
     """The log-likelihood, and its gradient along β, G's parameters and the family's."""
     assert mode.z_matrix is not None
-    (covariance,), (link,) = mode.covariances, mode.z_matrix.effects.links
-    root, width, starts = covariance.roots[0], link.row.width, mode.starts
-    z, counts = mode.z_matrix.z.data.reshape(-1, width), np.diff(starts)
-    loads, centres = z @ root, link.row.of(mode.spherical).T
-    scales = _inverse_roots(np.eye(width) + root.T @ link.of(mode.cross).T @ root)
+    (covariance,) = mode.covariances
+    (block,) = mode.z_matrix.effects.cross_blocks
+    cholesky, inverse_cholesky = covariance.roots
+    width = block.row.width
+    starts = mode.starts
+    counts = np.diff(starts)
+    z = mode.z_matrix.z.data.reshape(-1, width)
+    loads = z @ cholesky  # (n, q): η moves by loads · u
+    centres = block.row.of(mode.spherical).T  # (subjects, q): û
+    scales = _inverse_square_roots(
+        np.eye(width) + cholesky.T @ block.of(mode.cross).T @ cholesky
+    )  # (subjects, q, q): S
 
     def per_row(array: Floats) -> Floats:
         return np.repeat(array, counts, axis=0)
@@ -51,78 +63,108 @@ def quadrature(mode: Mode, nodes: int) -> tuple[float, Floats, Floats, Floats]:
 
     grid, log_weights = rule(nodes, width)
     reach = np.einsum("nq,nqr->nr", loads, per_row(scales))  # η = η̂ + reach · x
-    values, moments, pulls, direct = _integrate(mode, reach, centres, scales, grid, log_weights)
+    sums = _integrate(mode, reach, centres, scales, grid, log_weights)
+    value = float(sums.log_sums.sum() + np.log(np.einsum("lqq->lq", scales)).sum())
 
-    # The means of ∇g and of ∇g xᵀ over the nodes, for the integrand exp(g), say how the sum answers û and S.
-    answers = per_subject(loads[:, :, None] * pulls[:, None, :])
-    answers -= centres[:, :, None] * moments[:, None, 0] + scales @ moments[:, 1:]
-    upper = np.triu(scales.mT @ answers[..., 1:] + np.eye(width))
-    softness = scales @ ((upper + upper.mT) / 2 * (1 - np.eye(width) / 2)) @ scales.mT  # −∂ℓ/∂H
-    softened = np.einsum("nqr,nr->nq", per_row(softness), loads)
-    leverage = np.einsum("nq,nq->n", softened, loads)
+    # The means of ∇g and of ∇g xᵀ over the nodes, for the integrand exp(g), are the derivatives along û and S.
+    along_nodes = per_subject(loads[:, :, None] * sums.scores[:, None, :])
+    along_nodes -= centres[:, :, None] * sums.moments[:, None, 0] + scales @ sums.moments[:, 1:]
+
+    # S moves with H, and H with each row's second derivative.
     first, second, third = mode.slopes
-    pull = answers[..., 0] + per_subject(loads * (third * leverage)[:, None])
-    adjoint = per_row(np.einsum("lqr,lsr,ls->lq", scales, scales, pull))
-    moved = np.einsum("nq,nq->n", adjoint, loads)
-    along_eta = pulls[:, 0] + third * leverage + second * moved
-    along_loads = along_eta[:, None] * per_row(centres) + np.einsum("nqr,nr->nq", per_row(scales), pulls[:, 1:])
-    along_loads += first[:, None] * adjoint + 2 * second[:, None] * softened
-    own = mode.family.parameter_slopes(mode.y, mode.trials, mode.eta)
+    upper = np.triu(scales.mT @ along_nodes[..., 1:] + np.eye(width))
+    against_curvature = scales @ ((upper + upper.mT) / 2 * (1 - np.eye(width) / 2)) @ scales.mT  # −∂ℓ/∂H
+    weighted_loads = np.einsum("nqr,nr->nq", per_row(against_curvature), loads)
+    leverage = np.einsum("nq,nq->n", weighted_loads, loads)
+
+    # û moves so that ∇g stays zero there. One solve with H carries the derivative along û back to the rows.
+    along_mode = along_nodes[..., 0] + per_subject(loads * (third * leverage)[:, None])
+    adjoint = per_row(np.einsum("lqr,lsr,ls->lq", scales, scales, along_mode))
+    adjoint_eta = np.einsum("nq,nq->n", adjoint, loads)
+
+    along_eta = sums.scores[:, 0] + third * leverage + second * adjoint_eta
+    along_loads = along_eta[:, None] * per_row(centres) + np.einsum("nqr,nr->nq", per_row(scales), sums.scores[:, 1:])
+    along_loads += first[:, None] * adjoint + 2 * second[:, None] * weighted_loads
+    along_g = _through_cholesky(z.T @ along_loads, cholesky, inverse_cholesky)
+    of_family = mode.family.parameter_slopes(mode.y, mode.trials, mode.eta)
+    through_nodes = np.array([adjoint_eta @ of_first + leverage @ of_second for _, of_first, of_second in of_family])
     return (
-        float(values.sum() + np.log(np.einsum("lqq->lq", scales)).sum()),
+        value,
         along_eta @ mode.x,
-        np.einsum("jab,ab->j", covariance.derivatives, _through_cholesky(z.T @ along_loads, *covariance.roots)),
-        direct + np.array([moved @ of_first + leverage @ of_second for _, of_first, of_second in own]),
+        np.einsum("jab,ab->j", covariance.derivatives, along_g),
+        sums.family_scores + through_nodes,
     )
+
+
+class _NodeSums(NamedTuple):
+    """Sums over the nodes x. The means are under each subject's posterior weights on them."""
+
+    log_sums: Floats  # (subjects,): of the weighted integrand
+    moments: Floats  # (subjects, 1 + q, 1 + q): the means of (1, x)(1, x)ᵀ
+    scores: Floats  # (n, 1 + q): the means of each row's ∂ log p / ∂η · (1, x)
+    family_scores: Floats  # the means of ∂ log p along each of the family's parameters, summed over the rows
 
 
 def _integrate(
     mode: Mode, reach: Floats, centres: Floats, scales: Floats, grid: Floats, log_weights: Floats
-) -> tuple[Floats, Floats, Floats, Floats]:
-    """Each subject's log sum; and under its posterior weights on the nodes, the means of (1, x)(1, x)ᵀ, of each
-    row's ∂ log p / ∂η · (1, x), and in total of ∂ log p along the family's parameters.
-    """
-    starts, family = mode.starts, mode.family
+) -> _NodeSums:
+    """One pass over all rows and nodes. At the node x, η = η̂ + reach · x and u = centres + scales · x."""
+    starts = mode.starts
+    family = mode.family
     basis = np.vstack([np.ones(grid.shape[1]), grid])
     squares = (basis[:, None] * basis).reshape(-1, grid.shape[1])
-    lines, places = np.vstack([mode.eta, reach.T]), np.concatenate([centres[:, :, None], scales], axis=2)
-    priors = (places.mT @ places).reshape(len(places), -1) / -2  # −½|u|² is this times `squares`
+    eta_coefficients = np.vstack([mode.eta, reach.T])  # of (1, x)
+    u_coefficients = np.concatenate([centres[:, :, None], scales], axis=2)
+    priors = (u_coefficients.mT @ u_coefficients).reshape(len(centres), -1) / -2  # −½|u|² is this times `squares`
     # The integrand is largest at the mode, so relative to that nothing overflows.
-    peaks = np.add.reduceat(family.log_density(mode.y, mode.trials, mode.eta)[0], starts[:-1])
-    tops, priors[:, 0] = peaks + priors[:, 0], -peaks
-    counts, moments, pulls = np.diff(starts), np.zeros((len(squares), len(centres))), np.zeros(lines.shape)
-    scores = np.zeros((len(family.parameters), len(centres)))
+    mode_densities = np.add.reduceat(family.log_density(mode.y, mode.trials, mode.eta)[0], starts[:-1])
+    log_peaks = mode_densities + priors[:, 0]
+    priors[:, 0] = -mode_densities
+
+    counts = np.diff(starts)
+    moments = np.zeros((len(squares), len(centres)))
+    scores = np.zeros(eta_coefficients.shape)
+    family_scores = np.zeros((len(family.parameters), len(centres)))
     for subjects, rows, points in _tiles(starts, grid.shape[1]):
-        y, trials, eta = mode.y[rows], mode.trials[rows], basis[:, points].T @ lines[:, rows]  # (points, rows)
-        densities, slopes = family.log_density(y, trials, eta)
-        firsts = starts[subjects] - rows.start
-        logs = np.add.reduceat(densities, firsts, axis=1)
+        y, trials = mode.y[rows], mode.trials[rows]
+        eta = basis[:, points].T @ eta_coefficients[:, rows]  # (points, rows)
+        densities, derivatives = family.log_density(y, trials, eta)
+        first_rows = starts[subjects] - rows.start
+        logs = np.add.reduceat(densities, first_rows, axis=1)
         logs += squares[:, points].T @ priors[subjects].T + log_weights[points, None]
-        weights = np.exp(np.maximum(logs, -600))
+        weights = np.exp(np.maximum(logs, _LEAST_LOG_WEIGHT))
         moments[:, subjects] += squares[:, points] @ weights
-        slopes *= np.repeat(weights, counts[subjects], axis=1)
-        pulls[:, rows] += basis[:, points] @ slopes
-        for total, own in zip(scores, family.parameter_slopes(y, trials, eta), strict=True):
-            total[subjects] += (weights * np.add.reduceat(own[0], firsts, axis=1)).sum(axis=0)
+        derivatives *= np.repeat(weights, counts[subjects], axis=1)
+        scores[:, rows] += basis[:, points] @ derivatives
+        for total, (of_density, _, _) in zip(family_scores, family.parameter_slopes(y, trials, eta), strict=True):
+            total[subjects] += (weights * np.add.reduceat(of_density, first_rows, axis=1)).sum(axis=0)
     totals = moments[0]
-    means = (moments / totals).T.reshape(-1, len(basis), len(basis))
-    return tops + np.log(totals), means, (pulls / np.repeat(totals, counts)).T, scores @ (1 / totals)
+    return _NodeSums(
+        log_sums=log_peaks + np.log(totals),
+        moments=(moments / totals).T.reshape(-1, len(basis), len(basis)),
+        scores=(scores / np.repeat(totals, counts)).T,
+        family_scores=family_scores @ (1 / totals),
+    )
 
 
 def _tiles(starts: Ints, points: int) -> Iterator[tuple[slice, slice, slice]]:
     """Whole subjects, their rows, and as many of the grid's points as keep the product small."""
-    marks = np.arange(0, starts[-1], max(_CELLS // points, 64))
+    marks = np.arange(0, starts[-1], max(_CELLS // points, _LEAST_TILE_ROWS))
     for first, last in pairwise(np.unique([*np.searchsorted(starts, marks), len(starts) - 1])):
         most = max(2 * _CELLS // (starts[last] - starts[first]), 1)
         for point in range(0, points, most):
             yield slice(first, last), slice(starts[first], starts[last]), slice(point, point + most)
 
 
-def _inverse_roots(curvatures: Floats) -> Floats:
+def _inverse_square_roots(curvatures: Floats) -> Floats:
     """Upper-triangular S with SSᵀ = H⁻¹."""
-    return curvatures**-0.5 if curvatures.shape[1] == 1 else np.triu(np.linalg.inv(np.linalg.cholesky(curvatures)).mT)
+    if curvatures.shape[1] == 1:
+        return curvatures**-0.5
+    return np.triu(np.linalg.inv(np.linalg.cholesky(curvatures)).mT)
 
 
-def _through_cholesky(along_root: Floats, root: Floats, inverse: Floats) -> Floats:
+def _through_cholesky(along_cholesky: Floats, cholesky: Floats, inverse: Floats) -> Floats:
     """A gradient along G, from that along its Cholesky factor."""
-    return inverse.T @ (np.tril(root.T @ np.tril(along_root)) * (1 - np.eye(len(root)) / 2)) @ inverse
+    lower = np.tril(cholesky.T @ np.tril(along_cholesky))
+    halved_diagonal = 1 - np.eye(len(cholesky)) / 2
+    return inverse.T @ (lower * halved_diagonal) @ inverse

@@ -4,8 +4,8 @@
 strata's variances set the weights. Where the regressions disagree, one maximum can lie near each: with much variance
 in the strata that it explains badly. How the residuals load on a stratum's part of X says what β could gain there.
 
-The strata are those of the analysis of variance: what varies between a grouping's levels, as against within them. So
-B holds the levels' means or their own regressions on Z, as in Mundlak (1978).
+The strata are those of the analysis of variance: what varies between a grouping's levels, as against within them. A
+stratum's share B of the columns [X r] holds the levels' means or their own regressions on Z, as in Mundlak (1978).
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ from scipy.linalg import lapack
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.engine.chunks import Chunk
-from sparselmm.engine.effects import DIAGONAL, CrossBlock, EffectBlock, Effects, EffectsFactor, ZMatrix
+from sparselmm.engine.effects import DIAGONAL, CrossBlock, EffectBlock, EffectsFactor, EffectsPattern, ZMatrix
 from sparselmm.engine.evaluators import ByStatistics, SufficientStatistics
 from sparselmm.engine.observations import GroupingFactor
 from sparselmm.partitions import lies_within
@@ -29,6 +29,7 @@ _RECOVERED = 0.25  # a higher maximum needs β to win back all that another vari
 _LEAST_GAIN = 1.0  # in deviance; below it both the gain and the loss may be rounding error
 _EXPLAINED = 0.2  # the share of some rows' squared residuals that another β must remove
 _CLEAR = 3.0  # times its degrees of freedom and a few more, beyond which a chi-square is no accident
+_FEW_MORE = 3  # those degrees of freedom
 _OTHER_ROWS = 1e-4  # their weight beside the chosen ones, which settles what those leave open
 _EXCESS = 1.2  # of a stratum's mean square over the fitted one
 
@@ -37,18 +38,20 @@ _SWEEPS = 4  # of backfitting over crossed groupings
 
 
 class Splits(NamedTuple):
-    """Sums over the rows for each stratum, so that those of several parts add up. The first stratum is everything."""
+    """Sums over the rows for each stratum, so that those of several chunks add up. The first stratum is everything."""
 
     dimensions: Any  # (strata,)
     with_data: Floats  # (strata, p + 1, p + 1): BᵀV⁻¹[X r]
     with_itself: Floats  # (strata, p + 1, p + 1): BᵀV⁻¹B
 
     def times(self, matrix: Floats) -> "Splits":
-        """Those of the columns times a matrix, which may take y to r."""
+        """The splits of the columns times a matrix, which may take y to r."""
         return Splits(self.dimensions, matrix.T @ self.with_data @ matrix, matrix.T @ self.with_itself @ matrix)
 
 
 class Rivals(NamedTuple):
+    """What one maximum says of where to look for another."""
+
     betas: list[Floats]  # near which there may be another maximum
     # The levels vary more than the fit says. It heeds the large ones, and the small ones may have their own maximum.
     uneven: bool
@@ -56,14 +59,15 @@ class Rivals(NamedTuple):
     @classmethod
     def of(cls, splits: Splits, coefficients: Floats) -> "Rivals":
         """From the splits at a maximum that has these coefficients."""
-        rows, squares = splits.dimensions[0], splits.with_data[:, -1, -1]
+        rows = splits.dimensions[0]
         proper = np.flatnonzero((splits.dimensions > 0) & (splits.dimensions < rows))
-        distinct = (
-            {splits.with_data[stratum].tobytes(): stratum for stratum in proper.tolist()} if len(coefficients) else {}
-        )
-        shifts = [shift for stratum in distinct.values() for shift in _shifts(splits, stratum)]
-        uneven = np.any(squares[proper] > _EXCESS * splits.dimensions[proper])
-        return cls([coefficients + shift for shift in shifts], bool(uneven))
+        betas: list[Floats] = []
+        if len(coefficients):
+            distinct = {splits.with_data[stratum].tobytes(): stratum for stratum in proper.tolist()}
+            betas = [coefficients + shift for stratum in distinct.values() for shift in _shifts(splits, stratum)]
+        residual_squares = splits.with_data[proper, -1, -1]
+        uneven = np.any(residual_squares > _EXCESS * splits.dimensions[proper])
+        return cls(betas, bool(uneven))
 
 
 def subset_shifts(counts: Floats, squares: Floats) -> Iterator[Floats]:
@@ -80,8 +84,10 @@ def neighbour_shifts(counts: Floats, squares: Floats) -> Iterator[Floats]:
     They hold what varies fast. A smooth R can take up all that this β leaves of what varies slowly, at little cost.
     `squares` holds the cross-products of [X r], and then those of its differences under each of R's structures.
     """
-    regressions = _regressions(counts, squares)
-    return (one.shift for one in regressions if one.explained > min(_EXPLAINED, _CLEAR * (one.rank + 3) / one.rows))
+    for regression in _regressions(counts, squares):
+        beyond_chance = _CLEAR * (regression.rank + _FEW_MORE) / regression.rows
+        if regression.explained > min(_EXPLAINED, beyond_chance):
+            yield regression.shift
 
 
 class _Regression(NamedTuple):
@@ -92,20 +98,23 @@ class _Regression(NamedTuple):
 
 
 def _regressions(counts: Floats, squares: Floats) -> Iterator[_Regression]:
-    """Of r on X in each set but the first, which only settles what the others leave open."""
+    """The regression of r on X in each set but the first, which only settles what the others leave open."""
     everywhere = squares[0, :-1, :-1] / squares[0, :-1, :-1].trace()
     for count, own in zip(counts[1:], squares[1:], strict=True):
         information = own[:-1, :-1] + _OTHER_ROWS * own[:-1, :-1].trace() * everywhere
         *_, solution, failed = lapack.dposv(information, own[:-1])
         if not failed and own[-1, -1] > 0:
-            shift, rank = solution[:, -1], solution[:, :-1].trace()
-            yield _Regression(shift, shift @ own[:-1, -1] / own[-1, -1] - rank / count, rank, count)
+            shift = solution[:, -1]
+            rank = solution[:, :-1].trace()
+            explained = shift @ own[:-1, -1] / own[-1, -1] - rank / count
+            yield _Regression(shift, explained, rank, count)
 
 
 def _shifts(splits: Splits, stratum: int) -> Iterator[Floats]:
     """Scan a model with two variances, the stratum's and the rest's, and give the changes of β at its other peaks."""
     rows, dimension = splits.dimensions[0], splits.dimensions[stratum]
     whole, across = splits.with_data[0, :-1], splits.with_data[stratum, :-1]
+    # The information on β inside the stratum, and outside it.
     inside = splits.with_itself[stratum, :-1, :-1]
     outside = whole[:, :-1] - across[:, :-1] - across[:, :-1].T + inside
     # Along these axes the two informations are diagonal, and add up to one.
@@ -120,11 +129,12 @@ def _shifts(splits: Splits, stratum: int) -> Iterator[Floats]:
     squares = rows - dimension + dimension * _WEIGHTS
     loss = rows * np.log(squares / rows) - dimension * np.log(_WEIGHTS)  # of deviance, if β stays
     explained = np.sum(scores * steps, axis=-1) / squares
-    gain = -rows * np.log(np.maximum(1 - explained, np.finfo(float).eps))
+    gain = -rows * np.log(np.maximum(1 - explained, np.finfo(float).eps))  # of deviance, once β follows
     shortfall = loss - gain
     # One side loses far faster than the other, and a share of so large a loss would mean nothing.
     suspect = (gain > _LEAST_GAIN) & (shortfall < (1 - _RECOVERED) * loss.min(axis=0))
     for side in np.flatnonzero(suspect.any(axis=1)):
+        # The likelihood peaks where the shortfall turns upward. The furthest suspect ratio counts too.
         peaks = np.r_[False, np.diff(np.sign(np.diff(shortfall[side]))) > 0, False]
         peaks[np.flatnonzero(suspect[side])[-1]] = True
         yield from steps[side, peaks & suspect[side]] @ axes.T
@@ -140,17 +150,20 @@ class _Between:
     solved: Floats
 
 
-def splits_by_products(state: ByStatistics) -> Splits:
-    """On one part, from its cross-products, with y in place of r."""
-    products, gram = state.products, state.moments()[1]
+def splits_by_statistics(evaluator: ByStatistics) -> Splits:
+    """One chunk's splits, from its sufficient statistics, with y in place of r."""
+    statistics = evaluator.statistics
+    _, gram = evaluator.moments()
 
     def between(grouping: int | None, dimension: float, coefficients: Floats, spans_z: bool) -> _Between:
         # What a regression on all of Z leaves is orthogonal to Z under V⁻¹ too.
-        return _Between(grouping, dimension, coefficients, state.scores if spans_z else state.through(coefficients))
+        return _Between(
+            grouping, dimension, coefficients, evaluator.scores if spans_z else evaluator.through(coefficients)
+        )
 
-    each, joint = _by_groupings(products, between)
-    strata = _summed(list(chain(*each)), joint, products.effects, state.scores)
-    return _stacked([Splits(products.rows, gram, gram), *strata])
+    each, joint = _by_groupings(statistics, between)
+    strata = _summed(list(chain(*each)), joint, statistics.effects, evaluator.scores)
+    return _stacked([Splits(statistics.rows, gram, gram), *strata])
 
 
 def splits_by_rows(
@@ -162,7 +175,7 @@ def splits_by_rows(
     factor: EffectsFactor | None,
     groups: Sequence[Ints] = (),
 ) -> Splits:
-    """On one part, given [X r], V⁻¹[X r], V⁻¹ as a function, and the rows' relative variances.
+    """One chunk's splits, given [X r], V⁻¹[X r], V⁻¹ as a function, and the rows' relative variances.
 
     R can hold a subject's level too, so its `groups` count as groupings. Where `factor` has every grouping among its
     effects, V⁻¹ is applied to those and not to the rows.
@@ -174,7 +187,7 @@ def splits_by_rows(
     if not groupings:
         return _stacked([whole])
     z_matrix = ZMatrix(dict(enumerate(groupings)), DIAGONAL, chunk.route.solver)
-    products = SufficientStatistics(data, z_matrix, variances)
+    statistics = SufficientStatistics(data, z_matrix, variances)
 
     if factor is not None and factor.size < z_matrix.effects.size:
         factor = None
@@ -185,8 +198,8 @@ def splits_by_rows(
         columns = z_matrix.z @ coefficients
         return _Between(grouping, dimension, columns, solve(columns))
 
-    each, joint = _by_groupings(products, between)
-    # Every part must give the same strata, whichever of its groups happen to coincide.
+    each, joint = _by_groupings(statistics, between)
+    # Every chunk must give the same strata, whichever of its groups happen to coincide.
     strata = [*chain(*each[: len(chunk.observations.groupings)]), *(each[place][-1] for place in places)]
     scores = solved if factor is None else z_matrix.z_transposed @ solved
     return _stacked([whole, *_summed(strata, joint, z_matrix.effects, scores)])
@@ -206,9 +219,9 @@ def _place(codes: Ints, groupings: list[GroupingFactor]) -> int:
     return len(groupings) - 1
 
 
-def _summed(strata: Sequence[_Between], joint: _Between, effects: Effects, solved: Floats) -> list[Splits]:
+def _summed(strata: Sequence[_Between], joint: _Between, effects: EffectsPattern, solved: Floats) -> list[Splits]:
     """Each stratum, and what each has beyond one that it contains: slopes beyond means, subjects beyond their sites."""
-    nested = {(link.column.grouping, link.row.grouping) for link in effects.links if _is_nested(link)}
+    nested = {(block.column.grouping, block.row.grouping) for block in effects.cross_blocks if _is_nested(block)}
 
     products: dict[tuple[int, int], Floats] = {}
 
@@ -234,13 +247,13 @@ def _summed(strata: Sequence[_Between], joint: _Between, effects: Effects, solve
     return [*map(of, strata), of(joint), *differences]
 
 
-def _is_nested(link: CrossBlock) -> bool:
+def _is_nested(block: CrossBlock) -> bool:
     """Whether each level of its column's grouping lies within one of its row's."""
-    return len(link.row_levels) == len(link.column.levels)
+    return len(block.row_levels) == len(block.column.levels)
 
 
 def _by_groupings(
-    products: SufficientStatistics, between: Callable[[int | None, float, Floats, bool], _Between]
+    statistics: SufficientStatistics, between: Callable[[int | None, float, Floats, bool], _Between]
 ) -> tuple[list[list[_Between]], _Between]:
     """The strata of each grouping, and that of all together.
 
@@ -248,10 +261,13 @@ def _by_groupings(
     A grouping has one stratum for all its columns of Z, and if it has several, one for its levels' means alone. The
     joint one is for a covariate that varies between subjects and between raters, and hardly at all within both.
     """
-    effects, loads = products.effects, products.zd
-    inverses = [_generalised_inverses(link.of(products.entries)) for link in effects.links if link.row is link.column]
+    effects = statistics.effects
+    loads = statistics.z_data
+    diagonal_blocks = [block for block in effects.cross_blocks if block.row is block.column]
+    inverses = [_generalised_inverses(block.of(statistics.entries)) for block in diagonal_blocks]
 
     def among_all(term: EffectBlock, regression: Floats) -> Floats:
+        """Coefficients on one term's effects, with zeros on the others."""
         outside = term.span.start, len(loads) - term.span.stop
         return np.pad(regression, [outside, (0, 0)]) if any(outside) else regression
 
@@ -260,22 +276,29 @@ def _by_groupings(
         regression = among_all(term, _by_level(inverse, loads[term.span]))
         found[term.grouping] = [between(term.grouping, rank, regression, len(effects.terms) == 1)]
         if term.width > 1:
-            totals = products.z_totals[term.span].reshape(term.width, -1)
+            totals = statistics.z_totals[term.span].reshape(term.width, -1)
             constant = np.einsum("abl,bl->al", inverse, totals)  # the effects whose Zb is nearest to 1
             rank, inverse_square = _generalised_inverses(np.sum(constant * totals, axis=0)[None, None])
             means = _by_level(constant[:, None] * constant * inverse_square, loads[term.span])
             found[term.grouping].append(between(term.grouping, rank, among_all(term, means), False))
 
     joint = found[effects.terms[0].grouping][0]  # the grouping with most effects spans the intercepts around it
-    if any(not _is_nested(link) or link.row.width > 1 for link in effects.links[1:]):
-        coefficients = np.zeros(loads.shape)
-        rows = [products.zz[term.span] for term in effects.terms]
-        for _ in range(_SWEEPS):
-            for term, (_, inverse), own_rows in zip(effects.terms, inverses, rows, strict=True):
-                coefficients[term.span] += _by_level(inverse, loads[term.span] - own_rows @ coefficients)
+    if any(not _is_nested(block) or block.row.width > 1 for block in effects.cross_blocks[1:]):
+        coefficients = _backfit(statistics, [inverse for _, inverse in inverses])
         most = sum(own[0].dimension - 1 for own in found.values()) + 1  # nested groupings share more than the mean
         joint = between(None, most, coefficients, False)
     return [found[grouping] for grouping in sorted(found)], joint
+
+
+def _backfit(statistics: SufficientStatistics, inverses: list[Floats]) -> Floats:
+    """Roughly the regression of the data on all of Z, by a few sweeps over the terms, given their levels' (ZᵀZ)⁻."""
+    terms = statistics.effects.terms
+    rows_of_terms = [statistics.zz[term.span] for term in terms]
+    coefficients = np.zeros(statistics.z_data.shape)
+    for _ in range(_SWEEPS):
+        for term, inverse, rows in zip(terms, inverses, rows_of_terms, strict=True):
+            coefficients[term.span] += _by_level(inverse, statistics.z_data[term.span] - rows @ coefficients)
+    return coefficients
 
 
 def _by_level(matrices: Floats, columns: Floats) -> Floats:
@@ -285,11 +308,12 @@ def _by_level(matrices: Floats, columns: Floats) -> Floats:
 
 
 def _generalised_inverses(cross: Floats) -> tuple[float, Floats]:
-    """Of each level's ZᵀZ, given as (q, q, levels): the sum of the ranks, and the inverses.
+    """The sum of the ranks of the levels' ZᵀZ, given as (q, q, levels), and their generalised inverses.
 
     It is Gauss-Jordan elimination on all levels at once, which passes over the columns that a level's rows alias.
     """
-    matrix, rank = cross.copy(), 0
+    matrix = cross.copy()
+    rank = 0
     solution = np.zeros_like(cross) + np.eye(len(cross))[:, :, None]
     for column in range(len(cross)):
         usable = matrix[column, column] > _ALIASED * cross[column, column]

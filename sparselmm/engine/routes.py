@@ -26,6 +26,8 @@ from sparselmm.partitions import GroupingShape
 
 _WIDEST_LINEAR = 16  # effects for each level, since the closed form takes their fourth power
 _SMALL_BLOCK = 32  # rows, up to which a dense block costs little more than a band
+_BYTES_PER_ENTRY = 64  # of a dense block, in all the arrays that an evaluation keeps
+_WORKING_BYTES_PER_ENTRY = 128  # of the largest block, besides, while it is worked on
 _LINEAR = (Independent, Diagonal, Unstructured)  # not their subclasses, whose formula may be another
 
 
@@ -40,7 +42,7 @@ class OperatorForm(Protocol):
         """These rows, which are in the order of the observations, in the order that `pattern` needs."""
 
     def pattern(self, observations: Observations, solver: str) -> OperatorPattern:
-        """For rows that are arranged."""
+        """W's pattern on rows that are in the order of `arranged`."""
 
     def require_memory(self, observations: Observations, what: str, cure: str) -> None:
         """Refuse rows on which W would not fit."""
@@ -83,6 +85,8 @@ class DenseForm:
 
 @dataclass(frozen=True)
 class Route:
+    """How one model's V is computed."""
+
     operator: OperatorForm
     by_statistics: type[ByStatistics] | None  # the evaluator to try before the one by rows, which always serves
     solver: str
@@ -106,28 +110,32 @@ def choose_route(
         return replace(covariance, absorbed=absorbed), Route(DenseForm(), None, solver)
 
     bandwidth = residual_bandwidth(residual)
-    own = covariance.block_parameters
-    if bandwidth != 0 or own.stop - own.start != 1 or not is_linear(covariance.residual):
+    of_w = covariance.block_parameters
+    is_scaled_diagonal = bandwidth == 0 and of_w.stop - of_w.start == 1 and _is_linear(covariance.residual)
+    if not is_scaled_diagonal:
         return covariance, Route(operator_form(bandwidth), None, solver)
     if not _has_one_linear_g(covariance):
         return covariance, Route(BandedForm(0), ByStatistics, solver)
 
     (effects,) = covariance.effects
-    constant = effects.at(covariance.parameters.typical).derivatives
-    return replace(covariance, effects=(replace(effects, constant=constant),)), Route(BandedForm(0), ByLevels, solver)
+    derivatives = effects.at(covariance.parameters.typical).derivatives  # a linear G has the same ones everywhere
+    linear = replace(effects, constant=derivatives)
+    return replace(covariance, effects=(linear,)), Route(BandedForm(0), ByLevels, solver)
 
 
 def _grouping_to_absorb(
     covariance: CovarianceModel, residual: Residual, shapes: Sequence[GroupingShape], singular: bool
 ) -> int | None:
-    """One whose ZGZᵀ joins R in W. That is free where W is dense anyway.
+    """The grouping, if any, whose ZGZᵀ joins R in W. That is free where W is dense anyway.
 
     And where R may be singular at the maximum while V is not, only a W that holds the random effects can get there.
     """
     dense = residual_bandwidth(residual) is None
     per_visit = any(needs(term.structure, len(term.coordinates)).levels for term in residual.terms())
     for index, (shape, effects) in enumerate(zip(shapes, covariance.effects, strict=True)):
-        small = 1 < shape.largest <= max(len(effects.standardiser), _SMALL_BLOCK * per_visit)
+        width = len(effects.standardiser)
+        most_rows = max(width, _SMALL_BLOCK) if per_visit else width
+        small = 1 < shape.largest <= most_rows
         if shape.is_block and (dense or singular or small):
             return index
     return None
@@ -137,16 +145,16 @@ def _has_one_linear_g(covariance: CovarianceModel) -> bool:
     if len(covariance.effects) != 1:
         return False
     (effects,) = covariance.effects
-    return len(effects.standardiser) <= _WIDEST_LINEAR and all(is_linear(term.kernel) for term in effects.pieces)
+    return len(effects.standardiser) <= _WIDEST_LINEAR and all(_is_linear(term.kernel) for term in effects.pieces)
 
 
-def is_linear(kernel: Kernel) -> bool:
+def _is_linear(kernel: Kernel) -> bool:
     """Whether it is Σ θⱼKⱼ for constant matrices Kⱼ, with no term that is held."""
     if isinstance(kernel, Added):
-        return all(map(is_linear, kernel.parts))
+        return all(map(_is_linear, kernel.parts))
     if isinstance(kernel, Multiplied):
         estimated = [part for part in kernel.parts if not _is_constant(part)]
-        return len(estimated) == 1 and is_linear(estimated[0])
+        return len(estimated) == 1 and _is_linear(estimated[0])
     assert isinstance(kernel, Leaf)
     return type(kernel.structure) in _LINEAR and len(kernel.slots) == 1 and not kernel.slots[0].kind.held
 
@@ -159,6 +167,7 @@ def _is_constant(kernel: Kernel) -> bool:
 
 
 def require_dense_blocks(blocks: Ints, name: str, cure: str) -> None:
+    """Refuse dense blocks that would not fit in memory. `blocks` gives each row's block."""
     sizes = np.bincount(blocks).astype(float)
     what = f"{name}, with dense blocks of up to {sizes.max():,.0f} rows,"
-    require_memory(64 * sizes @ sizes + 128 * sizes.max() ** 2, what, cure)
+    require_memory(_BYTES_PER_ENTRY * sizes @ sizes + _WORKING_BYTES_PER_ENTRY * sizes.max() ** 2, what, cure)
