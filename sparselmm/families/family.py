@@ -15,6 +15,9 @@ from sparselmm.covariance.points import Context
 from sparselmm.families.links import LARGEST, BinaryLink, Cloglog, Identity, Link, Log, Logit, Probit, Slopes
 from sparselmm.families.special import log_remainder, stirling_remainder
 
+_LARGEST_SHAPE = 1e100  # stands in for an infinite shape, which is Poisson's limit
+_STARTING_SHAPE = 2.0
+
 
 @dataclass(frozen=True)
 class Family(ABC):
@@ -25,13 +28,17 @@ class Family(ABC):
     name: ClassVar[str]
     outcome: ClassVar[Literal["measurements", "successes", "counts"]]
     links: ClassVar[tuple[Link, ...]]  # the default first
-    parameters: ClassVar[Mapping[str, Kind]] = {}  # its own, as attributes; derivatives are along their natural form
+    parameters: ClassVar[
+        Mapping[str, Kind]
+    ] = {}  # its own, as attributes; derivatives are along their constrained form
 
     def at(self, constrained: Floats) -> Self:
+        """The family at these constrained values of its parameters."""
         pairs = zip(self.parameters.items(), constrained, strict=True)
         return self.having(**{name: kind.reported(value) for (name, kind), value in pairs})
 
     def having(self, **parameters: Any) -> Self:
+        """The family at these reported values of its parameters."""
         return replace(self, **parameters)
 
     @abstractmethod
@@ -39,7 +46,7 @@ class Family(ABC):
         """Responses with these means, out of n trials each."""
 
     def simpler(self) -> "GeneralisedFamily | None":
-        """The family that this becomes where the free forms of its parameters are zero."""
+        """The family that this becomes where its unconstrained parameters are zero."""
         return None
 
 
@@ -47,7 +54,9 @@ class Family(ABC):
 class GaussianFamily(Family):
     """Its errors have a covariance R, so they are part of V, and the random effects integrate out exactly."""
 
-    name, outcome, links = "gaussian", "measurements", (Identity(),)
+    name = "gaussian"
+    outcome = "measurements"
+    links = (Identity(),)
 
     def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
         """The errors were drawn with the random effects, as the rest of V."""
@@ -56,32 +65,33 @@ class GaussianFamily(Family):
 
 @dataclass(frozen=True)
 class GeneralisedFamily(Family):
-    """One whose rows are independent given the random effects, which are integrated out numerically.
+    """A family whose rows are independent given the random effects, which are integrated out numerically.
 
     Throughout, y is a count and n its number of trials, which is 1 where there are none.
     """
 
     @abstractmethod
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        """The terms that depend on η, and their first derivative."""
+        """The terms of each row's log p(y | η) that depend on η, and their first derivative along it."""
 
     @abstractmethod
-    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes: ...
+    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+        """The first three derivatives of `log_density` along η."""
 
     @abstractmethod
     def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
         """The sum of the other terms, and its derivative along each of the family's parameters."""
 
     def parameter_slopes(self, y: Floats, n: Floats, eta: Floats) -> list[Slopes]:
-        """Along each of the family's parameters, the derivatives of `log_density` and of its first two slopes."""
+        """Along each of the family's parameters, the derivatives of `log_density` and of its first two along η."""
         return []
 
     @abstractmethod
     def variance(self, n: Floats, mean: Floats) -> Floats:
-        """Of y / n."""
+        """The variance of y / n."""
 
     def latent_variance(self, mean: float) -> float:
-        """On the scale of η. For counts, that of a lognormal with this mean and the family's variance there."""
+        """A row's variance on the scale of η. For counts, that of a lognormal with the family's mean and variance."""
         return float(np.log1p(self.variance(np.ones(1), np.array([mean]))[0] / mean**2))
 
     def at_limits(self, y: Floats, n: Floats) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
@@ -91,8 +101,13 @@ class GeneralisedFamily(Family):
 
 @dataclass(frozen=True)
 class Binomial(GeneralisedFamily):
+    """y successes in n trials. The link gives the density, so that its tails stay exact."""
+
     link: BinaryLink
-    name, outcome, links = "binomial", "successes", (Logit(), Probit(), Cloglog())
+
+    name = "binomial"
+    outcome = "successes"
+    links = (Logit(), Probit(), Cloglog())
 
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
         return self.link.log_density(y, n, eta)
@@ -101,7 +116,8 @@ class Binomial(GeneralisedFamily):
         return self.link.slopes(y, n, eta)
 
     def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
-        y, n = y[mixed := (y > 0) & (y < n)], n[mixed]
+        mixed = (y > 0) & (y < n)  # the other rows' binomial coefficients are one
+        y, n = y[mixed], n[mixed]
         return -float((np.log1p(n) + special.betaln(y + 1, n - y + 1)).sum()), np.zeros(0)
 
     def variance(self, n: Floats, mean: Floats) -> Floats:
@@ -121,7 +137,9 @@ class Binomial(GeneralisedFamily):
 class Poisson(GeneralisedFamily):
     """The density is taken relative to that at μ = y, so that large counts cause no cancellation."""
 
-    name, outcome, links = "poisson", "counts", (Log(),)
+    name = "poisson"
+    outcome = "counts"
+    links = (Log(),)
 
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
         near = np.maximum(y, 1)
@@ -145,7 +163,7 @@ class Poisson(GeneralisedFamily):
 
 
 class _Shape(Variance):
-    """Its natural form is 1 / shape, the variance of a gamma frailty. So Poisson's limit is a boundary like any."""
+    """Its constrained form is 1 / shape, the variance of a gamma frailty. So Poisson's limit is a boundary like any."""
 
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
         assert variance is not None
@@ -153,7 +171,7 @@ class _Shape(Variance):
         super()._adapt(context, structure, 1 / (2 + np.sqrt(variance)))
 
     def starts(self) -> list[Floats]:
-        return [self.unconstrained(2.0)]
+        return [self.unconstrained(_STARTING_SHAPE)]
 
     def reported(self, value: Any) -> Any:
         return 1 / value if value else np.inf
@@ -166,8 +184,11 @@ class _Shape(Variance):
 class NegativeBinomial(GeneralisedFamily):
     """The variance is μ + μ² / shape. As for Poisson's, the density is taken relative to that at μ = y."""
 
-    shape: float = 2.0
-    name, outcome, links = "negative_binomial", "counts", (Log(),)
+    shape: float = _STARTING_SHAPE
+
+    name = "negative_binomial"
+    outcome = "counts"
+    links = (Log(),)
     parameters: ClassVar[Mapping[str, Kind]] = {"shape": _Shape()}
 
     def simpler(self) -> GeneralisedFamily:
@@ -175,13 +196,15 @@ class NegativeBinomial(GeneralisedFamily):
 
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
         # It is symmetric in y and the shape, with η reversed. Led by the smaller of them, its terms stay small.
-        shape = min(self.shape, 1e100)
-        sign, smaller, zero = np.where(y <= shape, 1, -1), np.minimum(y, shape), y == 0
-        distance = sign * (eta - np.log(y + zero))
-        excess = (smaller + zero) * np.expm1(np.minimum(distance, LARGEST)) + zero
+        shape = min(self.shape, _LARGEST_SHAPE)
+        sign = np.where(y <= shape, 1, -1)
+        smaller = np.minimum(y, shape)
+        is_zero = y == 0  # as in Poisson's, such a row is measured from μ = 1
+        distance = sign * (eta - np.log(y + is_zero))
+        excess = (smaller + is_zero) * np.expm1(np.minimum(distance, LARGEST)) + is_zero
         share = excess / (y + shape)
-        slope = (excess - smaller * share) / (1 + share)
-        return smaller * distance - (y + shape) * np.log1p(share), -sign * slope
+        derivative = (excess - smaller * share) / (1 + share)
+        return smaller * distance - (y + shape) * np.log1p(share), -sign * derivative
 
     def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
         mean = self.link.mean(eta)
@@ -192,17 +215,24 @@ class NegativeBinomial(GeneralisedFamily):
     def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
         y, repeats = np.unique(y[y > 0], return_counts=True)
         kept = 1 / (1 + y / self.shape)
-        (of_sum, sum_slope), (of_shape, shape_slope), (of_y, _) = (
-            stirling_remainder(z) for z in (kept / self.shape, np.array([1 / self.shape]), 1 / y)
-        )
+        # What Stirling's formula leaves of log Γ(y + shape), log Γ(shape) and log Γ(y).
+        of_sum, sum_derivative = stirling_remainder(kept / self.shape)
+        of_shape, shape_derivative = stirling_remainder(np.array([1 / self.shape]))
+        of_y, _ = stirling_remainder(1 / y)
         value = np.log(kept / (2 * np.pi * y)) / 2 + of_sum - of_shape - of_y
-        return float(repeats @ value), np.array([repeats @ (sum_slope * kept**2 - shape_slope - y * kept / 2)])
+        derivative = sum_derivative * kept**2 - shape_derivative - y * kept / 2
+        return float(repeats @ value), np.array([repeats @ derivative])
 
     def parameter_slopes(self, y: Floats, n: Floats, eta: Floats) -> list[Slopes]:
         mean = self.link.mean(eta)
         kept = 1 / (1 + mean / self.shape)
-        first, ratio, damped = (y - mean) * kept, (1 + y / self.shape) * kept, mean * kept
-        return [(first**2 * log_remainder(ratio), -first * damped, damped * (2 * damped * ratio - y * kept))]
+        first = (y - mean) * kept
+        ratio = (1 + y / self.shape) * kept  # (shape + y) / (shape + μ)
+        damped = mean * kept
+        of_density = first**2 * log_remainder(ratio)
+        of_first = -first * damped
+        of_second = damped * (2 * damped * ratio - y * kept)
+        return [(of_density, of_first, of_second)]
 
     def variance(self, n: Floats, mean: Floats) -> Floats:
         return mean + mean**2 / self.shape

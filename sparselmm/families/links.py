@@ -9,20 +9,26 @@ from sparselmm.arrays import Floats
 
 Slopes = tuple[Floats, Floats, Floats]  # the first three derivatives along η
 LARGEST = 300.0  # of an exponent, so that even a square stays finite
+_LARGEST_PROBIT = 30  # of η in the normal hazard, so that erfcx stays finite
 
 
 class Link(ABC):
+    """A link function g, with η = g(μ). Its methods act on each element of an array."""
+
     name: str
     ratio: str | None = None  # what exp(β) is
 
     @abstractmethod
-    def mean(self, eta: Floats) -> Floats: ...
+    def mean(self, eta: Floats) -> Floats:
+        """μ = g⁻¹(η)."""
 
     @abstractmethod
-    def mean_slope(self, eta: Floats) -> Floats: ...
+    def mean_slope(self, eta: Floats) -> Floats:
+        """The derivative dμ/dη."""
 
     @abstractmethod
-    def eta(self, mean: Floats) -> Floats: ...
+    def eta(self, mean: Floats) -> Floats:
+        """η = g(μ)."""
 
 
 class Identity(Link):
@@ -39,7 +45,8 @@ class Identity(Link):
 
 
 class Log(Link):
-    name, ratio = "log", "rate ratio"
+    name = "log"
+    ratio = "rate ratio"
 
     def mean(self, eta: Floats) -> Floats:
         return np.exp(np.minimum(eta, LARGEST))
@@ -60,11 +67,15 @@ class BinaryLink(Link):
         """That sum, and its first derivative."""
 
     @abstractmethod
-    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes: ...
+    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+        """That sum's first three derivatives along η."""
 
 
 class Logit(BinaryLink):
-    name, ratio = "logit", "odds ratio"
+    """F is the logistic distribution function, 1 / (1 + exp(−η))."""
+
+    name = "logit"
+    ratio = "odds ratio"
     latent_variance = np.pi**2 / 3
 
     def mean(self, eta: Floats) -> Floats:
@@ -101,6 +112,8 @@ class Logit(BinaryLink):
 
 
 class Probit(BinaryLink):
+    """F is the standard normal distribution function."""
+
     name = "probit"
     latent_variance = 1.0
 
@@ -115,7 +128,8 @@ class Probit(BinaryLink):
 
     @staticmethod
     def _hazard(eta: Floats) -> Floats:
-        return np.sqrt(2 / np.pi) / special.erfcx(-np.minimum(eta, 30) / np.sqrt(2))
+        """F′(η) / F(η), the inverse Mills ratio."""
+        return np.sqrt(2 / np.pi) / special.erfcx(-np.minimum(eta, _LARGEST_PROBIT) / np.sqrt(2))
 
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
         value = y * special.log_ndtr(eta) + (n - y) * special.log_ndtr(-eta)
@@ -126,12 +140,16 @@ class Probit(BinaryLink):
         for count, sign in ((y, 1), (n - y, -1)):
             first = self._hazard(sign * eta)
             second = -first * (sign * eta + first)
-            total += count * np.array([sign * first, second, -sign * (second * (sign * eta + 2 * first) + first)])
+            third = -sign * (second * (sign * eta + 2 * first) + first)
+            total += count * np.array([sign * first, second, third])
         return total[0], total[1], total[2]
 
 
 class Cloglog(BinaryLink):
-    name, ratio = "cloglog", "hazard ratio"
+    """The complementary log-log link: F = 1 − exp(−exp η)."""
+
+    name = "cloglog"
+    ratio = "hazard ratio"
     latent_variance = np.pi**2 / 6
 
     def mean(self, eta: Floats) -> Floats:
@@ -149,12 +167,14 @@ class Cloglog(BinaryLink):
 
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
         rate = self._rate(eta)
-        success = np.log(-np.expm1(-rate)) + np.minimum(eta + LARGEST, 0)
-        return y * success - (n - y) * rate, y / special.exprel(rate) - (n - y) * rate
+        # Where the rate is clipped from below, log F goes on falling as η does.
+        log_success = np.log(-np.expm1(-rate)) + np.minimum(eta + LARGEST, 0)
+        return y * log_success - (n - y) * rate, y / special.exprel(rate) - (n - y) * rate
 
     def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
         rate = self._rate(eta)
-        first, failures = 1 / special.exprel(rate), (n - y) * rate
+        failures = (n - y) * rate  # minus their log-density, and minus each of its derivatives
+        first = 1 / special.exprel(rate)
         second = np.minimum(first * (1 - rate - first), 0)
         third = second * (1 - rate - 2 * first) - first * rate
         return y * first - failures, y * second - failures, y * third - failures

@@ -8,6 +8,10 @@ from sparselmm.arrays import Floats, Ints
 from sparselmm.linalg.bordered import Bordered
 from sparselmm.linalg.solvers import Analysis, Factorisation, SparsePattern, lower_triangle
 
+# Stacked identities have a column for each row of the largest component. They are used within either bound.
+_SMALL_COMPONENT = 32  # rows
+_SMALL_IDENTITIES = 2**19  # entries
+
 
 def analyse(rows: Ints, columns: Ints, size: int, solver: str, leading: tuple[int, int] = (0, 1)) -> SparsePattern:
     """Analyse the entries (rows, columns) of a positive definite matrix, and choose the method that suits them.
@@ -21,7 +25,7 @@ def analyse(rows: Ints, columns: Ints, size: int, solver: str, leading: tuple[in
     if count * block == size:
         return Separate(rows, columns, lower, np.arange(size) // count, solver)
     ranks = ranks_in_components(lower)
-    if ranks.max() < max(32, 2**19 // size):
+    if ranks.max() < max(_SMALL_COMPONENT, _SMALL_IDENTITIES // size):
         return Separate(rows, columns, lower, ranks, solver)
     if Bordered.suits(lower, leading):
         return Bordered(rows, columns, lower, leading, solver)
@@ -31,11 +35,13 @@ def analyse(rows: Ints, columns: Ints, size: int, solver: str, leading: tuple[in
 
 
 def ranks_in_components(lower: sparse.csc_matrix) -> Ints:
+    """Each row's place, from zero, among the rows of its connected component."""
     graph = sparse.csr_matrix((np.ones(lower.nnz), lower.indices, lower.indptr), shape=lower.shape)
     components = connected_components(graph, directed=False)[1]
     sizes = np.bincount(components)
     ranks = np.empty(len(components), np.intp)
-    ranks[np.argsort(components, kind="stable")] = np.arange(len(ranks)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    starts = np.cumsum(sizes) - sizes
+    ranks[np.argsort(components, kind="stable")] = np.arange(len(ranks)) - np.repeat(starts, sizes)
     return ranks
 
 
@@ -47,7 +53,7 @@ class Separate:
         self.factorisations = self._analysis.factorisations
         self._places = lower.data
         self._ranks = ranks
-        self._entries = ranks[columns] * len(ranks) + rows
+        self._entries = ranks[columns] * len(ranks) + rows  # in the flattened solution for the stacked identities
 
     def factorise(self, values: Floats) -> Factorisation:
         factor = self._analysis.factorise(values[self._places])

@@ -1,7 +1,7 @@
 """The machine's memory and threads, and how much of each a piece of work may take.
 
 NumPy, SciPy and CHOLMOD may each bring a pool of threads that spin while they wait. On the engine's many small
-products the pools only fight for the cores, which made fits up to twice as slow.
+products the pools only fight for the cores, which can make a fit twice as slow.
 """
 
 import sys
@@ -21,7 +21,8 @@ from sparselmm.linalg.solvers import choose_solver
 MEMBERSHIP = Path("/proc/self/cgroup")  # this process's control groups, as lines of number:controllers:path
 CGROUPS = Path("/sys/fs/cgroup")
 
-_LARGE = 3e10  # operations, beyond which threads repay their cost
+_ALWAYS_FITS = 2**27  # bytes, up to which the limit is not looked up
+_WORTH_THREADS = 3e10  # operations, beyond which threads repay their cost
 _lock = Lock()
 _limits: list[Any] = []  # one for each open `one_thread`. The first knows the user's own numbers of threads.
 
@@ -29,13 +30,15 @@ _limits: list[Any] = []  # one for each open `one_thread`. The first knows the u
 def memory_limit() -> float:
     """The bytes that one job may plan for: half of the least of the machine's memory, a container's and `ulimit -v`."""
     size = min([psutil.virtual_memory().total, *_container_limits()])
-    if sys.platform == "linux" and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-        size = min(size, cap)
+    if sys.platform == "linux":
+        address_space, _ = psutil.Process().rlimit(psutil.RLIMIT_AS)
+        if address_space != psutil.RLIM_INFINITY:
+            size = min(size, address_space)
     return size / 2
 
 
 def _container_limits() -> Iterator[int]:
-    """Those of this process's control group and of the groups above it, as Docker, Kubernetes and Slurm set them."""
+    """The limits of this process's control group and of those above it, as Docker, Kubernetes and Slurm set them."""
     try:
         memberships = [line.split(":", 2) for line in MEMBERSHIP.read_text().splitlines()]
     except OSError:  # only Linux has them
@@ -56,7 +59,7 @@ def _container_limits() -> Iterator[int]:
 
 def require_memory(size: float, what: str, cure: str) -> None:
     """Raise before `what` allocates `size` bytes, if that is too many."""
-    if size > 2**27 and size > memory_limit():
+    if size > _ALWAYS_FITS and size > memory_limit():
         raise InputError(
             f"{what} would need about {size / 2**30:,.1f} GiB, and the limit is {memory_limit() / 2**30:,.1f} GiB "
             f"(half of the memory that this process may use). {cure}"
@@ -71,7 +74,7 @@ def _blas() -> Any:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """The limit holds for the whole process, so it is lifted only when the last of its users leaves."""
+    """Hold BLAS to one thread. That affects the whole process, so it ends only when the last of its users leaves."""
     with _lock:
         _limits.append(None if _limits else _blas().limit(limits=1))
     try:
@@ -84,8 +87,8 @@ def one_thread() -> Iterator[None]:
 
 @contextmanager
 def threads_for(operations: float) -> Iterator[None]:
-    """Inside `one_thread`, the user's own threads again if the work is large."""
-    lifted = operations > _LARGE and bool(_limits)
+    """Inside `one_thread`, give BLAS the user's own number of threads again if the work is large."""
+    lifted = operations > _WORTH_THREADS and bool(_limits)
     if lifted:
         _limits[0].restore_original_limits()
     try:

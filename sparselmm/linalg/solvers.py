@@ -26,7 +26,7 @@ class NotPositiveDefinite(ArithmeticError):
 
 @dataclass(frozen=True)
 class Cholesky:
-    """A = LLᵀ. The pivots are the squares of L's diagonal."""
+    """The factor of A = LLᵀ. The pivots are the squares of L's diagonal, `solve` applies A⁻¹, and `lower` makes L."""
 
     pivots: Floats
     solve: Callable[[Floats], Floats]
@@ -39,6 +39,23 @@ class Cholesky:
     @property
     def logdet(self) -> float:
         return float(np.log(self.pivots).sum())
+
+
+@dataclass(frozen=True)
+class Factorisation:
+    """What the engine needs of a positive definite matrix: log|A|, A⁻¹ times columns, and the selected inverse."""
+
+    logdet: float
+    solve: Callable[[Floats], Floats]
+    inverse: Callable[[], Floats]  # at the pattern's entries
+
+
+class SparsePattern(Protocol):
+    """An analysed pattern, to be refilled with values."""
+
+    factorisations: tuple[str, ...]  # the names of those that `factorise` runs
+
+    def factorise(self, values: Floats) -> Factorisation: ...
 
 
 @cache
@@ -101,10 +118,12 @@ class Analysis:
         # SciPy exposes SuperLU's ordering only on a factor; an incomplete one that drops everything is nearly free.
         size = self._matrix.shape[0]
         dominant = (self._matrix + self._matrix.T).sign() + sparse.identity(size) * size
-        return np.argsort(spilu(dominant.tocsc(), drop_tol=1.0, fill_factor=1, **_symmetric("MMD_AT_PLUS_A")).perm_c)
+        incomplete = spilu(dominant.tocsc(), drop_tol=1.0, fill_factor=1, **_symmetric_mode("MMD_AT_PLUS_A"))
+        return np.argsort(incomplete.perm_c)
 
 
 def _cholmod(pattern: sparse.csc_matrix) -> Callable[[sparse.csc_matrix], Cholesky]:
+    """Analyse a pattern, and give the function that factorises any matrix on it."""
     from sksparse import cholmod
 
     if hasattr(cholmod, "analyze"):  # scikit-sparse 0.4
@@ -139,40 +158,26 @@ def _cholmod(pattern: sparse.csc_matrix) -> Callable[[sparse.csc_matrix], Choles
     return factorise
 
 
-def _symmetric(order: str) -> dict[str, Any]:
+def _symmetric_mode(order: str) -> dict[str, Any]:
+    """The options under which SuperLU pivots on the diagonal, so that its LU is an LDLᵀ."""
     return {"permc_spec": order, "diag_pivot_thresh": 0.0, "options": {"SymmetricMode": True, "Equil": False}}
 
 
 def _superlu(lower: sparse.csc_matrix) -> Cholesky:
     try:
-        factor = splu((lower + sparse.tril(lower, -1).T).tocsc(), **_symmetric("NATURAL"))
+        factor = splu((lower + sparse.tril(lower, -1).T).tocsc(), **_symmetric_mode("NATURAL"))
     except RuntimeError:  # "Factor is exactly singular"
         raise NotPositiveDefinite from None
     if np.any(factor.perm_r != factor.perm_c):  # it leaves the diagonal only for a zero pivot
         raise NotPositiveDefinite
     pivots = factor.U.diagonal()
 
-    def root() -> sparse.csc_matrix:
+    def cholesky_factor() -> sparse.csc_matrix:
         # SuperLU may postorder the elimination tree, which relabels the factor and changes none of its entries.
         scaled = (factor.L @ sparse.diags(np.sqrt(pivots))).tocsc()
         return scaled[:, factor.perm_c][factor.perm_c]
 
-    return Cholesky(pivots[factor.perm_c], factor.solve, root)
-
-
-@dataclass(frozen=True)
-class Factorisation:
-    logdet: float
-    solve: Callable[[Floats], Floats]
-    inverse: Callable[[], Floats]  # at the pattern's entries
-
-
-class SparsePattern(Protocol):
-    """An analysed pattern, to be refilled with values."""
-
-    factorisations: tuple[str, ...]  # the names of those that `factorise` runs
-
-    def factorise(self, values: Floats) -> Factorisation: ...
+    return Cholesky(pivots[factor.perm_c], factor.solve, cholesky_factor)
 
 
 def lower_triangle(rows: Ints, columns: Ints, size: int) -> sparse.csc_matrix:
