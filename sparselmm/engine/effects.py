@@ -85,15 +85,15 @@ class EffectsPattern:
     def _entries(self) -> tuple[Ints, Ints]:
         """The row and the column of each of C's entries."""
         rows, columns = np.empty((2, self.cross_blocks[-1].span.stop), np.int32)
-        for block in self.cross_blocks:
-            block.of(rows)[:] = block.row.indices(block.row_levels)[:, None]
-            block.of(columns)[:] = block.column.indices(block.column_levels)
+        for cross_block in self.cross_blocks:
+            cross_block.of(rows)[:] = cross_block.row.indices(cross_block.row_levels)[:, None]
+            cross_block.of(columns)[:] = cross_block.column.indices(cross_block.column_levels)
         return rows, columns
 
     def matrix(self, entries: Floats) -> sparse.csr_array:
         """The whole symmetric matrix that has these entries."""
         rows, columns = self._entries()
-        mirrored = [block.span for block in self.cross_blocks if block.row is not block.column]
+        mirrored = [cross_block.span for cross_block in self.cross_blocks if cross_block.row is not cross_block.column]
 
         def with_mirror(own: Any, mirror: Any) -> Any:
             return np.concatenate([own, *(mirror[span] for span in mirrored)])
@@ -136,11 +136,11 @@ class EffectsFactor:
     def _each_cross_block(self, entries: Floats, transposed: bool) -> Floats:
         """The entries of ΛᵀAΛ, or if `transposed` of ΛAΛᵀ, from those of A."""
         result = np.empty_like(entries)
-        for block in self._effects.cross_blocks:
-            left, right = self._lambda(block.row), self._lambda(block.column)
+        for cross_block in self._effects.cross_blocks:
+            left, right = self._lambda(cross_block.row), self._lambda(cross_block.column)
             if transposed:
                 left, right = left.T, right.T
-            result[block.span] = _congruent(left, block.of(entries), right).ravel()
+            result[cross_block.span] = _congruent(left, cross_block.of(entries), right).ravel()
         return result
 
     def _each_term(self, matrices: Iterator[Floats], columns: Floats) -> Floats:
@@ -182,20 +182,22 @@ class EffectsFactor:
     @cached_property
     def level_products(self) -> Floats:
         """The (q, q, levels) blocks of ZᵀV⁻¹Z, which are all of it where a single grouping's levels do not meet."""
-        (block,) = self._effects.cross_blocks
-        left = self._lambda(block.row).T @ block.of(self._cross)
-        return self._inverse_lambda(block.row).T @ np.einsum("acl,cbl->abl", left, block.of(self.inverse))
+        (cross_block,) = self._effects.cross_blocks
+        left = self._lambda(cross_block.row).T @ cross_block.of(self._cross)
+        return self._inverse_lambda(cross_block.row).T @ np.einsum("acl,cbl->abl", left, cross_block.of(self.inverse))
 
     def posterior(self, grouping: int, spherical: Floats) -> tuple[Ints, Floats, Floats]:
         """A grouping's levels; for each, Λu as (q, columns), and its (q, q) block of ΛC⁻¹Λᵀ."""
-        block = next(
-            block for block in self._effects.cross_blocks if block.row.grouping == block.column.grouping == grouping
+        cross_block = next(
+            cross_block
+            for cross_block in self._effects.cross_blocks
+            if cross_block.row.grouping == cross_block.column.grouping == grouping
         )
-        term = block.row
+        term = cross_block.row
         # Without the floor on Λ, an effect that has no variance is exactly zero.
         has_variance = self._covariances[grouping].matrix.diagonal() > 0
         lambda_ = self._lambda(term) * has_variance[:, None]
-        blocks = block.of(self.inverse)[:, :, block.row_levels == block.column_levels]
+        blocks = cross_block.of(self.inverse)[:, :, cross_block.row_levels == cross_block.column_levels]
         means = (lambda_ @ term.of(spherical)).reshape(term.width, len(term.levels), -1)
         covariances = _congruent(lambda_.T, blocks, lambda_.T).reshape(blocks.shape)
         return term.levels, means.swapaxes(0, 1), covariances.T
@@ -222,12 +224,12 @@ class EffectsFactor:
     def _summed_diagonal_blocks(self) -> dict[int, Floats]:
         """For each grouping, the (q, q) diagonal blocks of ZᵀV⁻¹Z · Λ = ZᵀW⁻¹Z · ΛC⁻¹, summed over its levels."""
         sums: dict[int, Floats] = {term.grouping: np.zeros((term.width, term.width)) for term in self._effects.terms}
-        for block in self._effects.cross_blocks:
-            cross, inverse = block.of(self._cross), block.of(self.inverse)
-            sums[block.row.grouping] += _inner(self._lambda(block.column).T @ cross, inverse)
-            if block.row is not block.column:
+        for cross_block in self._effects.cross_blocks:
+            cross, inverse = cross_block.of(self._cross), cross_block.of(self.inverse)
+            sums[cross_block.row.grouping] += _inner(self._lambda(cross_block.column).T @ cross, inverse)
+            if cross_block.row is not cross_block.column:
                 cross, inverse = cross.swapaxes(0, 1), inverse.swapaxes(0, 1)
-                sums[block.column.grouping] += _inner(self._lambda(block.row).T @ cross, inverse)
+                sums[cross_block.column.grouping] += _inner(self._lambda(cross_block.row).T @ cross, inverse)
         return sums
 
 
@@ -319,19 +321,19 @@ class ZMatrix:
         starts = np.arange(0, values.size + 1, shape[1], dtype=np.int32)
         return sparse.csr_array((values.ravel(), indices.ravel(), starts), shape=(shape[0], self.effects.size))
 
-    def _sides(self, block: CrossBlock) -> tuple[Floats, Floats]:
+    def _sides(self, cross_block: CrossBlock) -> tuple[Floats, Floats]:
         """The two terms' columns of Z, at the first and at the second rows of the pairs: each is (q, size, count)."""
-        left = _at(self._columns[block.row.grouping], self._first)
-        if block.row is block.column and self._first is self._second:
+        left = _at(self._columns[cross_block.row.grouping], self._first)
+        if cross_block.row is cross_block.column and self._first is self._second:
             return left, left
-        return left, _at(self._columns[block.column.grouping], self._second)
+        return left, _at(self._columns[cross_block.column.grouping], self._second)
 
     def cross(self, precision: Floats) -> Floats:
         """The entries of ZᵀW⁻¹Z, from W⁻¹ on the pairs."""
         entries = np.empty(self.effects.cross_blocks[-1].span.stop)
-        for block, cells in zip(self.effects.cross_blocks, self._cells, strict=True):
-            left, right = self._sides(block)
-            blocks = block.of(entries)
+        for cross_block, cells in zip(self.effects.cross_blocks, self._cells, strict=True):
+            left, right = self._sides(cross_block)
+            blocks = cross_block.of(entries)
             symmetric = left is right
             for a, column in enumerate(left):
                 weighted = np.einsum("un,uvn->vn", column, precision.reshape(-1, *right.shape[1:]))
@@ -345,10 +347,10 @@ class ZMatrix:
     def spread(self, entries: Floats) -> Floats:
         """Z K Zᵀ on the pairs, from the entries of K. Only its symmetric part is right: that is all a trace needs."""
         total = np.zeros(1)
-        for block, cells in zip(self.effects.cross_blocks, self._cells, strict=True):
-            left, right = self._sides(block)
-            copies = 1 if block.row is block.column else 2  # with its mirror image
-            blocks = block.of(entries) * copies
+        for cross_block, cells in zip(self.effects.cross_blocks, self._cells, strict=True):
+            left, right = self._sides(cross_block)
+            copies = 1 if cross_block.row is cross_block.column else 2  # with its mirror image
+            blocks = cross_block.of(entries) * copies
             for own, column in zip(blocks, left, strict=True):
                 total = total + column[:, None] * np.einsum("bn,bvn->vn", own.take(cells, axis=1), right)
         return np.ravel(total)
