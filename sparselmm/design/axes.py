@@ -1,4 +1,9 @@
-"""The coordinates, visits and blocks that a residual structure lies on, and the subjects and visits that label results."""
+"""The axis of a residual term, and the subjects and visits that label results.
+
+An axis is what the term lies on: in `ar1(week | id, by=arm)`, each row's week, its block, and the stratum whose
+parameters it takes. `learn_axis` finds the visits and strata of a fit's rows, and `encode_axis` places any rows on
+them.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +23,7 @@ from sparselmm.design.columns import (
     is_dates,
     is_labels,
     not_numbers,
-    refuse_rounding_twins,
+    refuse_nearly_equal_levels,
 )
 from sparselmm.design.expressions import Expression, column, parse_expression
 from sparselmm.design.factors import align, changes_within, find_schedule, locate, recode, reorder
@@ -30,7 +35,7 @@ from sparselmm.messages import few, listing
 from sparselmm.partitions import concatenated
 
 _WHOLE = 1e-9  # how far arithmetic may have moved a time from a whole number
-_VISITS_SHOWN = 24
+_VISITS_SHOWN = 24  # in the note that lists the positions of labels
 _NO_PARAMETER = "The residual has parameters for those alone: use them, or fit a structure with none for each visit."
 
 
@@ -44,22 +49,22 @@ class AxisRequest:
     by: str | None
     reads: Literal["nothing", "labels", "lags", "distances"]
     needs_levels: bool  # some parameter has one value per visit
-    stationary: bool
+    stationary: bool  # if not, the coordinates are times since the start of the process
 
 
 @dataclass(frozen=True)
 class Axis:
-    """The answer to an `AxisRequest`."""
+    """Where some rows lie, for one residual term."""
 
     coordinates: Floats  # (rows, d): numbers, days, or the positions of labels; d is 0 where there are none
     visits: Factor | None  # the attended visits in order; None unless the request reads labels or lags or needs levels
-    group: Factor | None
-    by: Factor | None
+    group: Factor | None  # the blocks
+    by: Factor | None  # the strata, each with parameters of its own
 
 
 @dataclass(frozen=True)
 class AxisLevels:
-    """What a fit's rows settled about an axis."""
+    """The visits and strata of a fit's rows."""
 
     visits: pd.Index | None
     schedule: pd.Index | None  # where labels are read: each at its position, unattended ones too
@@ -67,6 +72,8 @@ class AxisLevels:
 
 
 class _Positions(NamedTuple):
+    """The rows' coordinates and visits as in `Axis`, with notes for the summary and the schedule of labels."""
+
     coordinates: Floats
     visits: Factor | None
     notes: tuple[str, ...] = ()
@@ -89,14 +96,17 @@ class AxisSpec:
 
 def axis_request(term: ResidualTerm) -> AxisRequest:
     structure = term.structure
-    wants, by = needs(structure, len(term.coordinates)), option(structure, "by")
+    wants = needs(structure, len(term.coordinates))
+    by = option(structure, "by")
     if not isinstance(by, str | None):
         raise InputError(f"by= takes the name of a column, as in by=arm, not {by!r}.")
     correlated = structure.bandwidth != 0
     if by and correlated and not term.group:
         raise InputError(f"{term} is one block, inside which {by} changes. Name a group after a bar.")
-    # Even where a structure ignores the visits, they put each block's rows in an order that is not the table's.
-    reads = "labels" if wants.reads == "nothing" and term.coordinates and correlated else wants.reads
+    reads = wants.reads
+    if reads == "nothing" and term.coordinates and correlated:
+        # Even where a structure ignores the visits, they put each block's rows in an order that is not the table's.
+        reads = "labels"
     return AxisRequest(term.name, term.coordinates, term.group, by, reads, wants.levels, structure.stationary)
 
 
@@ -107,7 +117,8 @@ def parse_axis(request: AxisRequest) -> AxisSpec:
         raise InputError(f"{name} needs a column of visits or times here, as in {name}(visit | id).")
     if len(coordinates) > 1 and request.reads != "distances":
         raise InputError(f"{name} lies on one column, not on {few(request.coordinates)}. Choose one, or combine them.")
-    group, by = (() if text is None else parse_grouping(text) for text in (request.group, request.by))
+    group = () if request.group is None else parse_grouping(request.group)
+    by = () if request.by is None else parse_grouping(request.by)
     return AxisSpec(request, coordinates, group, by)
 
 
@@ -126,43 +137,53 @@ def learn_axis(spec: AxisSpec, table: Table) -> tuple[AxisLevels, tuple[str, ...
     if request.reads == "distances":
         _refuse_sums(spec)
     if request.reads in ("lags", "distances") and not _counts_labels(spec, table):
-        reading = _read_times(spec, table)
+        positions = _read_times(spec, table)
     elif request.reads != "nothing" or request.needs_levels:
-        reading = _read_labels(spec, table)
+        positions = _read_labels(spec, table)
     else:
-        reading = _Positions(np.empty((len(table), 0)), None)
-    _, visits, notes, schedule = reading
+        positions = _Positions(np.empty((len(table), 0)), None)
+    visits = positions.visits
     if visits and request.needs_levels:
-        refuse_rounding_twins(visits)
+        refuse_nearly_equal_levels(visits)
     _, by = _blocks(spec, table)
-    return AxisLevels(visits.levels if visits else None, schedule, by.levels if by else None), notes
+    levels = AxisLevels(visits.levels if visits else None, positions.schedule, by.levels if by else None)
+    return levels, positions.notes
 
 
 def encode_axis(spec: AxisSpec, table: Table, fitted: AxisLevels) -> Axis:
     """The axis of some rows, with the fit's visits, positions and strata."""
+    coordinates, visits = _coordinates_and_visits(spec, table, fitted.schedule)
+    if visits and fitted.visits is not None:
+        if spec.request.needs_levels:
+            visits = recode(visits, fitted.visits, _NO_PARAMETER)
+        else:  # nothing depends on the level, so the first will do for a new visit
+            places = locate(visits.levels, fitted.visits).clip(0)
+            visits = Factor(visits.name, places[visits.codes], fitted.visits)
+    group, by = _blocks(spec, table)
+    strata = recode(by, fitted.by) if by and fitted.by is not None else None
+    return Axis(coordinates, visits, group, strata)
+
+
+def _coordinates_and_visits(spec: AxisSpec, table: Table, schedule: pd.Index | None) -> tuple[Floats, Factor | None]:
+    """Labels stand at their positions in the fit's `schedule`. The visits' levels are still the table's own."""
     request = spec.request
-    if fitted.schedule is None and request.reads == "labels":  # a saved fit keeps none that only order the rows
-        coordinates, visits = _read_labels(spec, table).coordinates, None
-    elif fitted.schedule is None and request.reads != "nothing":
-        coordinates, visits, *_ = _read_times(spec, table)
-    elif fitted.schedule is None:
-        coordinates, visits = np.empty((len(table), 0)), None
-    else:
+    if schedule is not None:
         visits = table.factor(spec.coordinates)
         cure = "To place a further visit, declare it before the fit as a level of an ordered category."
-        scheduled = recode(visits, fitted.schedule, _NO_PARAMETER if request.needs_levels else cure)
-        coordinates = scheduled.codes[:, None].astype(np.float64)
-    if visits and fitted.visits is not None:
-        if request.needs_levels:
-            visits = recode(visits, fitted.visits, _NO_PARAMETER)
-        else:  # nothing depends on the level, so any will do for a new visit
-            visits = Factor(visits.name, locate(visits.levels, fitted.visits).clip(0)[visits.codes], fitted.visits)
-    group, by = _blocks(spec, table)
-    return Axis(coordinates, visits, group, recode(by, fitted.by) if by and fitted.by is not None else None)
+        scheduled = recode(visits, schedule, _NO_PARAMETER if request.needs_levels else cure)
+        return scheduled.codes[:, None].astype(np.float64), visits
+    if request.reads == "nothing":
+        return np.empty((len(table), 0)), None
+    if request.reads == "labels":  # a saved fit keeps no schedule of labels that only order the rows
+        return _read_labels(spec, table).coordinates, None
+    positions = _read_times(spec, table)
+    return positions.coordinates, positions.visits
 
 
 def _blocks(spec: AxisSpec, table: Table) -> tuple[Factor | None, Factor | None]:
-    group, by = (table.factor(grouping) if grouping else None for grouping in (spec.group, spec.by))
+    """The factors of the blocks and of the strata."""
+    group = table.factor(spec.group) if spec.group else None
+    by = table.factor(spec.by) if spec.by else None
     if by is not None:
         _require_constant(by, group, spec.request)
     return group, by
@@ -189,6 +210,7 @@ def _read_times(spec: AxisSpec, table: Table) -> _Positions:
 
 
 def _times(spec: AxisSpec, table: Table) -> Floats:
+    """The coordinates as numbers, with shape (rows, d). Dates and durations count in days."""
     times = np.column_stack([table.numbers(variable, "time") for variable in spec.coordinates])
     if not spec.request.stationary:
         need = f"{spec.request.structure} needs the time since each subject's own origin, but"
@@ -227,8 +249,8 @@ def _read_labels(spec: AxisSpec, table: Table) -> _Positions:
     (variable,) = spec.coordinates
     visits = table.factor(spec.coordinates)
     schedule = find_schedule(table.series(variable), visits.levels)
-    ordered = spec.request.reads == "lags"
-    if schedule is None and ordered:
+    counts_lags = spec.request.reads == "lags"
+    if schedule is None and counts_lags:
         raise InputError(
             f"{spec.request.structure} needs the visits in order, but the labels of {variable.label!r} show none: "
             f"{few(visits.levels)}. Declare it with pandas.Categorical(..., categories=[...], ordered=True), "
@@ -238,22 +260,25 @@ def _read_labels(spec: AxisSpec, table: Table) -> _Positions:
     positions = schedule.get_indexer(visits.levels)
     coordinates = positions[visits.codes, None].astype(np.float64)
     if (np.diff(positions) < 0).any():
-        visits, positions = reorder(visits, np.argsort(positions)), np.sort(positions)
+        visits = reorder(visits, np.argsort(positions))
+        positions = np.sort(positions)
     steps = (f"{label} = {position}" for label, position in zip(visits.levels, positions, strict=True))
     note = f"Lags are differences of {variable.label}'s positions: {listing(steps, len(positions), _VISITS_SHOWN)}"
-    return _Positions(coordinates, visits, (note,) if ordered else (), schedule)
+    return _Positions(coordinates, visits, (note,) if counts_lags else (), schedule)
 
 
 def _refuse_spaced_numerals(values: pd.Series, visits: Factor) -> None:
     """Text such as "0", "4", "12", or dates, has one set of lags as numbers and another as labels."""
     numbers = pd.to_numeric(visits.levels, errors="coerce")
-    if (numbers.notna().all() and (np.diff(numbers) != 1).any()) or cure_for_text(visits.levels.tolist()):
+    are_spaced = numbers.notna().all() and (np.diff(numbers) != 1).any()
+    if are_spaced or cure_for_text(visits.levels.tolist()):
         raise InputError(
             f"{not_numbers(values, f'The time {visits.name!r}')} Or write factor({visits.name}) to count the visits."
         )
 
 
 def _require_constant(by: Factor, group: Factor | None, request: AxisRequest) -> None:
+    """Refuse a stratum that changes inside a block."""
     if group is None:
         if request.reads in ("lags", "distances") and len(by.levels) > 1:
             raise InputError(
@@ -290,8 +315,11 @@ def choose_subject(
         for dim in sorted(rows.dimensions, key=lambda dim: dim in times)
         if dim != visit
     ]
-    holders = (factor for group in groups for factor in candidates if not changes_within(group.codes, factor).any())
-    return next(holders, candidates[0])
+    for group in groups:
+        for dimension in candidates:
+            if not changes_within(group.codes, dimension).any():
+                return dimension
+    return candidates[0]
 
 
 def choose_visit(subject: Factor | None, axes: Sequence[AxisSpec], table: Table) -> str | None:
@@ -333,6 +361,7 @@ def spread_labels(factor: Factor, rows: UsedRows) -> pd.Series:
 
 
 def _along(rows: UsedRows, dim: str, cells: Ints) -> Ints:
+    """The index along `dim` of each of these cells of a grid."""
     return np.unravel_index(cells, rows.shape)[list(rows.dimensions).index(dim)]
 
 
@@ -342,7 +371,7 @@ def _dimension_factor(rows: UsedRows, dim: str) -> Factor:
 
 
 def residual_data(axes: Sequence[Axis]) -> ResidualData:
-    """One placement's rows, from each piece's axis."""
+    """One residual term's data, over the rows of several tables in turn, from its axis in each."""
     first = axes[0]
     level = None if first.visits is None else concatenated([axis.visits.codes for axis in axes if axis.visits])
     group = None if first.group is None else concatenated(align([axis.group for axis in axes if axis.group]))

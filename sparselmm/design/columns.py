@@ -1,4 +1,7 @@
-"""Brings a column to one of six types: float64, int64, bool, dates or durations, text, a declared category."""
+"""Brings a column to one of six types: float64, int64, bool, dates or durations, text, a declared category.
+
+It also refuses labels that are evidently something else, such as numbers held as text or a missing value's marker.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -16,8 +19,9 @@ from sparselmm.errors import InputError
 from sparselmm.messages import few
 
 DAY = pd.Timedelta(days=1)
-_EXACT = 2**53  # floats tell whole numbers apart only below this
+_EXACT_IN_FLOAT = 2**53  # floats tell whole numbers apart only below this
 SAS_ZERO = 16.0**-65  # what pandas reads for each zero of a SAS transport file
+_ROUNDING_ULPS = 8  # levels within so many units in the last place differ only by rounding
 
 # Controls, the soft hyphen, joiners, marks of direction, fillers, variation selectors, the byte-order mark and tags.
 _INVISIBLE = (
@@ -35,6 +39,7 @@ _NUMERAL = re.compile(
     r"|[-−]?\d+[.,]\d+ ?[a-zA-Zµ°/]+"  # with a unit; "12 months" may well be a label
 )
 _WITH_COMMA = re.compile(r"[-+−]?[\d.]*,\d+")
+# What stands in a column of numbers where there is none, such as "<0.5" or "n/a".
 _STAND_IN = re.compile(r"\W+|[<>≤≥]=?\s*[-\d.,]+|\.[a-z]|#[a-z/0]+[!?]|#?n/?a|<na>|nan|null|missing", re.IGNORECASE)
 _DATE = re.compile(
     r"(?:(?:19|20)\d\d([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(?:19|20)\d\d|\d\d?/\d\d?/\d\d"
@@ -68,7 +73,7 @@ def has_long_integers(values: pd.Series | pd.Index) -> bool:
     """Whether floats would lose digits of these whole numbers."""
     if is_category(values):
         return has_long_integers(values.array.categories)
-    return values.dtype.kind in "iu" and bool(((values >= _EXACT) | (values <= -_EXACT)).any())
+    return values.dtype.kind in "iu" and bool(((values >= _EXACT_IN_FLOAT) | (values <= -_EXACT_IN_FLOAT)).any())
 
 
 def to_numpy(values: pd.Series, with_gaps: bool = False) -> NDArray[Any]:
@@ -110,8 +115,8 @@ def _from_arrow(values: pd.Series) -> pd.Series:
 
 
 def _with_true_zeros(values: pd.Series) -> pd.Series:
-    zeros = values.to_numpy(np.float64, na_value=np.nan) if values.dtype == np.object_ else values.to_numpy()
-    zeros = zeros == SAS_ZERO
+    numbers = values.to_numpy(np.float64, na_value=np.nan) if values.dtype == np.object_ else values.to_numpy()
+    zeros = numbers == SAS_ZERO
     return values.mask(zeros, 0.0) if zeros.any() else values
 
 
@@ -131,12 +136,13 @@ def standardise(values: pd.Series, name: str) -> pd.Series:
     """The column in the type that its values call for, however they were held. None of them may be missing."""
     if is_category(values) or values.dtype in (np.float64, np.int64, np.bool_) or values.dtype.kind in "Mm":
         return values
+    if values.empty:
+        return values
     match pd.api.types.infer_dtype(values):
-        case _ if values.empty:
-            return values
         case "integer":
-            fits = values.min() >= -(2**63) and values.max() < 2**63
-            return values.astype(np.int64 if fits else np.uint64 if values.dtype.kind == "u" else str)
+            if values.min() >= -(2**63) and values.max() < 2**63:
+                return values.astype(np.int64)
+            return values.astype(np.uint64 if values.dtype.kind == "u" else str)
         case "floating" | "mixed-integer-float" | "decimal":
             numbers = values.astype(np.float64)
             return values.map(int) if _are_long_labels(values, numbers) else numbers
@@ -160,7 +166,7 @@ def standardise(values: pd.Series, name: str) -> pd.Series:
 
 def _are_long_labels(values: pd.Series, numbers: pd.Series) -> bool:
     """Whether these objects, such as a database's decimals, are whole numbers with more digits than their floats."""
-    long = values[numbers.abs() >= _EXACT]
+    long = values[numbers.abs() >= _EXACT_IN_FLOAT]
     if long.empty or any(isinstance(value, float) for value in long) or np.isinf(numbers).any():
         return False
     return all(value == int(value) for value in values.unique())
@@ -177,7 +183,8 @@ class Origin:
     def earliest(cls, columns: Sequence[pd.Series]) -> "Origin":
         origin = cls(min(dates.min() for dates in columns))
         # Dates at one hour of the local day are whole days apart, even where the clocks changed between them.
-        return cls(origin.date, all((origin.days(dates) % 1 == 0).all() for dates in columns))
+        whole_days_apart = all((origin.days(dates) % 1 == 0).all() for dates in columns)
+        return cls(origin.date, by_clock=whole_days_apart)
 
     def days(self, dates: pd.Series) -> pd.Series:
         if self.by_clock:
@@ -208,7 +215,8 @@ def not_numbers(values: pd.Series, what: str) -> InputError:
     labels = pd.Series(np.asarray(values.unique(), dtype=object))
     strays = labels[pd.to_numeric(labels.map(str), errors="coerce").isna()]
     held = "a category" if is_category(values) else "text"
-    if cure := "Use pandas.to_numeric" if strays.empty else cure_for_text(labels.map(str).tolist()):
+    cure = "Use pandas.to_numeric" if strays.empty else cure_for_text(labels.map(str).tolist())
+    if cure:
         return InputError(f"{what} must be numbers, but is held as {held}: {few(labels)}. {cure}.")
     return InputError(
         f"{what} must be numbers, but is held as {held}, with {few(strays)}. Replace those by numbers or NaN, "
@@ -221,7 +229,7 @@ class Factor:
     """Rows sorted into labelled levels. Every level occurs, unless new rows were given a fit's levels."""
 
     name: str
-    codes: Ints
+    codes: Ints  # (rows,): each row's place among the levels
     levels: pd.Index
 
 
@@ -267,16 +275,20 @@ def cure_for_text(labels: Sequence[str]) -> str | None:
 
 def refuse_quantities(labels: Sequence[str], name: str) -> None:
     """Text that stands for numbers or dates is not taken for a factor's levels unless the user says so."""
-    cure, shown = cure_for_text(labels), labels
+    cure = cure_for_text(labels)
+    examples = labels
     if cure is None:
         strays = [label for label in labels if not _NUMERAL.fullmatch(label.strip())]
         stand_ins = _matching(_STAND_IN, [label.strip() for label in strays])
         numerals = len(labels) - len(strays)
-        if numerals < len(strays) or numerals <= (0 if stand_ins else _MAX_NUMERALS):
+        allowed_numerals = 0 if stand_ins else _MAX_NUMERALS
+        if numerals < len(strays) or numerals <= allowed_numerals:
             return
-        cure, shown = 'Remove any signs or units and use pandas.to_numeric(..., errors="coerce")', strays or labels
+        cure = 'Remove any signs or units and use pandas.to_numeric(..., errors="coerce")'
+        examples = strays or labels
+    kind = "dates" if cure == _READ_DATES else "numbers"
     raise InputError(
-        f"{name!r} looks like {'dates' if cure == _READ_DATES else 'numbers'} held as text, such as {few(shown)}, and "
+        f"{name!r} looks like {kind} held as text, such as {few(examples)}, and "
         f"would become a factor of {len(labels):,} levels. {cure}, or write factor({name}) if the levels are meant."
     )
 
@@ -298,7 +310,7 @@ def refuse_labelled_measurement(categories: pd.Index, name: str) -> None:
 
 def refuse_long_floats(factor: Factor) -> None:
     name, levels = factor.name, factor.levels
-    if levels.dtype.kind == "f" and np.abs(levels.to_numpy()).max(initial=0) >= 2**53:
+    if levels.dtype.kind == "f" and np.abs(levels.to_numpy()).max(initial=0) >= _EXACT_IN_FLOAT:
         raise InputError(
             f"{name!r} holds floats too large to keep all their digits, such as {levels[-1]:.0f}, so different labels "
             f"may have become one. Read the column as text, or write factor({name}) if none has."
@@ -306,15 +318,17 @@ def refuse_long_floats(factor: Factor) -> None:
 
 
 def refuse_false_labels(factor: Factor, meant: Collection[str] = ()) -> None:
-    """Text that would pool different subjects, or split one. A label that the formula spells out is `meant`."""
+    """Refuse text that would pool different subjects, or split one. A label that the formula spells out is `meant`."""
     if factor.levels.inferred_type != "string":
         return
     name, written = factor.name, factor.levels.tolist()
     labels = set(map(visible, written))
     refuse_missing_markers(labels.difference(meant), name, written)
-    if twins := [(label, plain) for label in labels if (plain := unpadded(label)) != label and plain in labels]:
+    padded = [label for label in labels if unpadded(label) != label]
+    pairs = [(label, unpadded(label)) for label in padded if unpadded(label) in labels]
+    if pairs:
         raise InputError(
-            f"{name!r} spells one number in two ways: {few(sorted(twins))}. If they mean the same, convert it with "
+            f"{name!r} spells one number in two ways: {few(sorted(pairs))}. If they mean the same, convert it with "
             'pandas.to_numeric; if not, declare the column with .astype("category").'
         )
 
@@ -337,15 +351,16 @@ def refuse_missing_markers(labels: Collection[str], name: str, written: Collecti
         )
 
 
-def refuse_rounding_twins(factor: Factor) -> None:
-    """Levels such as 0.3 and 0.1 * 3, which would each get parameters of their own."""
+def refuse_nearly_equal_levels(factor: Factor) -> None:
+    """Refuse levels such as 0.3 and 0.1 * 3, which would each get parameters of their own."""
     if factor.levels.dtype.kind != "f":
         return
     levels = np.sort(factor.levels.to_numpy())
-    close = (np.diff(levels) <= 8 * np.abs(np.spacing(levels[1:]))) & (np.diff(levels) < 1)
+    gaps = np.diff(levels)
+    close = (gaps <= _ROUNDING_ULPS * np.abs(np.spacing(levels[1:]))) & (gaps < 1)
     if close.any():
-        twins = list(zip(levels[:-1][close].tolist(), levels[1:][close].tolist(), strict=True))
-        raise InputError(f"{factor.name!r} has levels that differ only by rounding: {few(twins)}. Round the column.")
+        pairs = list(zip(levels[:-1][close].tolist(), levels[1:][close].tolist(), strict=True))
+        raise InputError(f"{factor.name!r} has levels that differ only by rounding: {few(pairs)}. Round the column.")
 
 
 def _matching(pattern: re.Pattern[str], labels: Collection[str]) -> list[str]:

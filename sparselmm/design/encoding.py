@@ -17,7 +17,7 @@ from sparselmm.design.axes import Axis, AxisLevels, AxisRequest, AxisSpec, encod
 from sparselmm.design.columns import Factor, unwrap
 from sparselmm.design.expressions import Borrowed, Expression, column
 from sparselmm.design.factors import to_factor
-from sparselmm.design.formula import Grouping, ModelFormula, Terms, parse_dispersion, parse_formula
+from sparselmm.design.formula import Grouping, ModelFormula, Terms, grouping_name, parse_dispersion, parse_formula
 from sparselmm.design.frame import ColumnType, Learnt, Table, conform, select_rows
 from sparselmm.design.rank import RowSpace
 from sparselmm.design.sources import OBS, Columns, Original, UsedRows, column_names, read_columns
@@ -41,7 +41,10 @@ _BYTES_PER_ENTRY = 40.0  # of X, in the copies that encoding new rows and predic
 
 @dataclass(frozen=True, eq=False)
 class ModelSpecification:
-    """A model's text, and what its rows settled. It holds no row, and no label that serves only as a group's."""
+    """A model's text, and what was learnt from its rows: all that is needed to encode other rows as those were.
+
+    It holds no row, and no label that serves only as a group's.
+    """
 
     formula_text: str
     dispersion_text: str | None
@@ -54,11 +57,11 @@ class ModelSpecification:
     kinds: Mapping[str, ColumnType]  # of every column that the model uses
     learnt: Learnt
     axis_levels: tuple[AxisLevels, ...]
-    row_space: RowSpace
+    row_space: RowSpace  # the columns of X, and which of them are aliased
     random_columns: tuple[tuple[str, ...], ...]  # of each random term
     dispersion_columns: tuple[str, ...]  # the kept ones
-    borrowed: Borrowed
-    not_row_wise: tuple[str, ...]  # the variables that other rows cannot be given
+    borrowed: Borrowed  # the caller's functions and constants
+    not_row_wise: tuple[str, ...]  # the variables whose value at one row depends on the other rows
     fixed_spec: ModelSpec | None  # formulaic's record of the coding, for type III tests; never in the JSON
     trusted: bool = True  # the text came from the caller, not from a file
 
@@ -76,9 +79,13 @@ class ModelSpecification:
 
     @property
     def variables(self) -> list[Expression]:
-        """Those of the formula, with the response first; then the residual's and the dispersion's."""
-        residual = (variable for axis in self.axes for variable in axis.variables)
-        return [*self.formula.variables, *residual, *(self.dispersion.variables if self.dispersion else ())]
+        """The formula's variables, with the response first; then the residual's and the dispersion's."""
+        variables = list(self.formula.variables)
+        for axis in self.axes:
+            variables += axis.variables
+        if self.dispersion:
+            variables += self.dispersion.variables
+        return variables
 
     @property
     def groupings(self) -> list[Grouping]:
@@ -90,7 +97,11 @@ class ModelSpecification:
     def terms_by_group(self) -> list[list[int]]:
         """For each grouping factor, the places of its terms among the formula's random ones."""
         groups = [frozenset(spec.group) for spec in self.formula.random]
-        return [[at for at, own in enumerate(groups) if own == group] for group in dict.fromkeys(groups)]
+        return [[index for index, other in enumerate(groups) if other == group] for group in dict.fromkeys(groups)]
+
+    def grouping_named(self, name: str | None) -> Grouping:
+        """The one of `groupings` that has this name, such as "site:id". It is empty if none has."""
+        return next((grouping for grouping in self.groupings if grouping_name(grouping) == name), ())
 
 
 class Group(NamedTuple):
@@ -113,13 +124,13 @@ class Design:
     x: Floats  # (rows, p), without the aliased columns
     estimable: NDArray[np.bool_]  # whether the fit has an estimate of each row's mean
     offset: Floats | None
-    response: Floats  # zero where it was not asked for
+    response: Floats  # (rows,), as are the offset, the trials and the weights; zero where it was not asked for
     has_response: bool
     trials: Floats | None  # NaN where they are missing and the response was not asked for
     weights: Floats | None
-    dispersion: Floats | None  # over the fit's kept columns
+    dispersion: Floats | None  # (rows, the fit's kept columns)
     groups: Mapping[int, Group]  # by their place among the fit's
-    axes: tuple[Axis, ...]
+    axes: tuple[Axis, ...]  # of each residual term
     columns: Columns  # those that were read, checked
     # Only a fit's own rows have the rest.
     subject: Factor | None = None
@@ -144,9 +155,12 @@ class Design:
 
     @property
     def all_groups(self) -> list[Factor]:
-        """Those of the random terms and of the residual; failing those, the subject."""
-        factors = [*(group.factor for group in self.groups.values()), *(axis.group for axis in self.axes)]
-        return list({one.name: one for one in factors if one}.values()) or ([self.subject] if self.subject else [])
+        """The grouping factors of the random terms and of the residual; failing those, the subject."""
+        factors = [group.factor for group in self.groups.values()]
+        factors += [axis.group for axis in self.axes if axis.group]
+        if not factors and self.subject:
+            return [self.subject]
+        return list({factor.name: factor for factor in factors}.values())
 
 
 class Wanted(NamedTuple):
@@ -162,15 +176,18 @@ class Wanted(NamedTuple):
 
 
 def encode_table(specification: ModelSpecification, table: Table, wanted: Wanted) -> Design:
-    """The table's arrays, with the recipe's levels, centres, knots and columns."""
-    formula, kept = specification.formula, list(specification.row_space.kept)
+    """The table's arrays, with the specification's levels, centres, knots and columns."""
+    formula = specification.formula
+    kept = list(specification.row_space.kept)
     x = _matrix(formula.fixed, specification.row_space.columns, table)
     response = Response(np.zeros(len(table)))
     if wanted.response:
         response = read_response(formula.response, specification.outcome, specification.trials, table)
-    weights, dispersion, axes = None, None, []
+    weights = dispersion = None
+    axes = []
     if wanted.residual:
-        weights = read_weights(specification.weights, table) if specification.weights else None
+        if specification.weights:
+            weights = read_weights(specification.weights, table)
         if specification.dispersion is not None and specification.dispersion_columns:
             dispersion = _matrix(specification.dispersion, specification.dispersion_columns, table)
         axes = [
@@ -196,23 +213,25 @@ def encode_table(specification: ModelSpecification, table: Table, wanted: Wanted
 
 
 def _group(specification: ModelSpecification, index: int, table: Table) -> Group:
-    specs, terms = specification.formula.random, specification.terms_by_group[index]
-    matrices = [_matrix(specs[at].terms, specification.random_columns[at], table) for at in terms]
-    columns = tuple(name for at in terms for name in specification.random_columns[at])
-    return Group(table.factor(specs[terms[0]].group), columns, np.hstack(matrices) if matrices[1:] else matrices[0])
+    specs = specification.formula.random
+    terms = specification.terms_by_group[index]
+    matrices = [_matrix(specs[term].terms, specification.random_columns[term], table) for term in terms]
+    columns = tuple(name for term in terms for name in specification.random_columns[term])
+    factor = table.factor(specs[terms[0]].group)
+    return Group(factor, columns, matrices[0] if len(matrices) == 1 else np.hstack(matrices))
 
 
 def encode_new_rows(
     specification: ModelSpecification, data: Any, wanted: Wanted, context: Mapping[str, Any] | None = None
 ) -> Design:
-    """Rows that lack a value which is needed for what is wanted are left out.
+    """The arrays of rows that the fit need not have seen. Those that lack a value for what is wanted are left out.
 
-    `context` supplies the caller's names that a pickled recipe has lost.
+    `context` supplies the caller's names that a pickled specification has lost.
     """
     reader, table = _read(specification, data, wanted, [], context)
-    count, width = len(table), len(specification.row_space.columns)
-    what = f"{count:,} new rows, with {width:,} columns of fixed effects,"
-    require_memory(_BYTES_PER_ENTRY * count * width, what, "Ask for fewer rows at a time.")
+    n_rows, n_columns = len(table), len(specification.row_space.columns)
+    what = f"{n_rows:,} new rows, with {n_columns:,} columns of fixed effects,"
+    require_memory(_BYTES_PER_ENTRY * n_rows * n_columns, what, "Ask for fewer rows at a time.")
     design = encode_table(specification, table, wanted)
     if specification.trials and specification.trials in reader.columns:
         return replace(design, trials=_trials(specification.trials, reader, table.rows))
@@ -227,7 +246,8 @@ def encode_fitted_rows(
     _, table = _read(specification, data, wanted, [column(name) for name in specification.kinds], context)
     design = encode_table(specification, table, wanted)
     subject = None
-    if (name := table.rows.subject) is not None:
+    name = table.rows.subject
+    if name is not None:
         groups = {group.name: group for group in design.all_groups}
         subject = groups.get(name) or to_factor(table.rows.coordinates[name].take(table.rows.used), name)
     return replace(design, subject=subject, input_columns=table.input_columns(), original=Original(data))
@@ -240,26 +260,41 @@ def _read(
     others: list[Expression],
     context: Mapping[str, Any] | None,
 ) -> tuple["Reader", Table]:
-    formula = specification.formula
+    """A reader of the data, and its table of the rows that have values for what is wanted and for the `others`."""
     weights = specification.weights if wanted.residual else None
     trials = specification.trials if wanted.response else None
-    variables = [*([formula.response] if wanted.response else []), *formula.fixed.variables, *formula.offsets]
-    for spec in (formula.random[at] for index in wanted.groups for at in specification.terms_by_group[index]):
-        variables += [*spec.terms.variables, *spec.group]
-    if wanted.residual:
-        variables += [variable for axis in specification.axes for variable in axis.variables]
-        variables += (
-            specification.dispersion.variables if specification.dispersion and specification.dispersion_columns else ()
-        )
-    variables += [*(column(name) for name in (weights, trials) if name), *others]
+    variables = _wanted_variables(specification, wanted)
+    variables += [column(name) for name in (weights, trials) if name]
+    variables += others
     reader = Reader(specification, data, variables, context)
-    table = reader.table(variables, absent_rows(reader.columns, formula.response, weights, trials))
+    absent = absent_rows(reader.columns, specification.formula.response, weights, trials)
+    table = reader.table(variables, absent)
     table.rows = reader.labelled(table.rows)
     return reader, table
 
 
+def _wanted_variables(specification: ModelSpecification, wanted: Wanted) -> list[Expression]:
+    formula = specification.formula
+    variables = [formula.response] if wanted.response else []
+    variables += [*formula.fixed.variables, *formula.offsets]
+    for index in wanted.groups:
+        for term in specification.terms_by_group[index]:
+            spec = formula.random[term]
+            variables += [*spec.terms.variables, *spec.group]
+    if wanted.residual:
+        for axis in specification.axes:
+            variables += axis.variables
+        if specification.dispersion and specification.dispersion_columns:
+            variables += specification.dispersion.variables
+    return variables
+
+
 class Reader:
-    """The columns that `needed` reads; and those of the subject, the visit and the trials, where the data have them."""
+    """Reads data as a fit's own were read.
+
+    It holds the columns of the `needed` variables; and those of the subject, the visit and the trials, where the data
+    have them.
+    """
 
     def __init__(
         self,
@@ -268,26 +303,23 @@ class Reader:
         needed: Sequence[Expression],
         context: Mapping[str, Any] | None,
     ) -> None:
+        self.specification = specification
         # A file must not choose among the caller's functions: it has only those that were passed when it was loaded.
-        self.specification, self.borrowed = (
-            specification,
-            specification.borrowed.completed(context if specification.trusted else None),
-        )
-        available, names = column_names(data), self._names(needed)
-        for name in names:
-            if name not in available:
-                raise no_such_column(name, available)
-        optional = [specification.subject, specification.visit, specification.trials, *self._names(self._subject())]
-        names += [name for name in dict.fromkeys(optional) if name and name in available and name not in names]
-        frame = [name for name in self._names([specification.formula.response]) if name in available]
+        self.borrowed = specification.borrowed.completed(context if specification.trusted else None)
+        available = column_names(data)
+        names = self._columns_to_read(needed, available)
+
+        response = specification.formula.response
+        grid = [name for name in self._names([response]) if name in available]  # a Dataset's rows are their cells
         if isinstance(data, xr.Dataset):
-            if specification.formula.response not in needed:  # observed responses are never repeated along a dimension
-                frame = [name for name in (*frame, *names) if data[name].ndim] or [*map(str, data.dims)]
+            if response not in needed:  # observed responses are never repeated along a dimension
+                grid = [name for name in (*grid, *names) if data[name].ndim] or list(map(str, data.dims))
             if not data.dims:
-                data, frame = data.expand_dims(OBS), [OBS]
-        elif not isinstance(data, pd.DataFrame):
-            names = names or available[:1]  # to count the rows by
-        read, self.dimensions = read_columns(data, names, frame)
+                data = data.expand_dims(OBS)
+                grid = [OBS]
+        elif not names and not isinstance(data, pd.DataFrame):
+            names = available[:1]  # to count the rows by
+        read, self.dimensions = read_columns(data, names, grid)
         self.columns = {name: unwrap(values) for name, values in read.items()}
 
     def table(self, variables: Sequence[Expression], absent: Mapping[str, pd.Series] = {}) -> Table:
@@ -307,28 +339,36 @@ class Reader:
     def labelled(self, rows: UsedRows) -> UsedRows:
         """The rows with the subjects and visits that the data have."""
         subject, visit = self.specification.subject, self.specification.visit
-        labels = {name: self.columns[name].copy() for name in (subject, visit) if name and name in self.columns}
-        declared = [
-            name
-            for name in labels
-            if name in self.specification.kinds and self.specification.kinds[name].declares_labels
-        ]
-        labels |= {name: labels[name].astype("category") for name in declared}
+        labels = {name: self._labels(name) for name in (subject, visit) if name and name in self.columns}
         grouping = self._subject()
         if subject and subject not in labels and grouping and set(self._names(grouping)) <= set(self.columns):
             with suppress(InputError):  # labels that cannot be calculated are no reason to refuse the rest
                 table = self.table(grouping)
                 labels = {subject: spread_labels(table.factor(grouping), table.rows)} | labels
-        subject, visit = (name if name in labels else None for name in (subject, visit))
-        return replace(rows, subject=subject, visit=visit, coordinates=labels)
+        return replace(
+            rows,
+            subject=subject if subject in labels else None,
+            visit=visit if visit in labels else None,
+            coordinates=labels,
+        )
+
+    def _columns_to_read(self, needed: Sequence[Expression], available: list[str]) -> list[str]:
+        names = self._names(needed)
+        for name in names:
+            if name not in available:
+                raise no_such_column(name, available)
+        specification = self.specification
+        optional = [specification.subject, specification.visit, specification.trials, *self._names(self._subject())]
+        return names + [name for name in dict.fromkeys(optional) if name and name in available and name not in names]
+
+    def _labels(self, name: str) -> pd.Series:
+        """A copy of the column, which is a category if the fit's labels were declared."""
+        values = self.columns[name].copy()
+        column_type = self.specification.kinds.get(name)
+        return values.astype("category") if column_type and column_type.declares_labels else values
 
     def _subject(self) -> Grouping:
-        named = (
-            one
-            for one in self.specification.groupings
-            if ":".join(part.label for part in one) == self.specification.subject
-        )
-        return next(named, ())
+        return self.specification.grouping_named(self.specification.subject)
 
     def _names(self, variables: Iterable[Expression]) -> list[str]:
         """A name is a column only if it was one in the fit, whatever these data hold."""
@@ -348,29 +388,31 @@ class Reader:
 def fixed_matrix(specification: ModelSpecification, data: Any, context: Mapping[str, Any] | None = None) -> Floats:
     """X with its aliased columns too, from the columns of the fixed terms alone. A row that lacks a value is NaN."""
     terms = specification.formula.fixed
-    return _over_input(terms, specification.row_space.columns, Reader(specification, data, terms.variables, context))
+    reader = Reader(specification, data, terms.variables, context)
+    return _over_input(terms, specification.row_space.columns, reader)
 
 
 def random_matrices(
     specification: ModelSpecification, data: Any, rows: UsedRows, context: Mapping[str, Any] | None = None
 ) -> list[Floats]:
     """Each group's Z at the used `rows` of the data, without its labels; NaN where a column is absent."""
-    model, available = specification.formula, column_names(data)
-    groups: dict[frozenset[Expression], Floats] = {}
-    for spec, columns in zip(model.random, specification.random_columns, strict=True):
+    formula = specification.formula
+    available = set(column_names(data))
+    matrices: dict[frozenset[Expression], list[Floats]] = {}
+    for spec, columns in zip(formula.random, specification.random_columns, strict=True):
         z = np.full((rows.n_input, len(columns)), np.nan if spec.terms.variables else 1.0)
         names = {name for variable in spec.terms.variables for name in variable.names if name in specification.kinds}
-        if names and names <= set(available):
-            reader = Reader(
-                specification, data, [*model.fixed.variables, *model.offsets, *spec.terms.variables], context
-            )
+        if names and names <= available:
+            needed = [*formula.fixed.variables, *formula.offsets, *spec.terms.variables]
+            reader = Reader(specification, data, needed, context)
             if list(reader.dimensions) == list(rows.dimensions):
                 z = _over_input(spec.terms, columns, reader)
-        groups[frozenset(spec.group)] = np.hstack([groups.get(frozenset(spec.group), z[:, :0]), z])
-    return [z[rows.used] for z in groups.values()]
+        matrices.setdefault(frozenset(spec.group), []).append(z)
+    return [np.hstack(of_group)[rows.used] for of_group in matrices.values()]
 
 
 def _over_input(terms: Terms, columns: tuple[str, ...], reader: Reader) -> Floats:
+    """The terms' matrix over all the input's rows, with NaN at those that lack a value."""
     table = reader.table(terms.variables)
     matrix = np.full((table.rows.n_input, len(columns)), np.nan)
     matrix[table.rows.used] = _matrix(terms, columns, table)
@@ -378,6 +420,7 @@ def _over_input(terms: Terms, columns: tuple[str, ...], reader: Reader) -> Float
 
 
 def _matrix(terms: Terms, columns: tuple[str, ...], table: Table) -> Floats:
+    """The named columns of the terms' matrix, with shape (rows, columns)."""
     if not len(table):
         return np.empty((0, len(columns)))
     matrix, spec = encode_terms(terms, table)
@@ -389,10 +432,11 @@ def _matrix(terms: Terms, columns: tuple[str, ...], table: Table) -> Floats:
 
 
 def _trials(name: str, reader: Reader, rows: UsedRows) -> Floats:
-    """At the used rows, which need not all have them."""
+    """The numbers of trials at the used rows, with NaN where they are missing."""
     unused = np.ones(rows.n_input, dtype=bool)
     unused[rows.used] = False
-    table, trials = reader.table([column(name)], {"unused": pd.Series(unused)}), np.full(rows.n_input, np.nan)
+    table = reader.table([column(name)], {"unused": pd.Series(unused)})
+    trials = np.full(rows.n_input, np.nan)
     trials[table.rows.used] = read_trials(name, table)
     return trials[rows.used]
 
@@ -420,7 +464,8 @@ def subject_rows(design: Design, label: Any) -> Ints:
     if not isinstance(label, Hashable):
         raise InputError(f"Give one subject's label, not a {type(label).__name__}.")
     for levels, wanted in ((subject.levels, label), (subject.levels.astype(str), str(label))):
-        if (code := levels.get_indexer([wanted])[0]) >= 0:
+        code = levels.get_indexer([wanted])[0]
+        if code >= 0:
             return np.flatnonzero(subject.codes == code)
     some = listing(map(show, subject.levels[:FEW]), len(subject.levels))
     raise InputError(f"No fitted row has {subject.name}={label!r}. The fitted subjects are {some}.")

@@ -28,7 +28,7 @@ from sparselmm.errors import InputError
 _ENCODED = re.compile(r"_quoted_([0-9a-f]+)_")
 _SWITCHES = ("raw", "center", "scale", "include_intercept")  # the options for which R's users write T and F
 
-_CALL = "__call_with_state__"
+_CALL = "__call_with_state__"  # the name under which compiled code finds the function that makes each call
 _FOR_R_USERS = {
     "cbind": "Give the successes as the response, and name the column of their totals with trials=.",
     "ifelse": "Write np.where(condition, yes, no).",
@@ -65,16 +65,23 @@ def column(name: str) -> Expression:
 
 
 def encode(name: str) -> str:
+    """An identifier that stands for this name in Python code."""
     return f"_quoted_{name.encode().hex()}_"
 
 
 def decode(text: str, quote: str = "`") -> str:
+    """The text with each encoded name spelled out between quotes."""
     return _ENCODED.sub(lambda match: quote + bytes.fromhex(match[1]).decode() + quote, text)
 
 
 def as_written(code: str) -> str:
     """Code spelled as in a label: with backticks only where a name needs them."""
-    return _ENCODED.sub(lambda match: decode(match[0], "" if _is_plain(decode(match[0], "")) else "`"), code)
+
+    def spell(match: re.Match[str]) -> str:
+        name = decode(match[0], quote="")
+        return name if _is_plain(name) else f"`{name}`"
+
+    return _ENCODED.sub(spell, code)
 
 
 def _is_plain(name: str) -> bool:
@@ -169,15 +176,18 @@ class _NameEncoder(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-def outline(text: str) -> str:
-    """The text with `_` in place of whatever stands inside strings or brackets."""
-    characters, depth = [], 0
+def masked(text: str) -> str:
+    """The text with `_` in place of whatever stands inside strings or brackets. Every character keeps its place."""
+    characters = []
+    depth = 0
     for character in re.sub(STRING, lambda string: "_" * len(string[0]), text):
-        depth -= character in ")]}"
+        if character in ")]}":
+            depth -= 1
         if depth < 0:
             break
         characters.append("_" if depth else character)
-        depth += character in "([{"
+        if character in "([{":
+            depth += 1
     if depth:
         raise InputError(f"The brackets in {decode(text)!r} do not match.")
     return "".join(characters)
@@ -185,14 +195,18 @@ def outline(text: str) -> str:
 
 def split(text: str, separator: str) -> list[str]:
     """Split where the pattern matches outside strings and brackets."""
-    edges = [0, *(edge for match in re.finditer(separator, outline(text)) for edge in match.span()), len(text)]
-    return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    pieces = []
+    start = 0
+    for match in re.finditer(separator, masked(text)):
+        pieces.append(text[start : match.start()])
+        start = match.end()
+    return [*pieces, text[start:]]
 
 
 def summands(text: str) -> list[tuple[str, str]]:
-    """Each part of a sum, after its sign. A run of signs counts as one, as in `x + -1`."""
+    """The sign and the text of each summand. A run of signs counts as one, as in `x + -1`."""
     parts = []
-    for match in re.finditer(r"(?=.)([\s+-]*)([^+-]*)", outline(text), re.DOTALL):
+    for match in re.finditer(r"(?=.)([\s+-]*)([^+-]*)", masked(text), re.DOTALL):
         sign = "-" if match[1].count("-") % 2 else "+"
         parts.append((sign, text[slice(*match.span(2))].strip()))
     return parts
@@ -200,7 +214,7 @@ def summands(text: str) -> list[tuple[str, str]]:
 
 def as_call(text: str) -> tuple[str, str] | None:
     """The name and the inside of `name(inside)`. Plain brackets have an empty name."""
-    call = re.fullmatch(r"\s*([\w.]*)\s*\((_*)\)\s*", outline(text))
+    call = re.fullmatch(r"\s*([\w.]*)\s*\((_*)\)\s*", masked(text))
     return (call[1], text[slice(*call.span(2))]) if call else None
 
 
@@ -228,6 +242,7 @@ def calls_in(tree: ast.AST) -> list[tuple[str, ast.Call]]:
 
 
 def find_constant(name: str, context: Mapping[str, Any]) -> Any:
+    """The value of a name that is no column: the caller's, a transform or a built-in. None if it is unknown."""
     return context[name] if name in context else TRANSFORMS.get(name, getattr(builtins, name, None))
 
 
@@ -255,6 +270,7 @@ def find_function(name: str, variable: Expression, context: Mapping[str, Any]) -
 
 @lru_cache(maxsize=1024)
 def _compile(code: str) -> CodeType:
+    """The code with each call `f(x)` turned into `_CALL("f(x)", f, x)`, and its operands converted as in R."""
     tree = ast.parse(code, mode="eval")
     for text, node in calls_in(tree):
         node.args[:0] = [ast.Constant(text), node.func]
@@ -276,7 +292,8 @@ class Borrowed:
 
     def require(self, variable: Expression, columns: Collection[str]) -> None:
         """Refuse a name that is gone, lest a transform of the same name be taken for it."""
-        for name in (*(name for name in variable.names if name not in columns), *variable.functions):
+        constants = [name for name in variable.names if name not in columns]
+        for name in (*constants, *variable.functions):
             if name in self.names and name not in self.values:
                 raise InputError(
                     f"{variable.label} uses {name!r}, which could not be stored with the fit. "
@@ -297,6 +314,7 @@ class Borrowed:
 
 
 def borrow(variables: Iterable[Expression], columns: Collection[str], context: Mapping[str, Any]) -> Borrowed:
+    """Those names in the caller's `context` that the variables use."""
     values: dict[str, Any] = {}
     for variable in variables:
         values |= {name: context[name] for name in variable.functions if is_own_function(name, context)}

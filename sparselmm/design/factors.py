@@ -16,6 +16,7 @@ from sparselmm.partitions import renumber
 
 # The dash is a sign in "Day -7", but not in "V-7".
 _NUMBER = re.compile(r"((?:(?<![^\s(=_])-)?[0-9]+(?:\.[0-9]+)?)")
+_LEVELS_SHOWN = 12  # in the message that refuses a new level
 
 
 def to_factor(values: pd.Series, name: str) -> Factor:
@@ -58,7 +59,7 @@ def recode(factor: Factor, levels: pd.Index, cure: str = "Use those, or leave th
     if (places < 0).any():
         raise InputError(
             f"{factor.name!r} has {few(factor.levels[places < 0])}, which the fit has not seen. "
-            f"Its levels are {few(levels, 12)}. {cure}"
+            f"Its levels are {few(levels, _LEVELS_SHOWN)}. {cure}"
         )
     return Factor(factor.name, places[factor.codes], levels)
 
@@ -89,8 +90,11 @@ def cross(factors: Sequence[Factor]) -> Factor:
     for factor in factors[1:]:  # renumbered at each step, so that the product stays below rows squared
         codes, combinations = pd.factorize(codes.astype(np.int64) * len(factor.levels) + factor.codes, sort=True)
     rows = representatives(codes, len(combinations))
-    parts = [np.array(list(map(_part, factor.levels.tolist())), object)[factor.codes[rows]] for factor in factors]
-    levels = pd.Index([":".join(labels) for labels in zip(*parts, strict=True)])
+    labels_by_factor = []
+    for factor in factors:
+        texts = np.array(list(map(_text_in_combination, factor.levels.tolist())), object)
+        labels_by_factor.append(texts[factor.codes[rows]])
+    levels = pd.Index([":".join(labels) for labels in zip(*labels_by_factor, strict=True)])
     return Factor(":".join(factor.name for factor in factors), codes, levels)
 
 
@@ -101,7 +105,7 @@ def as_text(label: Any) -> str:
     return show_date(label) if isinstance(label, pd.Timestamp) else str(label)
 
 
-def _part(label: Any) -> str:
+def _text_in_combination(label: Any) -> str:
     text = as_text(label)
     return repr(text) if ":" in text else text
 
@@ -120,7 +124,7 @@ def changes_within(codes: Ints, group: Factor) -> NDArray[np.bool_]:
 
 def _order_by_number(labels: Sequence[str]) -> Ints | None:
     """The order of labels that differ only in one number, or None."""
-    words = _NUMBER.split(labels[0])[::2]
+    words = _NUMBER.split(labels[0])[::2]  # the split gives words and numbers in turn
     found = []
     for label in labels:
         pieces = _NUMBER.split(label)
@@ -138,10 +142,11 @@ def _order_by_number(labels: Sequence[str]) -> Ints | None:
 def _refuse_near_duplicates(labels: Sequence[str], name: str) -> None:
     keys = list(map(folded, labels))
     if len(set(keys)) < len(labels):
-        twins = pd.Series(labels, index=keys).sort_index(kind="stable")
+        by_key = pd.Series(labels, index=keys).sort_index(kind="stable")
+        lookalikes = by_key[by_key.index.duplicated(keep=False)]
         raise InputError(
             f"{name!r} has labels that differ only in case, in spaces, in a final full stop, or in characters that are "
-            f"invisible, full-width or an accent's other encoding: {few(twins[twins.index.duplicated(keep=False)])}. "
+            f"invisible, full-width or an accent's other encoding: {few(lookalikes)}. "
             'If they mean the same, give them one spelling; if not, declare the column with .astype("category").'
         )
 
@@ -150,11 +155,13 @@ def align(factors: Sequence[Factor]) -> list[Ints]:
     """Each factor's codes into the union of their labels, where new labels follow the earlier ones as they come."""
     if not factors:
         return []
-    union, codes = factors[0].levels, [factors[0].codes]
+    union = factors[0].levels
+    codes = [factors[0].codes]
     for factor in factors[1:]:
         alike = union.dtype == factor.levels.dtype != np.object_
         places = union.get_indexer(factor.levels) if alike else _match(factor.levels, union)
-        if len(new := factor.levels[places < 0]):
+        new = factor.levels[places < 0]
+        if len(new):
             # A factor that has both spellings was declared so, and means two levels.
             _refuse_lookalikes(new, union.delete(places[places >= 0]), factor.name)
             places[places < 0] = len(union) + np.arange(len(new))
@@ -164,7 +171,7 @@ def align(factors: Sequence[Factor]) -> list[Ints]:
 
 
 def _match(labels: pd.Index, known: pd.Index) -> Ints:
-    """By value, or else by spelling: a column that holds 308 beside "new" is read as text."""
+    """Each label's place among the known, by value or else by spelling: a column with 308 beside "new" is text."""
     places = locate(labels, known)
     if (places < 0).any():
         places[places < 0] = locate(labels[places < 0].map(as_text), known.map(as_text))
@@ -177,11 +184,11 @@ def _refuse_lookalikes(new: pd.Index, known: pd.Index, name: str) -> None:
     # Among text alone "1.1" and "1.10" are two labels; beside the number 1.1 they are not.
     numerals = not (new.inferred_type == known.inferred_type == "string")
     spellings = dict(zip(_folded(known, numerals), known, strict=True))
-    twins = [
+    lookalikes = [
         (label, spellings[key]) for key, label in zip(_folded(new, numerals), new, strict=True) if key in spellings
     ]
-    if twins:
-        pairs = listing((f"{show(label)} against {show(twin)}" for label, twin in twins[:FEW]), len(twins))
+    if lookalikes:
+        pairs = listing((f"{show(label)} against {show(other)}" for label, other in lookalikes[:FEW]), len(lookalikes))
         raise InputError(
             f"{name!r} has labels that differ from known ones only in type, case, spaces, a final full stop, "
             f"look-alike characters or time zone: {pairs}. "

@@ -16,19 +16,22 @@ Words = NDArray[np.uint64]
 
 
 def fingerprint(table: pd.DataFrame) -> int:
-    """Of a design's checked columns: the sum of its rows' hashes."""
+    """The sum, modulo 2⁶⁴, of the hashes of the rows of a design's checked columns."""
+    if not len(table):
+        return 0
     hashes = np.zeros(len(table), np.uint64)
-    for name in sorted(table.columns) if len(table) else ():
+    for name in sorted(table.columns):
         hashes = _mixed(hashes ^ _words(table[name]))
     return int(hashes.sum())
 
 
 def combined(fingerprints: Iterable[int]) -> int:
-    """Of a table, from those of its partitions."""
+    """The fingerprint of a table, from those of its partitions."""
     return sum(fingerprints) % 2**64
 
 
 def _words(values: pd.Series) -> Words:
+    """64 bits for each value, which do not depend on the type that holds it."""
     if is_category(values):
         labels = standardise(pd.Series(values.array.categories), str(values.name))
         return _words(labels.map(str) if is_category(labels) else labels)[values.array.codes]
@@ -44,8 +47,8 @@ def _words(values: pd.Series) -> Words:
 
 
 def _mixed(words: Words) -> Words:
-    """SplitMix64's step."""
+    """One step of the SplitMix64 generator."""
     words = words + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in np.array([[30, 0xBF58476D1CE4E5B9], [27, 0x94D049BB133111EB], [31, 1]], np.uint64):
-        words = (words ^ (words >> shift)) * factor
-    return words
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))

@@ -16,7 +16,7 @@ from sparselmm.design.expressions import (
     Expression,
     as_call,
     decode,
-    outline,
+    masked,
     parse_expression,
     split,
     summands,
@@ -31,10 +31,10 @@ _TAKE_CONDITIONS = ("I", "C", "factor", "center", "scale", "standardize", "ifels
 EXAMPLE = '"y ~ time + (1 | id)"'
 _INTERCEPT = Term([Factor("1", eval_method="literal")])
 _NUMBER = re.compile(r"[0-9]+\.?[0-9]*|\.[0-9]+")
-# In an outline: a name with any calls and subscripts, or code in braces.
+# In masked text: a name with any calls and subscripts, or code in braces.
 _VARIABLE = re.compile(r"[\w.]+(\s*[(\[]_*[)\]](\.[\w.]+)?)*|\{_*\}")
 _BRACKETS = re.compile(r"\(_*\)|\[_*\]")
-# The loosest first. Those of one pattern apply from the left.
+# The operators that multiply terms, with the loosest binding first. Those of one pattern apply from the left.
 _PRODUCTS = (r"(?<![*%])[*/](?![*%])", "%in%", ":")
 
 
@@ -48,6 +48,8 @@ class Terms:
 
 @dataclass(frozen=True)
 class RandomSpec:
+    """A random term as it is written: `structure(terms | group, options)`."""
+
     terms: Terms
     group: Grouping
     structure: str
@@ -56,6 +58,8 @@ class RandomSpec:
 
 @dataclass(frozen=True)
 class ModelFormula:
+    """A parsed formula. Nested groups, as in `(1 | a/b)`, have become a random term each."""
+
     response: Expression
     fixed: Terms
     offsets: tuple[Expression, ...]
@@ -85,7 +89,7 @@ def _fixed_part(text: str, offsets: list[Expression], random: list[RandomSpec]) 
         name, inside = as_call(summand) or ("", "")
         if name == "offset":
             offsets.append(parse_expression(f"-({inside})" if sign == "-" else inside))
-        elif "|" in outline(inside) and name not in _TAKE_CONDITIONS and "." not in name:
+        elif "|" in masked(inside) and name not in _TAKE_CONDITIONS and "." not in name:
             if sign == "-":
                 raise InputError(f"A random term cannot be subtracted, as {decode(summand)} is. Leave it out.")
             random += _parse_random(name, inside)
@@ -107,9 +111,10 @@ def parse_dispersion(formula: str) -> Terms:
     *response, terms = split(to_python(formula), "~")
     if "".join(response).strip() or not terms.strip():
         raise InputError(f'dispersion={formula!r} must be terms without a response, as in "~ arm + log(time)".')
-    if "|" in outline(terms):
+    if "|" in masked(terms):
         raise InputError(f'dispersion={formula!r} takes no bar. For a variance in each arm write dispersion="~ arm".')
-    if not len((parsed := parse_terms(terms)).formula):
+    parsed = parse_terms(terms)
+    if not len(parsed.formula):
         raise InputError(f"dispersion={formula!r} cannot remove the errors' variance. Name its terms, or leave it out.")
     return parsed
 
@@ -123,6 +128,10 @@ def parse_grouping(text: str) -> Grouping:
     return groups[-1]
 
 
+def grouping_name(grouping: Grouping) -> str:
+    return ":".join(variable.label for variable in grouping)
+
+
 def outer_groups(text: str) -> str:
     """Of nested groups `a/b/c`, all but the innermost, as "a:b". Empty where nothing is nested."""
     *outer, _ = _parse_groups(to_python(text))
@@ -134,7 +143,7 @@ def _parse_random(name: str, inside: str) -> list[RandomSpec]:
     sides = split(inside, r"\|\|?")
     if len(sides) != 2 or not sides[0].strip():
         raise InputError(f"The random term {written} needs its terms, one bar, and a group, as in (1 + time | id).")
-    diagonal = "||" in outline(inside)
+    diagonal = "||" in masked(inside)
     if name and diagonal:
         raise InputError(f"{written} gives G two structures, since || means diagonal. Use a single bar.")
     terms = parse_terms(sides[0])
@@ -155,12 +164,10 @@ def _parse_groups(text: str) -> list[Grouping]:
 
 
 def parse_terms(text: str) -> Terms:
-    """With an intercept, unless the text removes it."""
+    """The terms of a sum, with an intercept unless the text removes it."""
     parser = _Parser(text)
     expansion = parser.sum(text) if text.strip() else _Expansion([])
-    # Without the brackets, the sum's own last word on the intercept would stand.
-    words = [(sign == "+") == (summand == "1") for sign, summand in summands(text) if summand in ("0", "1")]
-    if expansion.intercept is False and words[-1:] != [False]:
+    if expansion.intercept is False and not _removes_intercept(text):
         raise parser.unreadable(
             "R takes a 0 or a - 1 inside brackets to remove the intercept, and other packages do not. "
             "Write 0 + before the terms, outside any brackets."
@@ -170,14 +177,22 @@ def parse_terms(text: str) -> Terms:
     return Terms(formula, tuple(parser.variables[label] for label in labels if label in parser.variables))
 
 
+def _removes_intercept(text: str) -> bool:
+    """Whether the sum's last word on the intercept, outside any brackets, is `+ 0` or `- 1`."""
+    words = [(sign, summand) for sign, summand in summands(text) if summand in ("0", "1")]
+    return bool(words) and words[-1] in (("+", "0"), ("-", "1"))
+
+
 @dataclass(frozen=True)
 class _Expansion:
+    """The terms that a piece of a formula expands to."""
+
     terms: list[Term]
     intercept: bool | None = None  # the last word on it, inside brackets or not; None where nothing is said
 
 
 class _Parser:
-    """Has a method for each level of precedence, and collects the variables by their labels."""
+    """A recursive-descent parser, with a method for each level of precedence. It collects the variables by label."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -198,7 +213,7 @@ class _Parser:
 
     def product(self, text: str) -> _Expansion:
         for pattern in _PRODUCTS:
-            if operators := list(re.finditer(pattern, outline(text))):
+            if operators := list(re.finditer(pattern, masked(text))):
                 last = operators[-1]
                 return self.combine(text[: last.start()].strip(), last[0], text[last.end() :].strip())
         return self.power(text)
@@ -243,7 +258,7 @@ class _Parser:
         return _Expansion(reduce(_products, copies), expansion.intercept)
 
     def atom(self, text: str) -> _Expansion:
-        shape = outline(text)
+        shape = masked(text)
         if text in ("0", "1"):
             return _Expansion([], text == "1")
         if _BRACKETS.fullmatch(shape) and text[1:-1].strip():
@@ -264,9 +279,9 @@ def _why_no_term(text: str) -> str:
         return "a sign has no term beside it."
     if text == ".":
         return "a dot does not stand for the other columns, so name them."
-    if "|" in outline(text):
+    if "|" in masked(text):
         return "a random term stands in brackets, and is added to the other terms."
-    if _NUMBER.fullmatch(text) or re.search("[<>=!&%]", outline(text)):
+    if _NUMBER.fullmatch(text) or re.search("[<>=!&%]", masked(text)):
         return f"{decode(text)} is no term. Arithmetic and comparisons go inside I(), as in I(x / 2) or I(x > 2)."
     return f"{decode(text)} is no term. Join terms with +, and put a name with spaces or signs in backticks."
 

@@ -25,6 +25,9 @@ from sparselmm.errors import InputError
 from sparselmm.linalg.resources import require_memory
 from sparselmm.messages import few, no_such_column
 
+_BYTES_PER_VALUE = 8.0
+_WORKING_ARRAYS = 2  # of the grid's size, allowed for besides those of the result
+
 
 @overload
 def to_grid(data: xr.DataArray, subject: str, visit: str) -> xr.DataArray: ...
@@ -39,6 +42,15 @@ def to_grid(data: Any, subject: str, visit: str) -> Any:
     levels in the attributes `category_levels` and `category_ordered`, which a fit reads.
     """
     long = data.coords.to_dataset() if isinstance(data, xr.DataArray) else data
+    _require_subject_and_visit(long, subject, visit)
+    if not isinstance(long, xr.Dataset):
+        return _table_to_grid(long, subject, visit)
+    if subject in long.dims and visit in long.dims:
+        return data.transpose(subject, visit, ...)
+    return _xarray_to_grid(data, long, subject, visit)
+
+
+def _require_subject_and_visit(long: Any, subject: str, visit: str) -> None:
     available = column_names(long)
     for role, name in (("subject", subject), ("visit", visit)):
         if not isinstance(name, str):
@@ -50,30 +62,33 @@ def to_grid(data: Any, subject: str, visit: str) -> Any:
             raise error
     if subject == visit:
         raise InputError(f"The subject and the visit must be two columns, but both are {subject!r}.")
-    if not isinstance(long, xr.Dataset):
-        columns, _ = read_columns(long, available)
-        columns = {name: unwrap(values).copy() for name, values in columns.items()}
-        grid = _Grid(columns.pop(subject), columns.pop(visit), subject, visit)
-        grid.require_room(len(columns))
-        return xr.Dataset({name: grid.place(values) for name, values in columns.items()}, grid.coords)
-    if subject in long.dims and visit in long.dims:
-        return data.transpose(subject, visit, ...)
+
+
+def _table_to_grid(table: Any, subject: str, visit: str) -> xr.Dataset:
+    columns, _ = read_columns(table, column_names(table))
+    columns = {name: unwrap(values).copy() for name, values in columns.items()}
+    grid = _Grid(columns.pop(subject), columns.pop(visit), subject, visit)
+    grid.require_room(len(columns))
+    return xr.Dataset({name: grid.place(values) for name, values in columns.items()}, grid.coords)
+
+
+def _xarray_to_grid(data: Any, long: xr.Dataset, subject: str, visit: str) -> xr.DataArray | xr.Dataset:
+    """`long` is the data if they are a Dataset, and their coordinates if they are a DataArray."""
     if long[subject].ndim != 1 or long[subject].dims != long[visit].dims:
         raise InputError(f"{subject!r} and {visit!r} must both lie along the one dimension of the rows, such as {OBS}.")
     (dim,) = long[subject].dims
     grid = _Grid(unwrap(flatten(long[subject])), unwrap(flatten(long[visit])), subject, visit)
 
-    arrays = (
-        [data, *long.coords.values()] if isinstance(data, xr.DataArray) else [*long.values(), *long.coords.values()]
-    )
+    arrays = [data] if isinstance(data, xr.DataArray) else list(long.values())
+    arrays += long.coords.values()
     grid.require_room(sum(array.size // long.sizes[dim] for array in arrays if dim in array.dims))
 
     def move(variable: xr.DataArray) -> Any:
         if dim not in variable.dims:
             return variable.variable
-        return (
-            grid.place(unwrap(flatten(variable)), variable.attrs) if variable.ndim == 1 else grid.spread(variable, dim)
-        )
+        if variable.ndim == 1:
+            return grid.place(unwrap(flatten(variable)), variable.attrs)
+        return grid.spread(variable, dim)
 
     coords = grid.coords | {name: move(long[name]) for name in long.coords if name not in (dim, subject, visit)}
     if isinstance(data, xr.DataArray):
@@ -100,7 +115,8 @@ class _Grid:
         self.coords: dict[Any, Any] = {subject: (subject, people.levels), visit: (visit, schedule)}
         self.shape = (len(people.levels), len(schedule))
         self.cells = people.codes * len(schedule) + visit_codes
-        if len(again := np.flatnonzero(pd.Index(self.cells).duplicated())):
+        again = np.flatnonzero(pd.Index(self.cells).duplicated())
+        if len(again):
             pairs = dict.fromkeys(zip(people.levels[people.codes[again]], schedule[visit_codes[again]], strict=True))
             raise InputError(
                 f"A grid has one row for each {subject!r} and {visit!r}, but there are several for {few(pairs)}. "
@@ -109,9 +125,10 @@ class _Grid:
 
     def require_room(self, values_per_row: int) -> None:
         """Times that are all different make a grid of as many columns as there are rows."""
-        (subject, visit), (subjects, visits) = self.dims, self.shape
+        subject, visit = self.dims
+        subjects, visits = self.shape
         require_memory(
-            8.0 * (values_per_row + 2) * subjects * visits,
+            _BYTES_PER_VALUE * (values_per_row + _WORKING_ARRAYS) * subjects * visits,
             f"A grid of {subjects:,} values of {subject!r} by {visits:,} of {visit!r}",
             "Use a column of scheduled visits, or keep the data long.",
         )

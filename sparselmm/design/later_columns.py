@@ -14,8 +14,11 @@ from sparselmm.partitions import lies_within
 
 
 def known_columns(design: Design) -> list[str]:
-    data = design.original.data
-    return list(dict.fromkeys([*design.table, *design.rows.coordinates, *([] if data is None else column_names(data))]))
+    """The columns that the model reads, its subject and visit, and any others that the caller's data have."""
+    names = [*design.table, *design.rows.coordinates]
+    if design.original.data is not None:
+        names += column_names(design.original.data)
+    return list(dict.fromkeys(names))
 
 
 def column_at_fitted_rows(design: Design, name: str) -> pd.Series:
@@ -49,11 +52,15 @@ def _is_unchanged(design: Design, name: str, values: pd.Series) -> bool:
 
 
 def find_clusters(design: Design, name: str | None, components: Ints, least: int = 2) -> Factor:
-    """The named clusters, or with no name each row. `components` are the rows that V joins."""
+    """The clusters of a sandwich, of which there must be at `least` so many. With no name each row is one.
+
+    `components` numbers the sets of rows that V joins, each of which must lie within a cluster.
+    """
     if name is None:
         clusters = Factor("obs", np.arange(len(components)), pd.RangeIndex(len(components)))
     else:
-        clusters = next((group for group in design.all_groups if group.name == name), None) or _named(design, name)
+        groups = {group.name: group for group in design.all_groups}
+        clusters = groups[name] if name in groups else _read_clusters(design, name)
     if not lies_within(components, clusters.codes):
         raise InputError(
             f"A sandwich needs independent clusters, but a random term or the residual crosses those of "
@@ -64,9 +71,10 @@ def find_clusters(design: Design, name: str | None, components: Ints, least: int
     return clusters
 
 
-def _named(design: Design, name: str) -> Factor:
+def _read_clusters(design: Design, name: str) -> Factor:
     available = known_columns(design)
-    grouping, columns = grouping_of(name, available), {}
+    grouping = grouping_of(name, available)
+    columns = {}
     for column in columns_used(grouping, available, {}):
         values = column_at_fitted_rows(design, column)
         if len(rows := np.flatnonzero(find_missing(values, column))):

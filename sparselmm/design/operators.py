@@ -45,9 +45,10 @@ class _Restorer(ast.NodeTransformer):
     """Puts operators in place of their stand-ins."""
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        operator = ast.BitAnd if isinstance(node.op, ast.And) else ast.BitOr
         result, *others = map(self.visit, node.values)
         for operand in others:
-            result = ast.BinOp(result, ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr(), operand)
+            result = ast.BinOp(result, operator(), operand)
         return ast.copy_location(result, node)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
@@ -132,7 +133,8 @@ class Coercer(ast.NodeTransformer):
         return ast.UnaryOp(node.op, self._call(convert, node.operand))
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        if len(node.ops) == 1 and (compare := _COMPARISONS.get(type(node.ops[0]))):
+        compare = _COMPARISONS.get(type(node.ops[0]))
+        if compare and len(node.ops) == 1:
             return self._call(compare, node.left, *node.comparators)
         return self.generic_visit(node)
 

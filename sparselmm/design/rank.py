@@ -1,4 +1,7 @@
-"""X's R factor: which columns can be estimated, and which combinations of them."""
+"""Which columns of X can be estimated, and which combinations of them.
+
+All is found from R of [1 X y] = QR, whose size does not depend on the number of rows.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,21 +13,26 @@ from scipy.linalg import lapack
 from sparselmm.arrays import Floats, Ints
 from sparselmm.errors import InputError
 
-ALIASED = 1e-7  # a residual below this share of a column's spread
+ALIASED = 1e-7  # a column is aliased if the earlier ones leave less than this share of its spread
 EXACT_FIT = 1e-10  # the same for the response, which a strong signal must not get refused
-ROUNDING = 1e-13  # a residual below this share of the uncentred columns that combine to give it
+ROUNDING = 1e-13  # a residual below this share of the uncentred columns that combine to give it is rounding error
 
 _NEARLY_EXACT = 1e-6  # a residual below this share of the response needs the full test for an exact fit
+
+# `r_factor_of` takes the rows in blocks.
+_BLOCK_ENTRIES = 2**15  # so that a block fits in cache
+_LEAST_ROWS_PER_COLUMN = 8  # so that a block is tall beside the R that is stacked on it
+_WORKSPACE_PER_COLUMN = 64  # for LAPACK's blocked QR
 
 
 @dataclass(frozen=True)
 class RFactor:
-    """The R of the QR decomposition of a constant and some columns. Those of separate rows add up.
+    """R of [1 A] = QR, for some columns A. Those of separate rows add up with `+`, to that of all the rows.
 
     The columns are measured from their first row, so that a far origin costs no digits.
     """
 
-    origin: Floats  # (1 + columns,), starting with 0
+    origin: Floats  # (1 + columns,): 0, then the first row of A
     upper: Floats  # (1 + columns, 1 + columns)
     n_rows: int
 
@@ -39,13 +47,17 @@ class RFactor:
         return RFactor(self.origin, r_factor_of(stacked), self.n_rows + other.n_rows)
 
     def _measured_from(self, origin: Floats) -> Floats:
+        """R for another origin. A shift adds a multiple of the constant, so only the first row changes."""
         upper = self.upper.copy()
         upper[0] += upper[0, 0] * (self.origin - origin)
         return upper
 
     @property
     def columns(self) -> Floats:
-        """The columns in an orthonormal basis whose first vector is the constant. Later rows hold the centred ones."""
+        """The columns in an orthonormal basis whose first vector is the constant, with shape (1 + columns, columns).
+
+        The rows after the first hold the centred columns.
+        """
         return self._measured_from(np.zeros_like(self.origin))[:, 1:]
 
     @property
@@ -66,14 +78,14 @@ class RFactor:
 class FixedRank(NamedTuple):
     kept: Ints  # the columns of X that are not aliased
     r_factor: Floats  # (p + 1, p + 1): R of [X y] = QR over those, with a positive diagonal
-    null_space: Floats  # (columns, aliased): 1 at an aliased column, less its coefficients on the earlier ones
+    null_space: Floats  # (columns, aliased): 1 at an aliased column, and minus its coefficients at the earlier ones
 
 
 def fixed_rank(factor: RFactor, response_name: str | None, may_saturate: bool = False) -> FixedRank:
-    """From the R factor of [X y]. It refuses a response that leaves nothing for the covariance to explain.
+    """The estimable columns of X, from the R factor of [X y]. A response that leaves no variance to fit is refused.
 
-    A response with no name is not one for least squares: it is not checked, and has only a 1 in the triangle.
-    A model with no variance to estimate `may_saturate`: have a column for each row.
+    A response with no name is not one for least squares: it is not checked, and its column of R is (0, ..., 0, 1). A
+    model with no variance to estimate `may_saturate`, which is to have a column for each row.
     """
     reduced, n_rows = factor.columns, factor.n_rows
     width = reduced.shape[1] - 1
@@ -85,7 +97,8 @@ def fixed_rank(factor: RFactor, response_name: str | None, may_saturate: bool = 
             "drop terms, or bring more data."
         )
     if response_name is None:
-        reduced[:, -1], kept[-1] = 0, True
+        reduced[:, -1] = 0
+        kept[-1] = True
     elif not factor.upper[:, -1].any():
         value = factor.origin[-1]
         raise InputError(f"The response {response_name!r} is constant, {value:g}, so it has no variance to fit.")
@@ -95,20 +108,23 @@ def fixed_rank(factor: RFactor, response_name: str | None, may_saturate: bool = 
             "Drop any term that was computed from the response."
         )
     r_factor = np.asarray(np.linalg.qr(reduced[:, kept], mode="r"))
-    r_factor[-1, -1] = r_factor[-1, -1] or 1
+    if r_factor[-1, -1] == 0:
+        r_factor[-1, -1] = 1
     r_factor = np.triu(r_factor * np.sign(np.diag(r_factor))[:, None])
-    return FixedRank(estimable, r_factor, relations[:width, np.flatnonzero(~kept[:width])])
+    aliased = np.flatnonzero(~kept[:width])
+    return FixedRank(estimable, r_factor, relations[:width, aliased])
 
 
 def with_other_response(r_factor: Floats, x: Floats, y: Floats, name: str) -> Floats:
     """The R of [X y], from that of the same X with another response. Only the last column changes."""
-    r_factor, residuals = r_factor.copy(), y
+    r_factor = r_factor.copy()
+    residuals = y
     r_factor[:, -1] = 0
     inverse = np.linalg.inv(r_factor[:-1, :-1])
     for _ in range(2):  # the second round takes out what rounding left
-        shares = residuals @ x @ inverse
-        residuals = residuals - x @ (inverse @ shares)
-        r_factor[:-1, -1] += shares
+        projections = residuals @ x @ inverse
+        residuals = residuals - x @ (inverse @ projections)
+        r_factor[:-1, -1] += projections
     r_factor[-1, -1] = np.linalg.norm(residuals)
     if r_factor[-1, -1] > _NEARLY_EXACT * np.linalg.norm(y):
         return r_factor
@@ -116,29 +132,45 @@ def with_other_response(r_factor: Floats, x: Floats, y: Floats, name: str) -> Fl
 
 
 def independent_columns(reduced: Floats, tolerances: Floats) -> tuple[np.ndarray, Floats]:
-    """Whether each column adds to the kept ones before it, and as columns the combinations that give the residuals."""
+    """Which columns add to the span of the kept ones before them, by Gram-Schmidt with reorthogonalisation.
+
+    `reduced` is (size, width), in a basis whose first vector is the constant, as `RFactor.columns` is. Column j is kept
+    if its residual exceeds `tolerances[j]` times its norm, which is centred once the kept columns span the constant.
+
+    Returns `kept`, (width,), and `relations`, (width, width): column j's residual is `reduced @ relations[:, j]`.
+    """
     size, width = reduced.shape
-    norms, centred_norms = np.linalg.norm(reduced, axis=0), np.linalg.norm(reduced[1:], axis=0)
+    norms = np.linalg.norm(reduced, axis=0)
+    centred_norms = np.linalg.norm(reduced[1:], axis=0)
     kept = np.zeros(width, dtype=bool)
     relations = np.eye(width)
-    basis, recipes = np.zeros((width, size)), np.zeros((width, width))  # basis = recipes @ reduced.T
+    basis = np.zeros((width, size))  # orthonormal rows for the kept columns, and zeros for the others
+    combinations = np.zeros((width, width))  # basis = combinations @ reduced.T
     constant = np.eye(1, size)[0]  # what the kept columns leave of it
     for j, residual in enumerate(reduced.T.copy()):
         for _ in range(2):  # Gram-Schmidt is accurate when done twice
-            shares = basis[:j] @ residual
-            residual -= shares @ basis[:j]
-            relations[:, j] -= shares @ recipes[:j]
+            projections = basis[:j] @ residual
+            residual -= projections @ basis[:j]
+            relations[:, j] -= projections @ combinations[:j]
         length = np.linalg.norm(residual)
-        spread = centred_norms[j] if constant @ constant < ALIASED**2 else norms[j]
-        if length > max(tolerances[j] * spread, ROUNDING * (np.abs(relations[:, j]) @ norms)):
-            kept[j], basis[j], recipes[j] = True, residual / length, relations[:, j] / length
+        spans_constant = constant @ constant < ALIASED**2
+        spread = centred_norms[j] if spans_constant else norms[j]
+        rounding = ROUNDING * (np.abs(relations[:, j]) @ norms)
+        if length > max(tolerances[j] * spread, rounding):
+            kept[j] = True
+            basis[j] = residual / length
+            combinations[j] = relations[:, j] / length
             constant -= (basis[j] @ constant) * basis[j]
     return kept, relations
 
 
 @dataclass(frozen=True)
 class RowSpace:
-    """The span of X's rows. Neither a column's units nor a row's length changes what lies in it."""
+    """The span of X's rows. The combination lᵀβ is estimable if l lies in it, that is, if l is orthogonal to X's null
+    space.
+
+    Neither a column's units nor a row's length changes what lies in it.
+    """
 
     columns: tuple[str, ...]  # the aliased too
     kept: tuple[int, ...]
@@ -167,26 +199,28 @@ class RowSpace:
         return np.abs(rows @ self.null_space) / np.where(sizes > 0, sizes, 1)
 
     def contains(self, rows: Floats) -> NDArray[np.bool_]:
+        """Whether each of these rows, over all the columns of X, is estimable."""
         if not len(self.slack):
             return np.ones(rows.shape[:-1], dtype=bool)
         return np.asarray((self.departures(rows) <= self.slack).all(axis=-1))
 
 
 def r_factor_of(*columns: Floats, origin: Floats | None = None) -> Floats:
-    """The square upper-triangular R of these arrays side by side, by Householder steps on pieces that fit in cache.
+    """The square upper-triangular R of these arrays side by side, with `origin` subtracted from each row.
 
-    An `origin` is subtracted from each row.
+    Each block of rows is stacked under the R of the rows before it, and reduced by Householder reflections.
     """
     columns = tuple(array.reshape(len(array), -1) for array in columns)
     width = sum(array.shape[1] for array in columns)
-    step = max(2**15 // width, 8 * width)
+    step = max(_BLOCK_ENTRIES // width, _LEAST_ROWS_PER_COLUMN * width)
     upper = np.zeros((width, width))
     for start in range(0, len(columns[0]), step):
-        pieces = [array[start : start + step] for array in columns]
-        stacked = np.empty((width + len(pieces[0]), width), order="F")
+        blocks = [array[start : start + step] for array in columns]
+        stacked = np.empty((width + len(blocks[0]), width), order="F")
         stacked[:width] = upper
-        np.concatenate(pieces, axis=1, out=stacked[width:])
+        np.concatenate(blocks, axis=1, out=stacked[width:])
         if origin is not None:
             stacked[width:] -= origin
-        upper = np.triu(lapack.dgeqrf(stacked, lwork=64 * width, overwrite_a=True)[0][:width])
+        factored = lapack.dgeqrf(stacked, lwork=_WORKSPACE_PER_COLUMN * width, overwrite_a=True)[0]
+        upper = np.triu(factored[:width])
     return upper

@@ -90,6 +90,7 @@ def declaration(values: pd.Series) -> dict[str, Any]:
 
 
 def _as_declared(values: pd.Series, attrs: Mapping[Any, Any]) -> pd.Series:
+    """The values as the category that the attributes declare, if they declare one."""
     if LEVELS not in attrs or is_category(values):
         return values
     levels = pd.Index(unpack(json.loads(attrs[LEVELS])), tupleize_cols=False)
@@ -149,7 +150,9 @@ def _from_other_series(series: "nw.Series[Any]") -> pd.Series:
         return values
     # These labels stand in the order in which they were met. Only Polars' Enum and Arrow's `ordered` declare one.
     labels = values.cat.categories.sort_values()
-    return values.cat.reorder_categories(labels if series.implementation.is_polars() else labels[text_order(labels)])
+    if not series.implementation.is_polars():
+        labels = labels[text_order(labels)]
+    return values.cat.reorder_categories(labels)
 
 
 def _read_dataset(data: xr.Dataset, names: Sequence[str], response: Sequence[str]) -> tuple[Columns, Dimensions]:
@@ -163,10 +166,15 @@ def _read_dataset(data: xr.Dataset, names: Sequence[str], response: Sequence[str
             raise InputError(
                 f"{name!r} lies along {extra[0]!r}, but the response does not. Select one {extra[0]!r} with .sel()."
             )
-        cells = xr.Variable(variable.dims, np.arange(variable.size).reshape(variable.shape)).set_dims(sizes)
+        # The positions are broadcast and not the values, which keep their pandas type.
+        positions = xr.Variable(variable.dims, np.arange(variable.size).reshape(variable.shape))
+        cells = positions.set_dims(sizes)
         columns[name] = flatten(variable).take(cells.to_numpy().ravel()).reset_index(drop=True)
     dimensions = {str(dim): data.get_index(dim).copy(deep=True) for dim in sizes}
-    return columns, dimensions if len(sizes) > 1 else {OBS: next(iter(dimensions.values()))}
+    if len(sizes) == 1:
+        (labels,) = dimensions.values()
+        dimensions = {OBS: labels}
+    return columns, dimensions
 
 
 def is_lazy(data: Any) -> bool:
@@ -178,7 +186,7 @@ def is_lazy(data: Any) -> bool:
 
 @dataclass(frozen=True)
 class UsedRows:
-    """The used rows among the input's. The rows of a grid are its cells."""
+    """Which of the input's rows are used, and how all of them are labelled. The rows of a grid are its cells."""
 
     dimensions: Dimensions
     used: Ints  # positions in the input, rising
@@ -209,7 +217,9 @@ class UsedRows:
         rows = self.used[indices]
         if self.visit is not None:
             return self.visit, np.asarray(self.coordinates[self.visit].take(rows))
-        return OBS, rows if self.is_grid else np.asarray(plain_labels(self.dimensions[OBS])[rows])
+        if self.is_grid:
+            return OBS, rows
+        return OBS, np.asarray(plain_labels(self.dimensions[OBS])[rows])
 
     def label(self, values: Floats, name: str, trailing: Mapping[str, Sequence[Any]] = {}) -> xr.DataArray:
         """Values over the used rows, put back on `obs` or on the grid with NaN at the rows left out."""

@@ -16,9 +16,10 @@ import xarray as xr
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import DispersionColumns, residual_blocks
-from sparselmm.covariance.points import Gaps
+from sparselmm.covariance.points import Coordinates, Gaps
 from sparselmm.covariance.structure import Residual
 from sparselmm.design.axes import (
+    AxisRequest,
     AxisSpec,
     axis_request,
     choose_subject,
@@ -62,7 +63,10 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class Variables:
-    """What a model reads from the data, known from its text alone."""
+    """What a model reads from the data, known from its text alone.
+
+    A variable is a column, or a calculation from columns such as `log(age)`.
+    """
 
     formula_text: str
     residual: Residual | None
@@ -72,7 +76,7 @@ class Variables:
     named: Mapping[str, Grouping]  # by the options weights, trials, subject, visit and cluster
     available: Collection[str]
     context: Mapping[str, Any]  # only those of the caller's names that the model uses
-    learnt: Learnt = field(default_factory=Learnt)  # what the rows of one table should not be left to settle
+    learnt: Learnt = field(default_factory=Learnt)  # known beforehand, where one table has only some of the rows
 
     @classmethod
     def of(
@@ -87,17 +91,15 @@ class Variables:
         """`options` are those that name columns. `context` holds the caller's functions and constants."""
         texts = {name: text for name, text in options.items() if text is not None}
         require_text(formula, **texts)
-        parse_formula(formula)
-        axes = tuple(parse_axis(axis_request(term)) for term in (residual.terms() if residual else ()))
+        parse_formula(formula)  # so that a mistake in it is the first to be reported
+        residual_terms = residual.terms() if residual else ()
+        axes = tuple(parse_axis(axis_request(term)) for term in residual_terms)
         dispersion = texts.pop("dispersion", None)
-        named = {
-            option: grouping_of(text, available)
-            if option in ("subject", "cluster")
-            else (column(_column_name(text, available)),)
-            for option, text in texts.items()
-        }
-        found = cls(formula, residual, axes, dispersion, outcome, named, available, {} if context is None else context)
-        return replace(found, context=borrow(found.uses, found.columns_of(found.uses), found.context).values)
+        named = {option: _named_by(option, text, available) for option, text in texts.items()}
+        context = {} if context is None else context
+        variables = cls(formula, residual, axes, dispersion, outcome, named, available, context)
+        borrowed = borrow(variables.uses, variables.columns_of(variables.uses), context)
+        return replace(variables, context=borrowed.values)
 
     @property
     def borrowed(self) -> Borrowed:
@@ -113,13 +115,13 @@ class Variables:
 
     @property
     def terms(self) -> list[Terms]:
-        """Of X, of each Z, and of the dispersion."""
+        """The terms of X, of each Z, and of the dispersion."""
         dispersion = [self.dispersion] if self.dispersion else []
         return [self.formula.fixed, *(spec.terms for spec in self.formula.random), *dispersion]
 
     @property
     def groups(self) -> list[Grouping]:
-        """Those of the random terms and of the residual; failing those, the subject."""
+        """The groupings of the random terms and of the residual; failing those, the subject."""
         groups = [*(spec.group for spec in self.formula.random), *(axis.group for axis in self.axes if axis.group)]
         return distinct(groups or [self.named.get("subject", ())])
 
@@ -135,20 +137,26 @@ class Variables:
     @property
     def uses(self) -> list[Expression]:
         """An entry for each use of a variable. A row that lacks the value of any is left out."""
-        variables = list(self.formula.variables[0 if self.outcome else 1 :])
+        response, *others = self.formula.variables
+        variables = [response, *others] if self.outcome else others
         variables += [variable for axis in self.axes for variable in axis.variables]
         variables += self.named.get("subject", ())
-        variables += self.dispersion.variables if self.dispersion else ()
-        return variables + [one for option in ("weights", "trials", "cluster") for one in self.named.get(option, ())]
+        if self.dispersion:
+            variables += self.dispersion.variables
+        for option in ("weights", "trials", "cluster"):
+            variables += self.named.get(option, ())
+        return variables
 
     @property
     def columns(self) -> list[str]:
+        """All the columns that are read. That of the visit only labels the rows, and may lack values."""
         return self.columns_of([*self.uses, *self.named.get("visit", ())])
 
     def columns_of(self, variables: Iterable[Expression]) -> list[str]:
         return columns_used(variables, self.available, self.context)
 
     def column_named(self, option: str) -> str | None:
+        """The column that `weights=`, `trials=` or `visit=` names, if it was given."""
         return self.named[option][0].label if option in self.named else None
 
     def table(self, data: Any, only: Grouping | None = None) -> Table:
@@ -177,7 +185,8 @@ class Variables:
 class Partitions(Protocol):
     """All of a fit's rows, in one or more tables of whole subjects."""
 
-    def count_levels(self, grouping: Grouping) -> int: ...
+    def count_levels(self, grouping: Grouping) -> int:
+        """The number of the grouping's levels among all the used rows."""
 
     def total(self, specification: ModelSpecification, function: Callable[[Design], _Result]) -> _Result:
         """The sum of the function's values on the encoded tables that have rows."""
@@ -209,14 +218,14 @@ class DesignMetadata:
     spacing: tuple[Mapping[str, Any], ...]  # of each residual term: the facts that a `Context` takes as known
     dispersion: DispersionColumns | None
     n_obs: int
-    left_out: Mapping[str, int]
-    level_counts: Mapping[str, int]  # of those groups and the residual's
+    left_out: Mapping[str, int]  # the number of rows, by cause
+    level_counts: Mapping[str, int]  # of each grouping factor, of the random terms or of the residual
     notes: tuple[str, ...]
     subject_is_named: bool = True  # by `subject=`, and not guessed from the groups
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """X's, less the aliased."""
+        """The names of the p columns of X that are not aliased."""
         space = self.specification.row_space
         return tuple(space.columns[index] for index in space.kept)
 
@@ -231,38 +240,34 @@ class DesignMetadata:
 
 @dataclass(frozen=True)
 class TableSummary:
+    """What `summarise` finds. Only the metadata outlive the binding of the model."""
+
     metadata: DesignMetadata
     shapes: tuple[GroupingShape, ...]  # of each grouping factor
     design: Design  # of the table that was learnt from
 
 
 def summarise(variables: Variables, data: Any, partitions: Partitions | None = None) -> TableSummary:
-    """Check all that a model takes from the data.
+    """Find and check all that a model takes from the data.
 
     With `partitions`, the data are only some of their subjects, among whom every level of every factor occurs.
     """
     table = variables.table(data)
     _require_rows(table.rows)
     variables.borrowed.refuse_columns(table.rows.n_input)
-    everywhere = _OneTable(table, variables) if partitions is None else partitions
-    specification, terms, notes = _learn(variables, table, everywhere)
-    totals = everywhere.total(specification, partial(_Totals.of, residual=variables.residual))
-    specification, r_factor, dispersion = _without_aliased(specification, totals, variables, everywhere)
+    if partitions is None:
+        partitions = _OneTable(table, variables)
+    specification, terms, notes = _learn(variables, table, partitions)
+    totals = partitions.total(specification, partial(_Totals.of, residual=variables.residual))
+    specification, r_factor, dispersion = _without_aliased(specification, totals, variables, partitions)
 
-    design = encode_table(
-        specification, table, Wanted.everything(specification, response=variables.outcome is not None)
-    )
+    design = _encode_everything(specification, table, variables)
     design = replace(design, input_columns=table.input_columns(), original=Original(data))
-    groups = []
-    for group, places, root in zip(design.groups.values(), specification.terms_by_group, totals.random, strict=True):
-        _refuse_single_level(group, totals.level_counts[group.factor.name])
-        own = tuple(terms[at] for at in places)
-        groups.append(GroupMetadata(group.factor.name, own, root / np.sqrt(totals.fixed.n_rows)))
     metadata = DesignMetadata(
         specification=specification,
         r_factor=r_factor,
-        groups=tuple(groups),
-        spacing=tuple({"block_size": size, "gaps": gaps} for size, gaps in totals.spacing),
+        groups=_group_metadata(design, terms, totals),
+        spacing=tuple({"block_size": term.block_size, "gaps": term.gaps} for term in totals.spacing),
         dispersion=dispersion,
         n_obs=totals.fixed.n_rows,
         left_out=dict(totals.left_out),
@@ -273,8 +278,25 @@ def summarise(variables: Variables, data: Any, partitions: Partitions | None = N
     return TableSummary(metadata, totals.shapes, design)
 
 
+def _encode_everything(specification: ModelSpecification, table: Table, variables: Variables) -> Design:
+    wanted = Wanted.everything(specification, response=variables.outcome is not None)
+    return encode_table(specification, table, wanted)
+
+
+def _group_metadata(design: Design, terms: Sequence[RandomTerm], totals: "_Totals") -> tuple[GroupMetadata, ...]:
+    groups = []
+    terms_by_group = design.specification.terms_by_group
+    for group, indices, r_factor in zip(design.groups.values(), terms_by_group, totals.random, strict=True):
+        _refuse_single_level(group, totals.level_counts[group.factor.name])
+        group_terms = tuple(terms[index] for index in indices)
+        groups.append(GroupMetadata(group.factor.name, group_terms, r_factor / np.sqrt(totals.fixed.n_rows)))
+    return tuple(groups)
+
+
 @dataclass(frozen=True)
 class _OneTable:
+    """The `Partitions` of data in memory."""
+
     table: Table
     variables: Variables
 
@@ -282,14 +304,17 @@ class _OneTable:
         return len(self.table.factor(grouping).levels)
 
     def total(self, specification: ModelSpecification, function: Callable[[Design], _Result]) -> _Result:
-        wanted = Wanted.everything(specification, response=self.variables.outcome is not None)
-        return function(encode_table(specification, self.table, wanted))
+        return function(_encode_everything(specification, self.table, self.variables))
 
 
 def _learn(
     variables: Variables, table: Table, partitions: Partitions
 ) -> tuple[ModelSpecification, list[RandomTerm], tuple[str, ...]]:
-    """The recipe with every column kept, the random terms, and notes for the summary. The table gets its labels."""
+    """The specification with every column kept, the random terms, and notes for the fit's summary.
+
+    Evaluating each variable leaves its levels, centres and knots in `table.learnt`. The table also gets its subjects
+    and visits.
+    """
     formula, named = variables.formula, variables.named
     notes: tuple[str, ...] = ()
     if variables.outcome is not None:
@@ -299,18 +324,16 @@ def _learn(
     terms = [random_term(spec, table) for spec in formula.random]
     for spec in formula.random:
         table.factor(spec.group)  # `a:b` and `b:a` are named as whichever comes first
-    dispersion = encode_terms(variables.dispersion, table)[1].column_names if variables.dispersion else ()
+    dispersion_columns: tuple[str, ...] = ()
+    if variables.dispersion:
+        _, dispersion_spec = encode_terms(variables.dispersion, table)
+        dispersion_columns = tuple(dispersion_spec.column_names)
     notes += table.origin_notes(table.learnt.origins) + single_level_notes(fixed_spec)
     axes = [learn_axis(spec, table) for spec in variables.axes]
-    axis_notes = [note for _, own in axes for note in own]
+    axis_notes = [note for _, notes_of_axis in axes for note in notes_of_axis]
     notes = (*(note for note in notes if note not in axis_notes), *_nesting_notes(variables.axes), *axis_notes)
 
-    visit = variables.column_named("visit")
-    if "subject" in named:
-        table.subject = table.factor(named["subject"])
-    else:
-        table.subject = choose_subject(formula, variables.axes, visit, table, partitions.count_levels)
-    table.rows = label_rows(table, table.subject, visit or choose_visit(table.subject, variables.axes, table))
+    _label_subjects_and_visits(table, variables, partitions)
 
     groupings = [*(spec.group for spec in formula.random), *(spec.group for spec in variables.axes)]
     groupings += [named.get("subject", ()), named.get("cluster", ())]
@@ -328,7 +351,7 @@ def _learn(
         axis_levels=tuple(levels for levels, _ in axes),
         row_space=RowSpace.whole(tuple(fixed_spec.column_names)),
         random_columns=tuple(term.columns for term in terms),
-        dispersion_columns=tuple(dispersion),
+        dispersion_columns=dispersion_columns,
         borrowed=variables.borrowed,
         fixed_spec=fixed_spec,
         not_row_wise=tuple(one.label for one in dict.fromkeys(variables.uses) if not is_row_wise(one, table)),
@@ -336,16 +359,43 @@ def _learn(
     return specification, terms, tuple(dict.fromkeys(notes))
 
 
+def _label_subjects_and_visits(table: Table, variables: Variables, partitions: Partitions) -> None:
+    """Give the table the subject and the visit that the options name, or else those that the model suggests."""
+    visit = variables.column_named("visit")
+    if "subject" in variables.named:
+        table.subject = table.factor(variables.named["subject"])
+    else:
+        table.subject = choose_subject(variables.formula, variables.axes, visit, table, partitions.count_levels)
+    visit = visit or choose_visit(table.subject, variables.axes, table)
+    table.rows = label_rows(table, table.subject, visit)
+
+
+@dataclass(frozen=True)
+class _Spacing:
+    """The number of rows in a residual term's largest block, and the gaps between its rows' coordinates."""
+
+    block_size: int
+    gaps: Gaps
+
+    @classmethod
+    def of(cls, coordinates: Coordinates, request: AxisRequest) -> "_Spacing":
+        has_gaps = request.reads in ("lags", "distances")
+        return cls(coordinates.largest_block, Gaps.of(coordinates) if has_gaps else Gaps())
+
+    def __add__(self, other: "_Spacing") -> "_Spacing":
+        return _Spacing(max(self.block_size, other.block_size), self.gaps + other.gaps)
+
+
 @dataclass(frozen=True)
 class _Totals:
-    """Of some whole subjects. Those of separate partitions add up."""
+    """What is measured on the encoded rows of some whole subjects. The totals of partitions add up with `+`."""
 
     left_out: Counter[str]
     level_counts: Counter[str]
     fixed: RFactor  # of [X y], for y less its offset
     random: tuple[Floats, ...]  # R of each Z = QR
     dispersion: RFactor | None
-    spacing: tuple[tuple[int, Gaps], ...]  # each residual term's largest block, and its gaps
+    spacing: tuple[_Spacing, ...]  # of each residual term
     shapes: tuple[GroupingShape, ...]
     rates: RFactor | None  # of the share of successes or the count, and the offset; only for those outcomes
 
@@ -353,13 +403,8 @@ class _Totals:
     def of(cls, design: Design, residual: Residual | None) -> "_Totals":
         term_data = [residual_data([axis]) for axis in design.axes]
         blocks = None if residual is None else residual_blocks(residual, term_data)
-        spacing = [
-            (
-                one.coordinates.largest_block,
-                Gaps.of(one.coordinates) if request.reads in ("lags", "distances") else Gaps(),
-            )
-            for one, request in zip(term_data, design.specification.axis_requests, strict=True)
-        ]
+        requests = design.specification.axis_requests
+        spacing = [_Spacing.of(data.coordinates, request) for data, request in zip(term_data, requests, strict=True)]
         rates = None
         if design.specification.outcome != "measurements":
             shares = design.response if design.trials is None else design.response / design.trials
@@ -376,20 +421,24 @@ class _Totals:
         )
 
     def __add__(self, other: "_Totals") -> "_Totals":
-        spacing = zip(self.spacing, other.spacing, strict=True)
         return _Totals(
             left_out=self.left_out + other.left_out,
             level_counts=self.level_counts + other.level_counts,
             fixed=self.fixed + other.fixed,
             random=tuple(r_factor_of(np.vstack(pair)) for pair in zip(self.random, other.random, strict=True)),
-            dispersion=self.dispersion and other.dispersion and self.dispersion + other.dispersion,
-            spacing=tuple((max(ours[0], theirs[0]), ours[1] + theirs[1]) for ours, theirs in spacing),
+            dispersion=_optional_sum(self.dispersion, other.dispersion),
+            spacing=tuple(ours + theirs for ours, theirs in zip(self.spacing, other.spacing, strict=True)),
             shapes=tuple(map(GroupingShape.merged, self.shapes, other.shapes)),
-            rates=self.rates and other.rates and self.rates + other.rates,
+            rates=_optional_sum(self.rates, other.rates),
         )
 
 
+def _optional_sum(first: RFactor | None, second: RFactor | None) -> RFactor | None:
+    return None if first is None or second is None else first + second
+
+
 def _shape(codes: Ints, blocks: Ints | None) -> GroupingShape:
+    """The number of rows in a grouping's largest level, and whether its levels are the residual's blocks."""
     is_block = blocks is None or (lies_within(blocks, codes) and lies_within(codes, blocks))
     return GroupingShape(int(np.bincount(codes).max()), is_block)
 
@@ -397,7 +446,7 @@ def _shape(codes: Ints, blocks: Ints | None) -> GroupingShape:
 def _without_aliased(
     specification: ModelSpecification, totals: _Totals, variables: Variables, partitions: Partitions
 ) -> tuple[ModelSpecification, Floats, DispersionColumns | None]:
-    """The recipe that keeps only the columns which can be estimated, the R of [X y], and the dispersion's columns."""
+    """The specification with only the estimable columns, the R factor of [X y], and the dispersion's columns."""
     name = specification.formula.response.label
     if totals.rates is not None:
         _require_variation(totals.rates, specification.outcome, name)
@@ -409,22 +458,29 @@ def _without_aliased(
     if len(rank.kept) < len(space.columns):
         aliased = RowSpace.of(space.columns, totals.fixed, rank)
         # A column that was only nearly aliased must not cost a fitted row its estimate.
-        seen = partitions.total(specification, lambda design: [aliased.departures(design.x).max(axis=0)])
-        space = replace(aliased, slack=np.maximum(aliased.slack, 2 * np.max(seen, axis=0)))
+        departures = partitions.total(specification, lambda design: [aliased.departures(design.x).max(axis=0)])
+        space = replace(aliased, slack=np.maximum(aliased.slack, 2 * np.max(departures, axis=0)))
 
-    dispersion = None
-    if totals.dispersion is not None and (kept := totals.dispersion.varying()):
-        names = tuple(specification.dispersion_columns[at] for at in kept)
-        dispersion = DispersionColumns(names, totals.dispersion.means[kept], totals.dispersion.variances[kept])
+    dispersion = _varying_columns(specification.dispersion_columns, totals.dispersion)
     specification = replace(specification, row_space=space, dispersion_columns=dispersion.names if dispersion else ())
     return specification, rank.r_factor, dispersion
+
+
+def _varying_columns(names: tuple[str, ...], r_factor: RFactor | None) -> DispersionColumns | None:
+    """The dispersion's columns that are aliased neither with a constant nor with earlier ones, if there are any."""
+    if r_factor is None:
+        return None
+    kept = r_factor.varying()
+    if not kept:
+        return None
+    return DispersionColumns(tuple(names[index] for index in kept), r_factor.means[kept], r_factor.variances[kept])
 
 
 def _require_variation(rates: RFactor, outcome: Outcome, name: str) -> None:
     """One count over several exposures is several rates, unless it lies at the end of its range."""
     response_varies, offset_varies = rates.variances > 0
-    share = rates.origin[1]
-    at_limit = share == 0 or (share == 1 and outcome == "successes")
+    _, first_response, _ = rates.origin
+    at_limit = first_response == 0 or (first_response == 1 and outcome == "successes")
     if not response_varies and (at_limit or not offset_varies):
         raise InputError(f"The response {name!r} is constant, so it has no variation to fit.")
 
@@ -439,8 +495,11 @@ def _refuse_single_level(group: Group, count: int) -> None:
 
 def _nesting_notes(axes: Sequence[AxisSpec]) -> Iterator[str]:
     """`arm / id` names the blocks, as in nlme. mmrm reads the same text as a covariance for each arm."""
-    for axis in (spec.request for spec in axes):
-        if axis.group and not axis.by and (outer := outer_groups(axis.group)):
+    for spec in axes:
+        axis = spec.request
+        if not axis.group or axis.by:
+            continue
+        if outer := outer_groups(axis.group):
             yield (
                 f"{axis.structure} has the same parameters in every {outer}, as nlme reads {axis.group}. "
                 f"For separate ones, as mmrm reads it, add by={outer}"
@@ -448,11 +507,19 @@ def _nesting_notes(axes: Sequence[AxisSpec]) -> Iterator[str]:
 
 
 def require_text(formula: Any, **options: Any) -> None:
+    """Refuse a formula that is not text, and an option that is neither text nor None."""
     if not isinstance(formula, str):
         raise InputError(f'The formula comes first, as text like "y ~ time + (1 | id)", not {type(formula).__name__}.')
     for name, value in options.items():
         if not isinstance(value, str | None):
             raise InputError(f"{name}= must be text that names columns of the data, not {type(value).__name__}.")
+
+
+def _named_by(option: str, text: str, available: Collection[str]) -> Grouping:
+    """The subject and the cluster may be groupings such as `site:id`. Any other option names one column."""
+    if option in ("subject", "cluster"):
+        return grouping_of(text, available)
+    return (column(_column_name(text, available)),)
 
 
 def _column_name(text: str, available: Collection[str]) -> str:
@@ -463,18 +530,19 @@ def _column_name(text: str, available: Collection[str]) -> str:
 
 
 def grouping_of(text: str, available: Collection[str]) -> Grouping:
+    """The column of this very name if there is one, and otherwise the text read as in a formula."""
     return (column(text),) if text in available else parse_grouping(text)
 
 
 def _require_rows(rows: UsedRows) -> None:
-    if not len(rows.used):
-        reasons = ", ".join(f"{count:,} for {cause}" for cause, count in rows.left_out.items())
-        raise InputError(
-            f"No rows remain. Left out: {reasons}. Fill in those columns or take them out of the model."
-            if rows.left_out
-            else "The data have no rows."
-        )
+    if len(rows.used):
+        return
+    if not rows.left_out:
+        raise InputError("The data have no rows.")
+    reasons = ", ".join(f"{count:,} for {cause}" for cause, count in rows.left_out.items())
+    raise InputError(f"No rows remain. Left out: {reasons}. Fill in those columns or take them out of the model.")
 
 
 def distinct(groupings: Iterable[Grouping]) -> list[Grouping]:
+    """The groupings that are not empty, each once: `a:b` and `b:a` are the same."""
     return list({frozenset(grouping): grouping for grouping in groupings if grouping}.values())

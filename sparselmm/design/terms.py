@@ -27,9 +27,13 @@ from sparselmm.messages import few, show
 
 Outcome = Literal["measurements", "successes", "counts"]
 
+_WHOLE = 1e-9  # how far arithmetic may have moved a count from a whole number
+_BYTES_PER_ENTRY = 24.0  # of a term's columns, with their copies
+_SQUARES = 3  # matrices of columns × columns that finding the aliased ones takes
+
 
 def encode_terms(terms: Terms, table: Table) -> tuple[Floats, ModelSpec]:
-    """Their matrix, and formulaic's record of its columns, in which each variable goes by its label."""
+    """The terms' matrix, (rows, columns), and formulaic's record of it, in which each variable goes by its label."""
     if terms not in table.matrices:
         table.matrices[terms] = _encoded(terms, table)
     return table.matrices[terms]
@@ -38,7 +42,8 @@ def encode_terms(terms: Terms, table: Table) -> tuple[Floats, ModelSpec]:
 def _encoded(terms: Terms, table: Table) -> tuple[Floats, ModelSpec]:
     values = {variable.label: _prepare(variable, table) for variable in terms.variables}
     if all(type(value) is np.ndarray for value in values.values()):
-        matrix, spec = _multiply(terms, values, len(table)), _numeric_spec(terms)
+        matrix = _multiply(terms, values, len(table))
+        spec = _numeric_spec(terms)
     else:
         _refuse_oversized(terms, values, len(table))
         matrix, spec = _materialise(terms, values, len(table))
@@ -52,7 +57,7 @@ def sum_offsets(offsets: Sequence[Expression], table: Table) -> Floats | None:
 
 
 def single_level_notes(spec: ModelSpec) -> tuple[str, ...]:
-    """Beside an intercept such a factor has no column, so it would vanish from the results unremarked."""
+    """A note on each factor of one level. Beside an intercept it has no column, and would vanish unremarked."""
     levels = {label: state.get("categories", ()) for label, (_, state) in spec.encoder_state.items()}
     return tuple(
         f"{label} has one level in the used rows, {few(only)}" for label, only in levels.items() if len(only) == 1
@@ -66,9 +71,9 @@ def _prepare(variable: Expression, table: Table) -> Any:
     if coded and isinstance(values, dict):
         return values
     known = variable.label in table.learnt.levels
-    if not (coded or known or is_labels(values)):
-        return table.numbers(variable, "predictor")
-    if not (coded or known):
+    if not coded and not known:
+        if not is_labels(values):
+            return table.numbers(variable, "predictor")
         # The columns are checked, not the result: twice the text "1.5" is "1.51.5".
         for name in variable.names:
             if name in table.columns and is_labels(table.columns[name]) and not is_category(table.columns[name]):
@@ -89,6 +94,7 @@ def _multiply(terms: Terms, values: dict[str, Floats], n_rows: int) -> Floats:
 
 @lru_cache(maxsize=256)
 def _numeric_spec(terms: Terms) -> ModelSpec:
+    """Formulaic's record of terms without factors, whose columns do not depend on the values."""
     return _materialise(terms, {variable.label: np.ones(1) for variable in terms.variables}, 1)[1]
 
 
@@ -106,7 +112,7 @@ def _refuse_oversized(terms: Terms, values: dict[str, Any], n_rows: int) -> None
     for term in terms.formula:
         width = math.prod(widths.get(factor.expr, 1) for factor in term.factors)
         require_memory(
-            24.0 * width * (n_rows + 3 * width),  # with its copies, and the squares that find aliased columns
+            _BYTES_PER_ENTRY * width * (n_rows + _SQUARES * width),
             f"The term {term}, with {width:,} dense columns,",
             f"Make it the group of a random term, as in (1 | {term}), or merge its levels.",
         )
@@ -114,6 +120,8 @@ def _refuse_oversized(terms: Terms, values: dict[str, Any], n_rows: int) -> None
 
 @dataclass(frozen=True)
 class Response:
+    """The response as numbers, (rows,), with the numbers of trials of a binomial one and notes for the summary."""
+
     values: Floats
     trials: Floats | None = None
     notes: tuple[str, ...] = ()
@@ -125,7 +133,8 @@ def absent_rows(
     """The rows that carry no information, by cause."""
     absent = {"zero weight": read[weights].isin([0])} if weights else {}
     if trials:  # successes out of no trials stay, to be refused
-        absent["no trials"] = read[trials].isin([0]) & read.get(response.label, read[trials]).isin([0]).to_numpy()
+        successes = read.get(response.label, read[trials])
+        absent["no trials"] = read[trials].isin([0]) & successes.isin([0]).to_numpy()
     return absent
 
 
@@ -133,16 +142,17 @@ def read_response(variable: Expression, outcome: Outcome, trials: str | None, ta
     if outcome == "measurements":
         return Response(table.numbers(variable, "response").copy())
     if outcome == "successes" and trials is None:
-        response = _binary(variable, table)
-    else:
-        totals = None if trials is None else read_trials(trials, table)
-        response = Response(_counts(variable, "response", table), totals)
-    if trials and response.trials is not None and len(rows := np.flatnonzero(response.values > response.trials)):
+        return _binary(variable, table)
+    if trials is None:
+        return Response(_counts(variable, "response", table))
+    totals = read_trials(trials, table)
+    successes = _counts(variable, "response", table)
+    if len(rows := np.flatnonzero(successes > totals)):
         raise InputError(
             f"The successes {variable.label!r} exceed the trials {trials!r} at {table.rows.describe(rows)}. "
             "trials= names the total of successes and failures."
         )
-    return response
+    return Response(successes, totals)
 
 
 def read_trials(name: str, table: Table) -> Floats:
@@ -164,7 +174,7 @@ def read_weights(name: str, table: Table) -> Floats:
 def _counts(variable: Expression, role: str, table: Table) -> Floats:
     values = table.numbers(variable, role)
     counts = np.rint(values)
-    for fault, wrong in (("negative", values < 0), ("fractional", np.abs(values - counts) > 1e-9)):
+    for fault, wrong in (("negative", values < 0), ("fractional", np.abs(values - counts) > _WHOLE)):
         if len(rows := np.flatnonzero(wrong)):
             raise InputError(
                 f"The {role} {variable.label!r} is {fault} at {table.rows.describe(rows)}, and must be a count. "
@@ -174,7 +184,9 @@ def _counts(variable: Expression, role: str, table: Table) -> Floats:
 
 
 def _binary(variable: Expression, table: Table) -> Response:
-    held, name = table.series(variable), variable.label
+    """The response as 0 and 1. Of two labels the second is the event."""
+    held = table.series(variable)
+    name = variable.label
     if variable.makes_labels or is_labels(held) or name in table.learnt.levels:
         factor = table.coded(variable)
         if len(factor.levels) > 2:
@@ -182,15 +194,17 @@ def _binary(variable: Expression, table: Table) -> Response:
                 f"The binary response {name!r} has {len(factor.levels)} labels: {few(factor.levels)}. "
                 f"Set any that mean 'missing' to NaN, or name the event, as in I({name} == {show(factor.levels[-1])})."
             )
-        values, labels = factor.codes.astype(float), (factor.levels[0], factor.levels[-1])
+        values = factor.codes.astype(float)
+        failure, event = factor.levels[0], factor.levels[-1]
     else:
-        values, labels = table.numbers(variable, "response").copy(), (False, True) if held.dtype == bool else (0, 1)
+        values = table.numbers(variable, "response").copy()
+        failure, event = (False, True) if held.dtype == bool else (0, 1)
         if len(rows := np.flatnonzero((values != 0) & (values != 1))):
             raise InputError(
                 f"The binary response {name!r} is neither 0 nor 1 at {table.rows.describe(rows)}. For counts of "
                 f"successes name their total with trials=; for other codes name the event, as in I({name} == 2)."
             )
-    return Response(values, notes=(f"The event is {name} = {show(labels[1])}, as against {show(labels[0])}.",))
+    return Response(values, notes=(f"The event is {name} = {show(event)}, as against {show(failure)}.",))
 
 
 @dataclass(frozen=True)
@@ -215,11 +229,14 @@ def _positions(spec: RandomSpec, model_spec: ModelSpec, table: Table) -> Floats 
     over_distances = needs(structure, 1).reads == "distances"
     width = len(model_spec.column_names)
     factors = [one for one in spec.terms.variables if "categories" in model_spec.encoder_state[one.label][1]]
-    if len(spec.terms.formula) == len(factors) == 1 and len(levels := table.factor((factors[0],)).levels) == width:
-        if over_distances:
-            return _times(levels, factors[0].label, spec.structure, structure.stationary)
-        schedule = find_schedule(table.series(factors[0]), levels)
-        return None if schedule is None else schedule.get_indexer(levels)
+    if len(spec.terms.formula) == len(factors) == 1:
+        (variable,) = factors
+        levels = table.factor((variable,)).levels
+        if len(levels) == width:
+            if over_distances:
+                return _times(levels, variable.label, spec.structure, structure.stationary)
+            schedule = find_schedule(table.series(variable), levels)
+            return None if schedule is None else schedule.get_indexer(levels)
     if over_distances and factors and "Intercept" not in model_spec.column_names:  # an intercept is refused later
         raise InputError(
             f"{spec.structure} needs the distances between its effects, and {few(model_spec.column_names)} have none. "

@@ -15,6 +15,9 @@ from sparselmm.design.operators import as_number
 from sparselmm.linalg.resources import require_memory
 from sparselmm.messages import few
 
+_NARROW = 100  # columns that cost nothing to build, on however few rows
+_BYTES_PER_ENTRY = 32  # allowed for each entry of a basis while it is built
+
 
 def coded(values: Any, contrasts: Any = None, *, levels: Iterable[Any] | None = None, **options: Any) -> Any:
     """`C`: read the values as labels. `levels` declares their order."""
@@ -99,7 +102,8 @@ def ns(values: Any, df: int | None = None, knots: Sequence[float] | None = None,
     low, *between, high = _state["knots"]
     if not (low < high and all(low < knot < high for knot in between)):
         raise ValueError("its knots must lie strictly inside the range of the values; use fewer, or other knots")
-    splines = BSpline([low] * 4 + between + [high] * 4, np.eye(len(between) + 4)[:, 1:], 3)
+    all_knots = [low] * 4 + between + [high] * 4
+    splines = BSpline(all_knots, np.eye(len(between) + 4)[:, 1:], 3)  # the cubic B-splines, without the first
     # The combinations of B-splines that have no curvature at either end, and go on from there as straight lines.
     constrained = np.linalg.qr(splines([low, high], nu=2).T, mode="complete").Q[:, 2:]
     inside = np.clip(values, low, high)
@@ -122,7 +126,6 @@ TRANSFORMS = {
     "pi": np.pi,
 }
 FUNCTIONS = {**TRANSFORMS, "c": concatenate}  # `c` is known only where it is called: elsewhere it must be a column
-_NARROW = 100  # columns that cost nothing to build, on however few rows
 _BASES = [TRANSFORMS[name] for name in ("bs", "ns", "cr", "cs", "cc", "poly")]
 
 
@@ -131,7 +134,8 @@ def require_modest_basis(text: str, function: Any, arguments: Sequence[Any], key
     if function not in _BASES or not arguments:
         return
     sizes = [*arguments[1:2], keywords.get("df"), keywords.get("degree")]
-    rows, width = np.size(arguments[0]), max((float(size) for size in sizes if isinstance(size, Real)), default=0)
+    rows = np.size(arguments[0])
+    width = max((float(size) for size in sizes if isinstance(size, Real)), default=0)
     if width > max(rows, _NARROW) and not keywords["_state"]:  # once it is fitted, new rows may be few
         raise ValueError(f"it asks for {width:,.0f} columns from {rows:,} rows; use fewer")
-    require_memory(32 * width * (rows + width), text, "Ask for fewer columns.")
+    require_memory(_BYTES_PER_ENTRY * width * (rows + width), text, "Ask for fewer columns.")

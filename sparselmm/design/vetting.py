@@ -40,7 +40,9 @@ def unknown_part(variable: Expression, columns: Collection[str], context: Mappin
                 return name in columns or name in context or name in _TRANSFORMS
             case ast.Attribute(value=ast.Name(id=spelling), attr=attribute) if not names_column(node):
                 owner = find_constant(decode(spelling, quote=""), context)
-                return attribute in (_NUMPY if owner is np else _CONTRASTS if owner is TRANSFORMS["contr"] else ())
+                if owner is np:
+                    return attribute in _NUMPY
+                return owner is TRANSFORMS["contr"] and attribute in _CONTRASTS
             case ast.Call(func=ast.Name(id=name)) if is_own_function(name, context):
                 return True
             case ast.Call(func=ast.Name(id=name)) if name in _TRANSFORMS:
@@ -59,8 +61,10 @@ def unknown_part(variable: Expression, columns: Collection[str], context: Mappin
                 return not any(isinstance(operator, ast.In | ast.NotIn) for operator in operators)
         return isinstance(node, _SYNTAX + _MARKS)
 
-    pending: list[ast.AST] = [] if variable.code is None else [ast.parse(variable.code, mode="eval").body]
-    for node in pending:
+    if variable.code is None:
+        return None
+    pending: list[ast.AST] = [ast.parse(variable.code, mode="eval").body]
+    for node in pending:  # which grows as it is walked
         if not is_known(node):
             return as_written(ast.unparse(node))
         if isinstance(node, ast.Call):

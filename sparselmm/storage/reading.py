@@ -1,4 +1,7 @@
-"""The group `/model` of a file becomes a fit: a model, its estimates, and with the data its rows too."""
+"""The group `/model` of a file becomes a fit: a model, its estimates, and with the data its rows too.
+
+This undoes `writing`. Throughout, `arrays` is that group, and `saved` is the JSON of its attribute "description".
+"""
 
 import json
 from collections.abc import Hashable, Mapping
@@ -9,6 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from sparselmm.arrays import Floats
 from sparselmm.covariance.binding import DispersionColumns, residual_bandwidth
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Gaps
@@ -43,10 +47,20 @@ from sparselmm.storage.version_1_expressions import with_functions
 from sparselmm.storage.version_1_tables import as_fitted
 
 _CHANGED = "A covariance structure has changed since the fit was saved: {}. Register it as it was then, or fit again."
-_ABSOLUTE_CHANGE, _RELATIVE_CHANGE = 1e-4, 1e-8  # of the log-likelihood, beyond which the model is another
+
+# A log-likelihood that is further from the saved one than the sum of these two allows is that of another model.
+_ABSOLUTE_CHANGE = 1e-4
+_RELATIVE_CHANGE = 1e-8
+
+# A parameter means what it did if its reported value is within the sum of these two of the saved one.
+_SHARE_OF_VALUE = 1e-8
+_SHARE_OF_STANDARD_ERROR = 1e-6
+
+_COLUMNS_SHOWN = 30  # in the message that refuses other data
 
 
 def read_fit(arrays: xr.Dataset, data: Any, context: Mapping[str, Any] | None) -> FittedModel:
+    """The saved fit, with its rows if `data` are given. `context` holds the caller's functions and constants."""
     arrays = migrated(arrays)
     saved = json.loads(arrays.attrs["description"])
     family = choose_family(saved["family"], saved["link"])
@@ -57,11 +71,12 @@ def read_fit(arrays: xr.Dataset, data: Any, context: Mapping[str, Any] | None) -
     refuse_code(specification, options.cluster, "loaded")
 
     design = None if data is None else _fitted_design(saved["rows"], specification, margins, data)
-    model = _model(saved, arrays, _outline(saved, arrays, specification, design), family, design)
-    arrays = _by_label(arrays, model.covariance.parameters)
+    metadata = _metadata(saved, arrays, specification, design)
+    model = _model(saved, arrays, metadata, family, design)
+    arrays = _in_order_of(model.covariance.parameters, arrays)
+    _require_same_meaning(model.covariance.parameters, arrays)
     estimates = _estimates(saved, arrays, margins)
-    own = estimates.constrained[len(estimates.constrained) - len(family.parameters) :]
-    model = replace(model, covariance=model.covariance.at(estimates.constrained), family=family.at(own))
+    model = _at_estimates(model, estimates.constrained)
     attempts = tuple(Attempt(one["residual"], one["outcome"], one["reason"]) for one in saved["attempts"])
     if design is None:
         estimates.derived.update(_sandwiches(saved, arrays))  # with the rows they are made anew, for any contrast
@@ -69,23 +84,19 @@ def read_fit(arrays: xr.Dataset, data: Any, context: Mapping[str, Any] | None) -
 
     rows = RowsInMemory.of(model, design)
     maximum = _maximum(model, estimates, rows)
-    return FittedModel(replace(model, covariance=maximum.point.model), estimates, rows, maximum, options, attempts)
+    model = replace(model, covariance=maximum.point.model)
+    return FittedModel(model, estimates, rows, maximum, options, attempts)
 
 
-def _outline(
+def _metadata(
     saved: Plain, arrays: xr.Dataset, specification: ModelSpecification, design: Design | None
 ) -> DesignMetadata:
-    dispersion = None
-    if names := specification.dispersion_columns:
-        columns = None if design is None else design.dispersion
-        variances = np.ones(len(names)) if columns is None else columns.var(axis=0)  # they only scale a search's steps
-        dispersion = DispersionColumns(names, np.array(saved["dispersion_centre"]), variances)
     return DesignMetadata(
         specification=specification if design is None else design.specification,
+        dispersion=_dispersion_columns(saved, specification, design),
         r_factor=arrays["triangles"].values[0],
         groups=tuple(map(read_group, saved["groups"])),
-        spacing=tuple(map(_measured, saved.get("measured", ()))),
-        dispersion=dispersion,
+        spacing=tuple(map(_read_facts, saved.get("measured", ()))),
         n_obs=saved["rows"]["used"],
         left_out=saved["rows"]["left_out"],
         level_counts=saved["rows"]["levels"],
@@ -93,40 +104,89 @@ def _outline(
     )
 
 
-def _measured(plain: Plain) -> dict[str, Any]:
-    facts = {"block_size": plain["largest_block"]} if "largest_block" in plain else {}
+def _dispersion_columns(
+    saved: Plain, specification: ModelSpecification, design: Design | None
+) -> DispersionColumns | None:
+    """A file does not hold the columns' variances, which only scale the steps of a search."""
+    names = specification.dispersion_columns
+    if not names:
+        return None
+    columns = None if design is None else design.dispersion
+    variances = np.ones(len(names)) if columns is None else columns.var(axis=0)
+    return DispersionColumns(names, np.array(saved["dispersion_centre"]), variances)
+
+
+def _read_facts(plain: Plain) -> dict[str, Any]:
+    """What was measured on the rows for one covariance structure, as its `Context` takes it."""
+    facts: dict[str, Any] = {}
+    if "largest_block" in plain:
+        facts["block_size"] = plain["largest_block"]
     if "level_variances" in plain:
         facts["variances"] = np.array(plain["level_variances"])
     if gaps := plain.get("gaps"):
-        sizes = {"shortest": gaps["shortest"], "short": gaps["short"], "typical": gaps["median"], "span": gaps["span"]}
-        facts["gaps"] = Gaps(**sizes, whole=gaps["whole"], step=gaps["step"], longest=gaps["longest_lag"])
+        facts["gaps"] = Gaps(
+            shortest=gaps["shortest"],
+            short=gaps["short"],
+            typical=gaps["median"],
+            span=gaps["span"],
+            whole=gaps["whole"],
+            step=gaps["step"],
+            longest=gaps["longest_lag"],
+        )
     return facts
 
 
 def _model(saved: Plain, arrays: xr.Dataset, metadata: DesignMetadata, family: Family, design: Design | None) -> Model:
-    """The rows, where there are any, only set the scales on which a profile or a refit will step."""
+    """The saved model, with its parameters at their starting values."""
     solver = "superlu" if saved["solver"] == "superlu" else choose_solver(None)
     residual = read_residual(saved["residual"]) if isinstance(family, GaussianFamily) else None
-    total = 1.0 if residual is None else sum(saved["variances"]["groups"]) + saved["variances"]["residual"]
-    weight = 1.0 if design is None or design.weights is None else float(design.weights.mean())
-    count = len(metadata.groups)
-    starts = Starts([total / count for _ in metadata.groups], weight * total / (count + 1), total, design)
-    covariance, facts = bind_covariance(metadata, family, residual, starts)
+    total_variance = 1.0
+    if residual is not None:
+        total_variance = sum(saved["variances"]["groups"]) + saved["variances"]["residual"]
+    covariance, facts = bind_covariance(metadata, family, residual, _starts(total_variance, metadata, design))
 
     route = Route(BandedForm(0), None, solver)
     if residual is not None:
         blocks = saved["blocks"]
         covariance = replace(covariance, absorbed=blocks["absorbed_group"])
-        operator = operator_form(residual_bandwidth(residual) if covariance.absorbed is None else None)
-        route = Route(
-            operator, ByLevels if blocks["linear"] else ByStatistics if blocks["proportional"] else None, solver
-        )
+        bandwidth = residual_bandwidth(residual) if covariance.absorbed is None else None
+        route = Route(operator_form(bandwidth), _statistics_evaluator(blocks), solver)
     basis = Basis(arrays["triangles"].values[1])
     return Model(metadata, family, residual, saved["method"] == "reml", covariance, route, basis, facts)
 
 
+def _starts(total_variance: float, metadata: DesignMetadata, design: Design | None) -> Starts:
+    """These, and the rows if there are any, only set the scales on which a profile or a refit will step."""
+    mean_weight = 1.0 if design is None or design.weights is None else float(design.weights.mean())
+    n_groups = len(metadata.groups)
+    return Starts(
+        groups=[total_variance / n_groups for _ in metadata.groups],
+        residual=mean_weight * total_variance / (n_groups + 1),
+        total=total_variance,
+        sample=design,
+    )
+
+
+def _statistics_evaluator(blocks: Plain) -> type[ByLevels] | type[ByStatistics] | None:
+    """The evaluator by sufficient statistics that the fit could use, if any."""
+    if blocks["linear"]:
+        return ByLevels
+    return ByStatistics if blocks["proportional"] else None
+
+
+def _at_estimates(model: Model, constrained: Floats) -> Model:
+    """The model at these values of its parameters, of which the family's come last."""
+    family_start = len(constrained) - len(model.family.parameters)
+    return replace(
+        model, covariance=model.covariance.at(constrained), family=model.family.at(constrained[family_start:])
+    )
+
+
 def _estimates(saved: Plain, arrays: xr.Dataset, margins: Margins) -> Estimates:
-    check, variances = saved.get("node_check"), saved["variances"]
+    quadrature_error = None
+    if check := saved.get("node_check"):
+        quadrature_error = QuadratureError(check["estimates"], check["loglik"], check["enough"])
+    variances = saved["variances"]
     derived = _derived_for_tests(arrays)
     derived["margins"] = margins
     derived["shares"] = Shares(variances["fixed"], np.array(variances["groups"], float), variances["residual"])
@@ -142,34 +202,35 @@ def _estimates(saved: Plain, arrays: xr.Dataset, margins: Margins) -> Estimates:
         singular=saved["singular"],
         variance_growth=saved.get("variance_growth", 1.0),
         nodes=saved.get("nodes"),
-        quadrature_error=check and QuadratureError(check["estimates"], check["loglik"], check["enough"]),
+        quadrature_error=quadrature_error,
         factorisations=tuple(saved.get("factorisations", ())),  # the earliest files do not say
         derived=derived,
     )
 
 
 def _derived_for_tests(arrays: xr.Dataset) -> dict[Hashable, Any]:
-    names: dict[Hashable, str] = {"covariance": "covariance", "between_within": "between_within_df"}
+    """What the Wald tests took from the rows before saving, under its keys in `Estimates.derived`."""
+    array_names: dict[Hashable, str] = {"covariance": "covariance", "between_within": "between_within_df"}
     derived: dict[Hashable, Any] = {}
     for information in ("observed", "expected"):
-        names["errors", information] = f"{information}_errors"
-        names["adjusted", information] = f"{information}_kenward_roger"
+        array_names["errors", information] = f"{information}_errors"
+        array_names["adjusted", information] = f"{information}_kenward_roger"
         if f"{information}_slopes" in arrays:
-            root, slopes = arrays[f"{information}_root"].values, arrays[f"{information}_slopes"].values
-            derived["sensitivity", information] = Sensitivity(root, slopes)
+            directions = arrays[f"{information}_root"].values
+            derivatives = arrays[f"{information}_slopes"].values
+            derived["sensitivity", information] = Sensitivity(directions, derivatives)
     if "coefficient_root" in arrays:
         derived["joint_root"] = np.vstack([arrays["observed_root"].values, arrays["coefficient_root"].values])
-    return derived | {key: arrays[name].values for key, name in names.items() if name in arrays}
+    return derived | {key: arrays[name].values for key, name in array_names.items() if name in arrays}
 
 
 def _sandwiches(saved: Plain, arrays: xr.Dataset) -> dict[Hashable, SummedSandwich]:
-    sums = ("covariance", "term_df", "whitening", "quadratic", "quartic")
-    return {
-        ("sandwich", one["covariance"], one["cluster"]): SummedSandwich(
-            *(arrays[f"sandwich_{name}"].values[place] for name in sums)
-        )
-        for place, one in enumerate(saved.get("sandwiches", ()))
-    }
+    fields = ("covariance", "term_df", "whitening", "quadratic", "quartic")
+    sandwiches: dict[Hashable, SummedSandwich] = {}
+    for index, entry in enumerate(saved.get("sandwiches", ())):
+        sums = [arrays[f"sandwich_{name}"].values[index] for name in fields]
+        sandwiches["sandwich", entry["covariance"], entry["cluster"]] = SummedSandwich(*sums)
+    return sandwiches
 
 
 def _maximum(model: Model, estimates: Estimates, rows: RowsInMemory) -> Maximum[Any]:
@@ -203,14 +264,18 @@ def _fitted_design(rows: Plain, specification: ModelSpecification, margins: Marg
             _require_fitted(rows, design, fitted.table(design.rows.used))
         except (InputError, LookupError, TypeError, ValueError):
             raise refusal from refusal.__cause__
-    if {*rows["levels"]} - {factor.name for factor in design.all_groups}:  # a sandwich would evaluate the name
+    unknown_groups = set(rows["levels"]) - {factor.name for factor in design.all_groups}
+    if unknown_groups:  # a sandwich would evaluate such a name
         raise ValueError("its groups are not those of its formula")
-    # A refit's type III tests need formulaic's record of the coding, which a file does not hold.
+    return _with_fixed_spec(design)
+
+
+def _with_fixed_spec(design: Design) -> Design:
+    """A refit's type III tests need formulaic's record of the coding, which a file does not hold."""
     specification = design.specification
     table = Table(design.columns, design.rows, specification.borrowed.values, specification.learnt)
-    return replace(
-        design, specification=replace(specification, fixed_spec=encode_terms(specification.formula.fixed, table)[1])
-    )
+    _, fixed_spec = encode_terms(specification.formula.fixed, table)
+    return replace(design, specification=replace(specification, fixed_spec=fixed_spec))
 
 
 def _design(specification: ModelSpecification, data: Any) -> Design:
@@ -221,11 +286,12 @@ def _design(specification: ModelSpecification, data: Any) -> Design:
 
 
 def _require_fitted(rows: Plain, design: Design, table: pd.DataFrame) -> None:
+    """Refuse a table whose size, fingerprint or numbers of levels are not those of the saved `rows`."""
     counts = {group.name: len(group.levels) for group in design.all_groups}
     if len(table) != rows["used"]:
         difference = f"they have {len(table):,} usable rows, and it had {rows['used']:,}"
     elif fingerprint(table) != int(rows["fingerprint"], 16):
-        difference = f"some value of {few(list(design.specification.kinds), 30)} differs"
+        difference = f"some value of {few(list(design.specification.kinds), _COLUMNS_SHOWN)} differs"
     elif others := [name for name in counts if counts[name] != rows["levels"].get(name, counts[name])]:
         difference = f"{others[0]} has another number of levels"  # a fingerprint sees only a long number's first digits
     else:
@@ -236,17 +302,30 @@ def _require_fitted(rows: Plain, design: Design, table: pd.DataFrame) -> None:
     )
 
 
-def _by_label(arrays: xr.Dataset, parameters: Parameters) -> xr.Dataset:
-    """The arrays in the order of these parameters, which must mean what they did."""
-    then, now = arrays["parameter"].values.tolist(), parameters.labels
-    if sorted(then) != sorted(now):
-        sides = {"it had": [one for one in then if one not in now], "it has": [one for one in now if one not in then]}
-        raise InputError(_CHANGED.format(" and ".join(f"{side} {few(own)}" for side, own in sides.items() if own)))
-    arrays = arrays if then == now else arrays.sel(parameter=now)
-    reported, (lower, upper) = arrays["shown"].values, parameters.limits
+def _in_order_of(parameters: Parameters, arrays: xr.Dataset) -> xr.Dataset:
+    """The arrays in the order of these parameters, whose labels must be the saved ones."""
+    saved_labels = arrays["parameter"].values.tolist()
+    labels = parameters.labels
+    if sorted(saved_labels) != sorted(labels):
+        changes = []
+        if lost := [label for label in saved_labels if label not in labels]:
+            changes.append(f"it had {few(lost)}")
+        if gained := [label for label in labels if label not in saved_labels]:
+            changes.append(f"it has {few(gained)}")
+        raise InputError(_CHANGED.format(" and ".join(changes)))
+    return arrays if saved_labels == labels else arrays.sel(parameter=labels)
+
+
+def _require_same_meaning(parameters: Parameters, arrays: xr.Dataset) -> None:
+    """Each identified parameter's saved constrained value must give its saved reported value."""
+    saved_reported = arrays["shown"].values
     errors = arrays["observed_errors" if "observed_errors" in arrays else "expected_errors"].values
-    slack = np.nan_to_num(1e-8 * np.abs(reported), posinf=0) + np.nan_to_num(1e-6 * errors, posinf=0)
-    same = np.isclose(parameters.reported(arrays["natural"].values).clip(lower, upper), reported, rtol=0, atol=slack)
-    if len(other := np.array(now)[~same & (arrays["informed"].values > 0)]):
-        raise InputError(_CHANGED.format(f"the kind or the range of {few(other.tolist())} is another"))
-    return arrays
+    slack_of_value = np.nan_to_num(_SHARE_OF_VALUE * np.abs(saved_reported), posinf=0)
+    slack_of_error = np.nan_to_num(_SHARE_OF_STANDARD_ERROR * errors, posinf=0)
+    lower, upper = parameters.limits
+    reported = parameters.reported(arrays["natural"].values).clip(lower, upper)
+    same = np.isclose(reported, saved_reported, rtol=0, atol=slack_of_value + slack_of_error)
+    identified = arrays["informed"].values > 0
+    changed = np.array(parameters.labels)[~same & identified]
+    if len(changed):
+        raise InputError(_CHANGED.format(f"the kind or the range of {few(changed.tolist())} is another"))

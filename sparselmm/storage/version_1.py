@@ -25,7 +25,7 @@ from sparselmm.covariance.structure import lookup, place
 from sparselmm.design.axes import AxisLevels
 from sparselmm.design.columns import is_blank
 from sparselmm.design.encoding import ModelSpecification
-from sparselmm.design.expressions import as_call, decode, outline, parse_expression, split, to_python
+from sparselmm.design.expressions import as_call, decode, masked, parse_expression, split, to_python
 from sparselmm.design.formula import parse_terms
 from sparselmm.design.frame import Learnt
 from sparselmm.errors import InputError
@@ -206,7 +206,7 @@ class _Migration:
             if name == "offset":
                 old.append(f"offset({inside})" if sign != "-" else f"offset(-({inside}))")
                 new.append(f"offset({self._expression(old[-1].removeprefix('offset(')[:-1])})")
-            elif "|" in outline(inside) and name not in ("I", "C", "factor") and "." not in name:
+            elif "|" in masked(inside) and name not in ("I", "C", "factor") and "." not in name:
                 old.append(term)
                 new.append(self._random(name, inside) or term)
             else:
@@ -227,7 +227,7 @@ class _Migration:
         new_terms, groups = self._terms(terms), self._groups(group)
         if (new_terms, groups) == (terms, [group]):
             return None
-        bar = "||" if "||" in outline(inside) else "|"
+        bar = "||" if "||" in masked(inside) else "|"
         return " + ".join(f"{name}({new_terms.strip()} {bar} {','.join([one.strip(), *options])})" for one in groups)
 
     def _groups(self, text: str) -> list[str]:
@@ -258,7 +258,7 @@ class _Migration:
         """In braces, where it would pass for several terms or for a random one."""
         new = self._expression(text)
         name, inside = as_call(new) or ("", "")
-        is_plain = re.fullmatch(r"[\w.]+", new) or (name and ("|" not in outline(inside) or name in ("I", "factor")))
+        is_plain = re.fullmatch(r"[\w.]+", new) or (name and ("|" not in masked(inside) or name in ("I", "factor")))
         return new if is_plain else f"{{{new}}}"
 
     def _expression(self, text: str) -> str:

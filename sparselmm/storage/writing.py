@@ -1,4 +1,14 @@
-"""A fit becomes the group `/model` of a file. Every name in quotes that is written here belongs to the format."""
+"""A fit becomes the group `/model` of a file. Every name in quotes that is written here belongs to the format.
+
+The format has some words of its own:
+
+    natural, shown  the constrained and the reported values of the parameters
+    informed        which parameters are identified
+    triangles       two R factors of [X y]: that of all the rows, and that of the engine's basis
+    working         the dimension of the coefficients in that basis
+    root, slopes    a square root of the estimates' covariance, and the derivatives of Cov(β̂) along its columns
+    recipe          the model specification
+"""
 
 import json
 from collections.abc import Mapping
@@ -16,7 +26,7 @@ from sparselmm.engine.evaluators import ByLevels
 from sparselmm.errors import InputError
 from sparselmm.families.family import GaussianFamily
 from sparselmm.inference.information import coefficient_covariance, joint_root, parameter_errors
-from sparselmm.inference.sandwich import POWERS
+from sparselmm.inference.sandwich import POWERS, Sandwich
 from sparselmm.inference.wald import DF_METHODS, chosen_options, wald_inference
 from sparselmm.means.margins import margins_of
 from sparselmm.model.fitted import FittedModel, Overrides, fingerprint_of, rows_of
@@ -29,13 +39,15 @@ from sparselmm.storage.schema import write_margins, write_recipe
 from sparselmm.storage.statement import Plain, write_group, write_residual
 from sparselmm.storage.tree import public_tree
 
-_SQUARE = ("working", "working_2")
+_SQUARE = ("working", "working_2")  # the dimensions of a (p, p) matrix
 _ALL_TESTS_ROWS = 100_000  # up to which every kind of test is worked out before saving
-SANDWICH_WORK = 1e12  # clusters × p³, the operations in a sandwich's degrees of freedom: up to a minute
+_SANDWICH_WORK = 1e12  # clusters × p³, the operations in a sandwich's degrees of freedom: up to a minute
 
 
 def save(fit: FittedModel, path: files.Location) -> None:
-    files.require_replaceable(path := files.checked_path(path))
+    """Write the fit without its rows. A fit that could not be loaded again, or that would name subjects, is refused."""
+    path = files.checked_path(path)
+    files.require_replaceable(path)
     if not fit.estimates.converged:
         raise InputError("This fit did not converge, so it has no estimates to save.")
     refuse_unrepeatable(fit.model.specification)
@@ -55,18 +67,21 @@ def _work_out_tests(fit: FittedModel) -> None:
     if not isinstance(fit.model.family, GaussianFamily):
         return
     wald_inference(fit, chosen_options(fit, df="satterthwaite", covariance="model"))
+    if metadata.n_obs > _ALL_TESTS_ROWS:
+        return
     pairs = product(DF_METHODS, ("observed", "expected"))
     others = [Overrides(df=df, information=information, covariance="model") for df, information in pairs]
     clusters = min(metadata.level_counts.values(), default=metadata.n_obs)
-    if clusters * len(metadata.columns) ** 3 <= SANDWICH_WORK:
+    if clusters * len(metadata.columns) ** 3 <= _SANDWICH_WORK:
         others += [Overrides(df="satterthwaite", covariance=sandwich) for sandwich in POWERS]
-    for overrides in others if metadata.n_obs <= _ALL_TESTS_ROWS else ():
+    for overrides in others:
         with suppress(InputError, ArithmeticError, np.linalg.LinAlgError):  # not every kind suits every model
             wald_inference(fit, chosen_options(fit, **overrides))
 
 
 def _model_group(fit: FittedModel) -> xr.Dataset:
-    model, estimates, parameters = fit.model, fit.estimates, fit.model.covariance.parameters
+    model, estimates = fit.model, fit.estimates
+    parameters = model.covariance.parameters
     arrays = {
         "natural": ("parameter", estimates.constrained),
         "shown": ("parameter", parameters.reported(estimates.constrained)),
@@ -74,11 +89,11 @@ def _model_group(fit: FittedModel) -> xr.Dataset:
         "triangles": (("triangle", "column", "column_2"), [model.metadata.r_factor, model.basis.r_factor]),
         "coefficients": ("working", estimates.coefficients),
     }
-    own, details = _gaussian(fit) if isinstance(model.family, GaussianFamily) else _generalised(fit)
+    family_arrays, details = _gaussian(fit) if isinstance(model.family, GaussianFamily) else _generalised(fit)
     return xr.Dataset(
-        arrays | own,
-        {"parameter": np.array(parameters.labels, object), "term": np.array(model.metadata.columns, object)},
-        {
+        arrays | family_arrays,
+        coords={"parameter": np.array(parameters.labels, object), "term": np.array(model.metadata.columns, object)},
+        attrs={
             "description": json.dumps({**_description(fit), **details}),
             "recipe": write_recipe(model.specification),
             "margins": write_margins(margins_of(fit)),
@@ -87,10 +102,12 @@ def _model_group(fit: FittedModel) -> xr.Dataset:
 
 
 def _description(fit: FittedModel) -> Plain:
+    """What a fit of any family holds besides arrays, in JSON's types."""
     model, estimates, options = fit.model, fit.estimates, fit.options
-    metadata, shares = model.metadata, shares_of(fit)
+    metadata = model.metadata
+    shares = shares_of(fit)
     labels = model.covariance.parameters.labels
-    names = (request.structure for request in model.specification.axis_requests)
+    structure_names = (request.structure for request in model.specification.axis_requests)
     return {
         "family": model.family.name,
         "link": model.family.link.name,
@@ -109,11 +126,11 @@ def _description(fit: FittedModel) -> Plain:
             "confidence": float(options.confidence),
         },
         "attempts": [
-            {"residual": text, "outcome": end, "reason": without_new_labels(why, model.specification, labels)}
-            for text, end, why in fit.attempts
+            {"residual": text, "outcome": outcome, "reason": without_new_labels(reason, model.specification, labels)}
+            for text, outcome, reason in fit.attempts
         ],
         "groups": [write_group(group) for group in metadata.groups],
-        "residual": None if model.residual is None else write_residual(model.residual, names),
+        "residual": None if model.residual is None else write_residual(model.residual, structure_names),
         "rows": {
             "used": metadata.n_obs,
             "left_out": dict(metadata.left_out),
@@ -130,42 +147,24 @@ def _subjects_are_independent(fit: FittedModel) -> bool:
     """Whether V is zero between subjects, so that a subject's own history is all that a forecast needs."""
     model = fit.model
 
-    def exceptions(design: Design) -> int:
+    def joins_subjects(design: Design) -> int:
         subject = design.subject
         return subject is not None and not lies_within(model.observations(design).components, subject.codes)
 
-    return not rows_of(fit).total(exceptions)
+    return rows_of(fit).total(joins_subjects) == 0
 
 
 def _gaussian(fit: FittedModel) -> tuple[dict[str, Any], Plain]:
-    """With whatever has been derived for tests."""
+    """The arrays and the entries of the description that only a Gaussian fit has."""
     model, derived = fit.model, fit.estimates.derived
-    arrays: dict[str, Any] = {"covariance": (_SQUARE, coefficient_covariance(fit))}
-    for information in ("observed", "expected"):
-        if (sensitivity := derived.get(("sensitivity", information))) is not None:
-            direction = f"{information}_direction"
-            arrays[f"{information}_errors"] = "parameter", parameter_errors(fit, information)
-            arrays[f"{information}_root"] = ("parameter", direction), sensitivity.directions
-            arrays[f"{information}_slopes"] = (direction, *_SQUARE), sensitivity.slopes
-        if ("adjusted", information) in derived:
-            arrays[f"{information}_kenward_roger"] = _SQUARE, derived["adjusted", information]
-    if "between_within" in derived:
-        arrays["between_within_df"] = "term", derived["between_within"]
-
-    keys = [key for key in derived if isinstance(key, tuple) and key[0] == "sandwich"]
-    found = [derived[key] for key in keys]
-    if summed := [one if isinstance(one, SummedSandwich) else SummedSandwich.of(one) for one in found]:
-        arrays |= {
-            "sandwich_covariance": (("sandwich", *_SQUARE), [one.covariance for one in summed]),
-            "sandwich_term_df": (("sandwich", "term"), [one.term_df for one in summed]),
-            "sandwich_whitening": (("sandwich", "term", "working"), [one.whitening for one in summed]),
-            "sandwich_quadratic": (("sandwich", *_SQUARE), [one.quadratic for one in summed]),
-            "sandwich_quartic": (("sandwich", "monomial"), [one.quartic for one in summed]),
-        }
+    arrays = _arrays_for_tests(fit)
+    sandwich_keys = [key for key in derived if isinstance(key, tuple) and key[0] == "sandwich"]
+    if sandwich_keys:
+        arrays |= _sandwich_arrays([derived[key] for key in sandwich_keys])
     centring = model.covariance.parameters.centring
     return arrays, {
-        "sandwiches": [{"covariance": kind, "cluster": cluster} for _, kind, cluster in keys],
-        "measured": [_measured(facts) for facts in model.facts],
+        "sandwiches": [{"covariance": kind, "cluster": cluster} for _, kind, cluster in sandwich_keys],
+        "measured": [_write_facts(facts) for facts in model.facts],
         "dispersion_centre": None if centring is None else centring.means.tolist(),
         "blocks": {
             "absorbed_group": model.covariance.absorbed,
@@ -175,23 +174,64 @@ def _gaussian(fit: FittedModel) -> tuple[dict[str, Any], Plain]:
     }
 
 
-def _measured(facts: Mapping[str, Any]) -> Plain:
-    plain = {"largest_block": facts["block_size"]} if "block_size" in facts else {}
+def _arrays_for_tests(fit: FittedModel) -> dict[str, Any]:
+    """Cov(β̂), and whatever has been derived for the degrees of freedom of Wald tests."""
+    derived = fit.estimates.derived
+    arrays: dict[str, Any] = {"covariance": (_SQUARE, coefficient_covariance(fit))}
+    for information in ("observed", "expected"):
+        sensitivity = derived.get(("sensitivity", information))
+        if sensitivity is not None:
+            direction = f"{information}_direction"
+            arrays[f"{information}_errors"] = "parameter", parameter_errors(fit, information)
+            arrays[f"{information}_root"] = ("parameter", direction), sensitivity.directions
+            arrays[f"{information}_slopes"] = (direction, *_SQUARE), sensitivity.slopes
+        if ("adjusted", information) in derived:
+            arrays[f"{information}_kenward_roger"] = _SQUARE, derived["adjusted", information]
+    if "between_within" in derived:
+        arrays["between_within_df"] = "term", derived["between_within"]
+    return arrays
+
+
+def _sandwich_arrays(sandwiches: list[Sandwich | SummedSandwich]) -> dict[str, Any]:
+    summed = [one if isinstance(one, SummedSandwich) else SummedSandwich.of(one) for one in sandwiches]
+    return {
+        "sandwich_covariance": (("sandwich", *_SQUARE), [one.covariance for one in summed]),
+        "sandwich_term_df": (("sandwich", "term"), [one.term_df for one in summed]),
+        "sandwich_whitening": (("sandwich", "term", "working"), [one.whitening for one in summed]),
+        "sandwich_quadratic": (("sandwich", *_SQUARE), [one.quadratic for one in summed]),
+        "sandwich_quartic": (("sandwich", "monomial"), [one.quartic for one in summed]),
+    }
+
+
+def _write_facts(facts: Mapping[str, Any]) -> Plain:
+    """What was measured on the rows for one covariance structure."""
+    plain: dict[str, Any] = {}
+    if "block_size" in facts:
+        plain["largest_block"] = facts["block_size"]
     if "variances" in facts:
         plain["level_variances"] = facts["variances"].tolist()
     if gaps := facts.get("gaps"):
-        sizes = {"shortest": gaps.shortest, "short": gaps.short, "median": gaps.typical, "span": gaps.span}
-        plain["gaps"] = sizes | {"whole": bool(gaps.whole), "step": gaps.step, "longest_lag": gaps.longest}
+        plain["gaps"] = {
+            "shortest": gaps.shortest,
+            "short": gaps.short,
+            "median": gaps.typical,
+            "span": gaps.span,
+            "whole": bool(gaps.whole),
+            "step": gaps.step,
+            "longest_lag": gaps.longest,
+        }
     return plain
 
 
 def _generalised(fit: FittedModel) -> tuple[dict[str, Any], Plain]:
-    root, coefficient_root = np.split(joint_root(fit), [len(fit.estimates.constrained)])
+    """The arrays and the entries of the description that only a generalised fit has."""
+    parameter_rows, coefficient_rows = np.split(joint_root(fit), [len(fit.estimates.constrained)])
     arrays = {
         "observed_errors": ("parameter", parameter_errors(fit, "observed")),
-        "observed_root": (("parameter", "observed_direction"), root),
-        "coefficient_root": (("working", "observed_direction"), coefficient_root),
+        "observed_root": (("parameter", "observed_direction"), parameter_rows),
+        "coefficient_root": (("working", "observed_direction"), coefficient_rows),
     }
-    change = fit.estimates.quadrature_error
-    check = change and {"estimates": change.estimates, "loglik": change.loglik, "enough": bool(change.enough)}
-    return arrays, {"nodes": fit.estimates.nodes, "node_check": check}
+    node_check = None
+    if error := fit.estimates.quadrature_error:
+        node_check = {"estimates": error.estimates, "loglik": error.loglik, "enough": bool(error.enough)}
+    return arrays, {"nodes": fit.estimates.nodes, "node_check": node_check}
