@@ -205,11 +205,11 @@ def split(text: str, separator: str) -> list[str]:
 
 def summands(text: str) -> list[tuple[str, str]]:
     """The sign and the text of each summand. A run of signs counts as one, as in `x + -1`."""
-    parts = []
+    found = []
     for match in re.finditer(r"(?=.)([\s+-]*)([^+-]*)", masked(text), re.DOTALL):
         sign = "-" if match[1].count("-") % 2 else "+"
-        parts.append((sign, text[slice(*match.span(2))].strip()))
-    return parts
+        found.append((sign, text[slice(*match.span(2))].strip()))
+    return found
 
 
 def as_call(text: str) -> tuple[str, str] | None:

@@ -14,7 +14,7 @@ from sparselmm.design.encoding import Design, ModelSpecification
 from sparselmm.design.formula import Grouping
 from sparselmm.design.sources import column_names
 from sparselmm.design.summary import TableSummary, Variables, summarise
-from sparselmm.distributed.inputs import Input, grid_roles
+from sparselmm.distributed.inputs import Input, empty_frame, grid_roles
 from sparselmm.distributed.keys import keys_of
 from sparselmm.distributed.rows import ChunksOnDask, Encoder, RowsOnDask, total_over_designs
 from sparselmm.distributed.sample import not_row_wise, refuse_other_rows, sample_of
@@ -31,6 +31,8 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class DataOnDask:
+    """The summary of lazy data for one model, and the partitions that it was summed over."""
+
     summary: TableSummary
     variables: Variables
     subjects: Subjects
@@ -39,14 +41,19 @@ class DataOnDask:
         return total_over_designs(self.summary.metadata.specification, self.variables, self.subjects, function)
 
     def rows(self, model: Model, at_hand: Observations) -> RowsOnDask:
+        """The fit's rows. `at_hand` are the observations of the sample that the client holds."""
         chunks = ChunksOnDask(Encoder(self.variables, model), self.subjects.frames, model.chunks(at_hand))
         sample = self.summary.design
-        keys = keys_of(self.variables.table(sample.original.data), self.subjects.outermost)
-        return RowsOnDask(chunks, self.subjects, sample, sample.original.data.take(np.flatnonzero(keys == keys[0])))
+        frame = sample.original.data
+        keys = keys_of(self.variables.table(frame), self.subjects.outermost)
+        first_subject = frame.take(np.flatnonzero(keys == keys[0]))
+        return RowsOnDask(chunks, self.subjects, sample, first_subject)
 
 
 @dataclass(frozen=True)
 class _Partitions:
+    """The `Partitions` that `summarise` takes, for data on Dask."""
+
     variables: Variables
     subjects: Subjects
 
@@ -60,14 +67,15 @@ class _Partitions:
 
 
 def read_lazily(request: FitRequest, data: Any, context: Mapping[str, Any] | None) -> list[DataOnDask]:
-    """For each of the fallback chain. Those that read the same columns and groups share one shuffle."""
-    available = column_names(data if isinstance(data, xr.Dataset) else data._meta)
+    """The data for each residual of the fallback chain. Those with the same columns and groups share a shuffle."""
+    available = column_names(data if isinstance(data, xr.Dataset) else empty_frame(data))
     known: dict[Any, Subjects] = {}
     chain = []
     for residual in request.residuals:
         _require_blocks(residual)
         roles = grid_roles(data, request.variables(residual, available, context))
-        variables = replace(request, columns={**request.columns, **roles}).variables(residual, available, context)
+        with_roles = replace(request, columns={**request.columns, **roles})
+        variables = with_roles.variables(residual, available, context)
         key = (frozenset(variables.columns), frozenset(variables.values), frozenset(variables.groups))
         lazy = known[key].input if key in known else Input.of(data, variables)
         variables = with_global_states(variables, lazy)
@@ -104,4 +112,6 @@ def _is_divided(residual: Residual) -> bool:
     if isinstance(residual, ResidualTerm):
         return bool(residual.group) or residual.structure.bandwidth == 0
     assert isinstance(residual, Combination)
-    return (any if isinstance(residual, Product) else all)(map(_is_divided, residual.parts))
+    if isinstance(residual, Product):  # a product is zero wherever one of its factors is
+        return any(map(_is_divided, residual.parts))
+    return all(map(_is_divided, residual.parts))

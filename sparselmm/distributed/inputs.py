@@ -18,16 +18,20 @@ from dask.dataframe.utils import clear_known_categories
 from dask.highlevelgraph import HighLevelGraph
 
 from sparselmm.design.columns import is_category
+from sparselmm.design.formula import grouping_name
 from sparselmm.design.sources import OBS, plain_labels, read_columns
 from sparselmm.design.summary import Variables
-from sparselmm.distributed.keys import grouping_name
 from sparselmm.distributed.tasks import Pieces, each, reduced
 from sparselmm.errors import InputError
 from sparselmm.messages import few
 
+_LEVELS_SHOWN = 12  # in a message
+
 
 @dataclass(frozen=True)
 class Input:
+    """The user's data as a Dask DataFrame, with the partitions that they came in."""
+
     table: dd.DataFrame  # of the columns that the model reads. A grid's rows are its cells
     shape: dict[Hashable, int] = field(default_factory=dict)  # of a grid, whose first dimension the partitions divide
     labels: dict[Hashable, pd.Index] = field(default_factory=dict)  # of those dimensions that have them
@@ -44,12 +48,13 @@ class Input:
         return cls(table, found.shape, found.labels)
 
     def frames(self, names: Sequence[str] | None = None) -> Pieces:
+        """Each partition as a lazy pandas frame, with all the columns or only the named ones."""
         table = self.table if names is None else self.table[[name for name in names if name in self.table.columns]]
         # A full optimisation would merge small files, and differently for each choice of columns.
         return table.simplify().to_delayed(optimize_graph=False)
 
     def may_hold_dates(self, name: str) -> bool:
-        dtype = self.table.dtypes.get(name, self.table._meta.index.dtype)
+        dtype = self.table.dtypes.get(name, empty_frame(self.table).index.dtype)
         return bool(dtype.kind == "M" or dtype == np.object_)
 
     def label(self, pieces: Pieces, lengths: Sequence[int], name: str, roles: Sequence[str]) -> xr.DataArray:
@@ -68,6 +73,11 @@ class Input:
     def _column(self, name: str, shapes: Sequence[tuple[int, ...]]) -> da.Array:
         dtype = plain_type(self.table.dtypes[name])
         return joined(each(lambda frame: frame[name].to_numpy(dtype), self.frames([name])), shapes, dtype)
+
+
+def empty_frame(table: dd.DataFrame) -> pd.DataFrame:
+    """A pandas frame with the table's columns, types and index, and no rows. Dask keeps it in a private attribute."""
+    return table._meta
 
 
 def _distinct_types(lists: list[list[pd.CategoricalDtype]]) -> list[pd.CategoricalDtype]:
@@ -92,13 +102,14 @@ def _union(types: list[pd.CategoricalDtype], name: str) -> pd.Index:
             return found[order]
     raise InputError(
         f"The partitions give the ordered category {name!r} different levels, which settle no single order: "
-        f"{few(found, 12)}. Declare them all with .cat.set_categories([...], ordered=True)."
+        f"{few(found, _LEVELS_SHOWN)}. Declare them all with .cat.set_categories([...], ordered=True)."
     )
 
 
 def joined(pieces: Pieces, shapes: Sequence[tuple[int, ...]], dtype: Any) -> da.Array:
-    """An array with a chunk for each piece, the empty ones too."""
-    name, inner = f"joined-{uuid4().hex}", shapes[0][1:]
+    """The pieces along their first axis, as a Dask array with a chunk for each, the empty ones too."""
+    name = f"joined-{uuid4().hex}"
+    inner = shapes[0][1:]
     layer: dict[Any, Any] = {(name, number, *[0] * len(inner)): piece.key for number, piece in enumerate(pieces)}
     chunks = (tuple(shape[0] for shape in shapes), *((size,) for size in inner))
     return da.Array(HighLevelGraph.from_collections(name, layer, cast(Any, pieces)), name, chunks, dtype)
@@ -110,15 +121,21 @@ def plain_type(dtype: Any) -> np.dtype[Any]:
 
 def grid_roles(data: Any, variables: Variables) -> dict[str, str]:
     """The subject and the visit of a plain grid, which its rows alone would not show."""
-    if not isinstance(data, xr.Dataset) or len(dims := _dimensions(data, variables)) != 2:
+    if not isinstance(data, xr.Dataset):
+        return {}
+    dims = _dimensions(data, variables)
+    if len(dims) != 2:
         return {}
     subject = grouping_name(variables.named.get("subject", ())) or str(dims[0])
-    roles = {"subject": subject} | ({"visit": str(dims[subject == dims[0]])} if subject in dims else {})
+    roles = {"subject": subject}
+    if subject in dims:
+        first, second = dims
+        roles["visit"] = str(second if subject == first else first)
     return {role: name for role, name in roles.items() if role not in variables.named}
 
 
 def _dimensions(data: xr.Dataset, variables: Variables) -> list[Hashable]:
-    """The response's, with the subjects' first: that along which the groups lie, and the visits do not."""
+    """The response's dimensions. The subjects' comes first: the groups lie along it, and the visits do not."""
     response = variables.columns_of([variables.formula.response])
     dims = list(dict.fromkeys(dim for name in response for dim in data[name].dims))
     if not dims:
@@ -130,28 +147,39 @@ def _dimensions(data: xr.Dataset, variables: Variables) -> list[Hashable]:
 
 
 def _from_dataset(data: xr.Dataset, variables: Variables) -> Input:
-    names, response = variables.columns, variables.columns_of([variables.formula.response])
-    along, *others = dims = _dimensions(data, variables)
+    """A partition for each of Dask's chunks along the subjects' dimension, with a row for each cell."""
+    names = variables.columns
+    response = variables.columns_of([variables.formula.response])
+    dims = _dimensions(data, variables)
+    along = dims[0]
+    is_grid = len(dims) > 1
     data = data[[name for name in names if name in data.variables]].reset_coords().transpose(*dims, ...)
     chunks = next((own.chunksizes[along] for own in data.variables.values() if along in own.chunksizes), None)
 
     def flat(piece: xr.Dataset, start: int) -> pd.DataFrame:
         places = pd.RangeIndex(start, start + piece.sizes[along])
-        piece = piece if along in piece.coords else piece.assign_coords({along: places})
+        if along not in piece.coords:
+            piece = piece.assign_coords({along: places})
         columns, dimensions = read_columns(piece, names, response)
         frame = pd.DataFrame(columns, copy=False)
-        return frame.set_axis(frame.index + start * (len(frame) // max(len(places), 1)) if others else dimensions[OBS])
+        if not is_grid:
+            return frame.set_axis(dimensions[OBS])
+        cells_per_subject = len(frame) // max(len(places), 1)
+        return frame.set_axis(frame.index + start * cells_per_subject)
 
-    edges = list(accumulate(chunks or [data.sizes[along]], initial=0))
     meta = flat(data.isel({along: slice(1)}).compute(), 0).iloc[:0]
     meta = clear_known_categories(meta, [along] if along in meta and is_category(meta[along]) else [])
     types = {name: dtype for name, dtype in meta.dtypes.items() if not is_category(meta[name])}
+
+    edges = list(accumulate(chunks or [data.sizes[along]], initial=0))
     slices = [data.isel({along: slice(*ends)}) for ends in pairwise(edges)]
     pieces = each(lambda piece, start: flat(piece, start).astype(types), slices, edges[:-1])
-    labels = {dim if others else OBS: plain_labels(data.indexes[dim]) for dim in dims if dim in data.indexes}
-    return Input(as_table(pieces, meta), {dim: data.sizes[dim] for dim in dims} if others else {}, labels)
+    labels = {dim if is_grid else OBS: plain_labels(data.indexes[dim]) for dim in dims if dim in data.indexes}
+    shape = {dim: data.sizes[dim] for dim in dims} if is_grid else {}
+    return Input(as_table(pieces, meta), shape, labels)
 
 
 def as_table(pieces: Pieces, meta: pd.DataFrame, verify: bool = True) -> dd.DataFrame:
+    """Lazy pandas frames as one Dask DataFrame. `meta` is an empty frame with their columns and types."""
     with dask.config.set({"dataframe.convert-string": False}):  # it would make text of every column of objects
         return dd.from_delayed(list(pieces), meta, verify_meta=verify)

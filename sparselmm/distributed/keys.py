@@ -8,24 +8,21 @@ from sparselmm.design.columns import folded, is_category, unpadded
 from sparselmm.design.formula import Grouping
 from sparselmm.design.frame import Table
 
-_INT64_DIGITS = 18
-
-
-def grouping_name(grouping: Grouping) -> str:
-    return ":".join(variable.label for variable in grouping)
+_INT64_DIGITS = 18  # every whole number with so many fits in an int64
 
 
 def keys_of(table: Table, grouping: Grouping) -> Ints:
     """A whole number for each row's level, the same in any partition. With no grouping each row is a level."""
     if not grouping or not len(table):
         return np.arange(len(table))
-    first, *others = (_keys(table.series(variable)) for variable in grouping)
+    keys, *others = (_keys(table.series(variable)) for variable in grouping)
     for other in others:
-        first = scrambled(first) + other
-    return first
+        keys = scrambled(keys) + other
+    return keys
 
 
 def scrambled(keys: Ints) -> Ints:
+    """A hash of each key, spread over the whole range of int64."""
     return pd.util.hash_array(keys).view(np.int64)
 
 
@@ -40,13 +37,19 @@ def _keys(values: pd.Series) -> Ints:
         whole = (numbers == np.rint(numbers)) & (np.abs(numbers) < 2**63)
         return np.where(whole, np.where(whole, numbers, 0).astype(np.int64), numbers.view(np.int64))
     codes, labels = pd.factorize(values)
-    if is_category(values) and (labels := labels.categories[labels.codes]).dtype.kind in "iubfMm":
-        return _keys(pd.Series(labels))[codes]
-    # Spellings of one label must meet, to be refused.
-    text = list(map(str, labels.tolist()))
-    text = text if is_category(values) else [unpadded(folded(label)) for label in text]
-    keys = pd.util.hash_array(np.array(text, dtype=object), categorize=False).view(np.int64)
+    if is_category(values):
+        labels = labels.categories[labels.codes]
+        if labels.dtype.kind in "iubfMm":
+            return _keys(pd.Series(labels))[codes]
+    texts = list(map(str, labels.tolist()))
+    if not is_category(values):  # spellings of one label must meet in one partition, to be refused
+        texts = [unpadded(folded(text)) for text in texts]
+    return _text_keys(texts)[codes]
+
+
+def _text_keys(texts: list[str]) -> Ints:
+    keys = pd.util.hash_array(np.array(texts, dtype=object), categorize=False).view(np.int64)
     # A column of objects can hold "308" in one partition, and 308 in another.
-    numerals = [at for at, label in enumerate(text) if label.isdecimal() and len(label) <= _INT64_DIGITS]
-    keys[numerals] = [int(text[at]) for at in numerals]
-    return keys[codes]
+    numerals = [index for index, text in enumerate(texts) if text.isdecimal() and len(text) <= _INT64_DIGITS]
+    keys[numerals] = [int(texts[index]) for index in numerals]
+    return keys

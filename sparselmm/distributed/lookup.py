@@ -25,6 +25,7 @@ from sparselmm.errors import InputError
 def rows_of_subject(
     encode: Callable[[pd.DataFrame], Design], name: str | None, subjects: Subjects, label: Any
 ) -> pd.DataFrame:
+    """The used rows of the subject with this label. `name` is that of the subjects' column."""
     if name is None:
         raise InputError("This fit has no subjects. Name their column with subject= in fit().")
 
@@ -35,14 +36,18 @@ def rows_of_subject(
         except InputError:
             return None
 
-    if (found := reduced(own, subjects.frames, concat)) is None:
+    found = reduced(own, subjects.frames, concat)
+    if found is None:
         raise InputError(f"No fitted row has {name}={label!r}.")
     return found
 
 
 def rows_named_in(variables: Variables, subjects: Subjects, new: Any, spare: pd.DataFrame) -> pd.DataFrame:
     """All the fitted rows with which the new ones covary; or, since a fit needs some, the `spare` ones."""
-    wanted = {grouping: own for grouping in variables.groups if (own := _levels_in(new, grouping, variables))}
+    wanted: dict[Grouping, Factor] = {}
+    for grouping in variables.groups:
+        if factor := _levels_in(new, grouping, variables):
+            wanted[grouping] = factor
 
     def named(table: Table) -> Ints:
         pairs = (align([table.factor(grouping), own]) for grouping, own in wanted.items())
@@ -53,10 +58,13 @@ def rows_named_in(variables: Variables, subjects: Subjects, new: Any, spare: pd.
 
 
 def _levels_in(new: Any, grouping: Grouping, variables: Variables) -> Factor | None:
+    """The grouping's factor over the distinct new rows, or None if they do not name any of its levels."""
     names = variables.columns_of(grouping)
     if not set(names) <= set(column_names(new)):
         return None
     if isinstance(new, xr.Dataset):  # where the labels may lie on different dimensions, or on none
-        new = dict(zip(names, (own.values.ravel() for own in xr.broadcast(*(new[one] for one in names))), strict=True))
-    table = variables.table(pd.DataFrame(read_columns(new, names)[0]).drop_duplicates(), grouping)
+        arrays = xr.broadcast(*(new[name] for name in names))
+        new = {name: array.values.ravel() for name, array in zip(names, arrays, strict=True)}
+    columns, _ = read_columns(new, names)
+    table = variables.table(pd.DataFrame(columns).drop_duplicates(), grouping)
     return table.factor(grouping) if len(table) else None

@@ -1,4 +1,4 @@
-"""One partition's parts, as they stay on a worker between passes."""
+"""One partition's chunks, as they stay on a worker between passes."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -16,16 +16,21 @@ _ROOM = 0.5  # of a worker's memory limit. Dask starts to spill at 0.7, and read
 
 
 @dataclass(frozen=True)
-class Census:
+class PartitionCounts:
+    """The numbers of a partition's used rows, of its levels, and of the independent blocks of its V."""
+
     rows: int = 0
     levels: Counter[str] = field(default_factory=Counter)  # of each group
     components: int = 0
 
 
 class Partition:
-    def __init__(self, chunks: ChunksInMemory | None, census: Census) -> None:
-        self._chunks, self.census = chunks, census  # no source where no row is used
-        self._lock = SerializableLock()  # parts remember their factors, and two passes may run at once
+    """The chunks of one partition's used rows, with a lock for the passes over them."""
+
+    def __init__(self, chunks: ChunksInMemory | None, counts: PartitionCounts) -> None:
+        self._chunks = chunks  # None where no row is used
+        self.counts = counts
+        self._lock = SerializableLock()  # chunks remember their factors, and two passes may run at once
         self._size = 0
 
     def __sizeof__(self) -> int:
@@ -33,11 +38,13 @@ class Partition:
         return self._size
 
     def lean(self) -> "Partition":
-        """Without the rows of the parts that iterate on cross-products."""
-        for chunk in self._chunks.members if self._chunks else ():
-            chunk.shed_rows()
-        buffers: list[Any] = []
-        self._size = len(cloudpickle.dumps(self._chunks, 5, buffers.append)) + sum(one.raw().nbytes for one in buffers)
+        """Drop the rows of the chunks that iterate on sufficient statistics, and measure the size of what is left."""
+        if self._chunks:
+            for chunk in self._chunks.members:
+                chunk.shed_rows()
+        buffers: list[Any] = []  # this protocol hands over the arrays without copying them
+        pickled = cloudpickle.dumps(self._chunks, protocol=5, buffer_callback=buffers.append)
+        self._size = len(pickled) + sum(buffer.raw().nbytes for buffer in buffers)
         return self
 
     def run(self, function: Callable[[ChunksInMemory], Any]) -> Any:
@@ -47,8 +54,9 @@ class Partition:
             try:
                 return function(self._chunks)
             finally:
-                for chunk in self._chunks.members if _is_crowded() else ():
-                    chunk.forget()
+                if _is_crowded():
+                    for chunk in self._chunks.members:
+                        chunk.forget()
 
 
 def _is_crowded() -> bool:
@@ -59,4 +67,5 @@ def _is_crowded() -> bool:
         limit = get_worker().memory_manager.memory_limit
     except ValueError:  # another scheduler
         limit = None
-    return bool(psutil.Process().memory_info().rss > (_ROOM * limit if limit else memory_limit()))
+    allowed = _ROOM * limit if limit else memory_limit()
+    return bool(psutil.Process().memory_info().rss > allowed)

@@ -15,12 +15,12 @@ import xarray as xr
 from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.design.encoding import Design, ModelSpecification, encode_fitted_rows
+from sparselmm.design.formula import grouping_name
 from sparselmm.design.later_columns import find_clusters
 from sparselmm.design.summary import Variables
 from sparselmm.distributed.inputs import joined
-from sparselmm.distributed.keys import grouping_name
 from sparselmm.distributed.lookup import rows_named_in, rows_of_subject
-from sparselmm.distributed.partition import Census, Partition
+from sparselmm.distributed.partition import Partition, PartitionCounts
 from sparselmm.distributed.subjects import Subjects
 from sparselmm.distributed.tasks import Pieces, each, gathered, guarded, persisted, reduced, total
 from sparselmm.engine.chunks import Chunk, ChunkedData, RowsNeeded
@@ -54,14 +54,15 @@ class Encoder:
     def partition(self, frame: pd.DataFrame) -> Partition:
         design = self.design(frame)
         if not len(design):
-            return Partition(None, Census())
+            return Partition(None, PartitionCounts())
         rows = self.model.observations(design)
         if self.cluster is not None:
             clusters = find_clusters(design, self.cluster, rows.components, self.least_clusters)
             rows = replace(rows, clusters=clusters.codes)
         refuse_unusable_rows(self.model, design, rows)
         levels = Counter({group.name: len(group.levels) for group in design.all_groups})
-        return Partition(self.model.chunks(rows), Census(len(design), levels, int(rows.components.max()) + 1))
+        counts = PartitionCounts(len(design), levels, components=int(rows.components.max()) + 1)
+        return Partition(self.model.chunks(rows), counts)
 
 
 class ChunksOnDask(ChunkedData):
@@ -79,12 +80,13 @@ class ChunksOnDask(ChunkedData):
 
     @cached_property
     def _kept(self) -> Pieces:
+        """Each partition's chunks, which stay on the workers."""
         encoder = self.encoder
         return persisted(each(guarded(lambda frame: encoder.partition(frame).lean()), self.frames))
 
     @cached_property
-    def censuses(self) -> list[Census]:
-        return gathered(lambda partition: partition.census, self._kept)
+    def counts(self) -> list[PartitionCounts]:
+        return gathered(lambda partition: partition.counts, self._kept)
 
     @property
     def rows(self) -> int:
@@ -108,7 +110,7 @@ class ChunksOnDask(ChunkedData):
 
     def _reduce(self, function: Callable[[ChunkedData], Any], combine: Callable[[list[Any]], Any]) -> Any:
         encoder = self.encoder
-        if encoder.cluster is None:  # a sandwich's few passes are not worth a second copy of the parts
+        if encoder.cluster is None:  # a sandwich's few passes are not worth a second copy of the chunks
             with suppress(RowsNeeded):
                 return reduced(lambda partition: partition.run(function), self._kept, combine)
         return reduced(lambda frame: encoder.partition(frame).run(function), self.frames, combine)
@@ -120,12 +122,12 @@ def _add(results: list[tuple[Any, ...]]) -> tuple[Any, ...]:
 
 @dataclass(frozen=True, eq=False)
 class RowsOnDask:
-    """Its results for each row and each level are lazy."""
+    """The rows of a fit to Dask data. Its results for each row and each level are lazy."""
 
     chunks: ChunksOnDask
     subjects: Subjects
-    sample: Design
-    one_subject: pd.DataFrame  # on which a result's form is found
+    sample: Design  # of the subjects that the client holds
+    one_subject: pd.DataFrame  # from which the names and dimensions of a lazy result are found
 
     def in_memory(self) -> NoReturn:
         raise InputError(ELSEWHERE)
@@ -135,12 +137,17 @@ class RowsOnDask:
         return total_over_designs(encoder.model.specification, encoder.variables, self.subjects, function)
 
     def clustered(self, fit: FittedModel, name: str | None) -> ChunkedData:
-        counts, variables = fit.model.metadata.level_counts, self.chunks.encoder.variables
-        used = [census for census in self.chunks.censuses if census.rows]
-        components = sum(census.components for census in used)
-        if name is None or (1 < components == counts.get(name) == min(counts.values(), default=0)):
+        """Chunks that each hold whole clusters."""
+        level_counts = fit.model.metadata.level_counts
+        used = [counts for counts in self.chunks.counts if counts.rows]
+        components = sum(counts.components for counts in used)
+        if name is None:
             return self.chunks
-        if name not in (*counts, fit.options.cluster, grouping_name(variables.named.get("cluster", ()))):
+        fewest_levels = min(level_counts.values(), default=0)
+        if components > 1 and components == level_counts.get(name) == fewest_levels:
+            return self.chunks  # the clusters are the independent blocks of V, which no chunk splits
+        named_in_fit = grouping_name(self.chunks.encoder.variables.named.get("cluster", ()))
+        if name not in (*level_counts, fit.options.cluster, named_in_fit):
             raise InputError(
                 f"The clusters of {name} may be split among the partitions. Refit with cluster={name!r}, "
                 "which brings them together."
@@ -148,44 +155,51 @@ class RowsOnDask:
         return self.chunks.with_encoder(cluster=name, least_clusters=2 if len(used) == 1 else 1)
 
     def per_row(self, fit: FittedModel, function: Callable[[FittedModel], xr.DataArray]) -> xr.DataArray:
-        local, subjects, specification = self._local(fit), self.subjects, fit.model.specification
+        """A result with a value for each row, from the function's values on each partition's own fit."""
+        local = self._local(fit)
+        specification = fit.model.specification
         name = str(function(local(self.one_subject)).name)  # a mistake is refused now, and not once it is computed
 
         def values(frame: pd.DataFrame, used: int) -> Floats:
             return function(local(frame)).values if used else np.full(len(frame), np.nan)
 
-        pieces = subjects.per_row(values, [census.rows for census in self.chunks.censuses])
-        return subjects.input.label(
-            pieces, subjects.lengths, name, [*filter(None, (specification.subject, specification.visit))]
-        )
+        pieces = self.subjects.per_row(values, [counts.rows for counts in self.chunks.counts])
+        roles = [role for role in (specification.subject, specification.visit) if role]
+        return self.subjects.input.label(pieces, self.subjects.lengths, name, roles)
 
     def per_level(self, fit: FittedModel, function: Callable[[FittedModel], xr.Dataset]) -> xr.Dataset:
-        local, censuses = self._local(fit), self.chunks.censuses
-        like = function(local(self.one_subject))
-        group, terms = str(like["estimate"].dims[0]), like["term"].values
-        counts = [census.levels[group] for census in censuses if census.rows]
-        frames = [frame for frame, census in zip(self.subjects.frames, censuses, strict=True) if census.rows]
+        """A result over (a group's levels, terms), from the function's values on each partition's own fit."""
+        local = self._local(fit)
+        partition_counts = self.chunks.counts
+        example = function(local(self.one_subject))
+        group = str(example["estimate"].dims[0])
+        terms = example["term"].values
+        n_levels = [counts.levels[group] for counts in partition_counts if counts.rows]
+        frames = [frame for frame, counts in zip(self.subjects.frames, partition_counts, strict=True) if counts.rows]
         tables = each(lambda frame: dict(function(local(frame)).variables), frames)
 
         def column(name: Hashable, dtype: Any, *shape: int) -> Any:
             pieces = each(lambda table: np.asarray(table[name], dtype), tables)
-            return joined(pieces, [(count, *shape) for count in counts], dtype)
+            return joined(pieces, [(count, *shape) for count in n_levels], dtype)
 
-        dtype = object if like[group].dtype.kind == "U" else like[group].dtype
+        dtype = object if example[group].dtype.kind == "U" else example[group].dtype
         # An index would bring every label to the client.
         labels = xr.Coordinates({group: (group, column(group, dtype))}, indexes={})
-        columns = {name: ((group, "term"), column(name, float, len(terms))) for name in like}
-        return xr.Dataset(columns, labels, like.attrs).assign_coords(term=terms)
+        columns = {name: ((group, "term"), column(name, float, len(terms))) for name in example}
+        return xr.Dataset(columns, labels, example.attrs).assign_coords(term=terms)
 
     def around(self, fit: FittedModel, new: Any) -> FittedModel:
-        return self._local(fit)(rows_named_in(self.chunks.encoder.variables, self.subjects, new, self.one_subject))
+        """The fit over just those rows, brought to the client, with which the new ones covary."""
+        frame = rows_named_in(self.chunks.encoder.variables, self.subjects, new, self.one_subject)
+        return self._local(fit)(frame)
 
     def of_subject(self, fit: FittedModel, label: Any) -> FittedModel:
-        encoder = self.chunks.encoder
-        return self._local(fit)(rows_of_subject(encoder.design, fit.model.specification.subject, self.subjects, label))
+        """The fit over one subject's rows, brought to the client."""
+        frame = rows_of_subject(self.chunks.encoder.design, fit.model.specification.subject, self.subjects, label)
+        return self._local(fit)(frame)
 
     def _local(self, fit: FittedModel) -> Callable[[pd.DataFrame], FittedModel]:
-        """Gives the fit over the whole subjects of one frame. It is small enough to send to the workers."""
+        """A function from a frame of whole subjects to the fit over them. It is small enough to send to workers."""
         derived: dict[Hashable, Any] = {
             key: value for key, value in fit.estimates.derived.items() if key in _FROM_ALL_ROWS
         }

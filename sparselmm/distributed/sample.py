@@ -1,4 +1,4 @@
-"""Some whole subjects, brought to the client: the levels of the factors are learnt from them, and searches start there."""
+"""Some whole subjects, brought to the client. The factors' levels are learnt from them, and searches start there."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,10 +10,10 @@ from sparselmm.arrays import Ints
 from sparselmm.design.columns import is_category, is_dates, is_labels
 from sparselmm.design.expressions import Expression, column
 from sparselmm.design.factors import representatives
-from sparselmm.design.formula import Grouping
+from sparselmm.design.formula import Grouping, grouping_name
 from sparselmm.design.frame import Table, compared_names, is_arithmetic, is_row_wise
 from sparselmm.design.summary import Variables
-from sparselmm.distributed.keys import grouping_name, keys_of, scrambled
+from sparselmm.distributed.keys import keys_of, scrambled
 from sparselmm.distributed.subjects import Subjects
 from sparselmm.distributed.tasks import reduced, total
 from sparselmm.errors import InputError
@@ -22,7 +22,8 @@ from sparselmm.messages import few
 from sparselmm.partitions import meet
 
 SAMPLE_ROWS = 2**16  # about so many are drawn at random; one for each level comes besides
-MOST_DASK_LEVELS = 10_000
+MOST_DASK_LEVELS = 10_000  # of a factor, since the sample holds a subject for each
+_COLUMNS_SHOWN = 12  # in a message
 
 
 def sample_of(variables: Variables, subjects: Subjects) -> pd.DataFrame:
@@ -33,29 +34,34 @@ def sample_of(variables: Variables, subjects: Subjects) -> pd.DataFrame:
     def chosen(table: Table) -> Ints:
         # By the hash of a subject's label, or of a row's values, so that the same are drawn at each reduction.
         keys = keys_of(table, outermost or tuple(map(column, table.columns)))
-        drawn = np.flatnonzero(scrambled(keys) < (2 * share - 1) * 2.0**63)[: 2 * SAMPLE_ROWS]
-        levels = [_of_cells(grouping, table) for grouping in dict.fromkeys(_factors(variables, table))]
+        threshold = (2 * share - 1) * 2.0**63  # that share of the range of int64 lies below it
+        drawn = np.flatnonzero(scrambled(keys) < threshold)[: 2 * SAMPLE_ROWS]
+        levels = [_row_of_each_level(grouping, table) for grouping in dict.fromkeys(_factors(variables, table))]
         dates = [extremes(values) for values in _dates(variables, table)]
         return np.concatenate([[0], drawn, *levels, *dates]).astype(np.intp)
 
-    if (sample := collect(variables, subjects, chosen)) is None:
-        raise InputError(f"The data have no rows with a value in each of {few(variables.columns, 12)}.")
+    sample = collect(variables, subjects, chosen)
+    if sample is None:
+        raise InputError(f"The data have no rows with a value in each of {few(variables.columns, _COLUMNS_SHOWN)}.")
     return sample
 
 
 def _factors(variables: Variables, table: Table) -> Iterator[Grouping]:
-    """Those for whose levels the model has parameters, or by which means count the rows."""
-    yield from ((variable,) for variable in variables.values if _is_factor(variable, table))
-    yield from ((column(name),) for name in margin_columns(variables.formula, table.columns)[0])
+    """The factors for whose levels the model has parameters, or by which marginal means count the rows."""
+    for variable in variables.values:
+        if _is_factor(variable, table):
+            yield (variable,)
+    for name in margin_columns(variables.formula, table.columns)[0]:
+        yield (column(name),)
     for axis in variables.axes:
         if axis.by:
             yield axis.by
         if axis.request.reads == "labels" or axis.request.needs_levels:
             yield axis.coordinates
     # Labels that are only compared, as in I(arm == "B"), are checked for misspellings too.
-    yield from (
-        (column(name),) for name in variables.columns_of(variables.values) if _is_compared(name, variables, table)
-    )
+    for name in variables.columns_of(variables.values):
+        if _is_compared(name, variables, table):
+            yield (column(name),)
 
 
 def _is_compared(name: str, variables: Variables, table: Table) -> bool:
@@ -64,22 +70,27 @@ def _is_compared(name: str, variables: Variables, table: Table) -> bool:
 
 def _dates(variables: Variables, table: Table) -> Iterator[pd.Series]:
     for variable in variables.values:
-        if not isinstance(table.evaluate(variable), dict) and is_dates(values := table.series(variable)):
-            yield values
+        if _is_one_column(variable, table) and is_dates(table.series(variable)):
+            yield table.series(variable)
 
 
 def extremes(values: pd.Series) -> list[int]:
-    """The least and the greatest; for dates also by the hour, which decides whether their days are whole."""
+    """The rows of the least and the greatest; for dates also by the hour, which decides whether days are whole."""
     if is_labels(values):
         return []
-    hours = [(clock := values.dt.tz_localize(None)) - clock.dt.normalize()] if is_dates(values) else []
-    return [int(row) for one in (values, *hours) for row in (one.array.argmin(), one.array.argmax())]
+    orderings = [values]
+    if is_dates(values):
+        clock = values.dt.tz_localize(None)
+        orderings.append(clock - clock.dt.normalize())
+    return [int(row) for ordering in orderings for row in (ordering.array.argmin(), ordering.array.argmax())]
 
 
 def _is_factor(variable: Expression, table: Table) -> bool:
-    return variable.makes_labels or (
-        not isinstance(table.evaluate(variable), dict) and is_labels(table.series(variable))
-    )
+    return variable.makes_labels or (_is_one_column(variable, table) and is_labels(table.series(variable)))
+
+
+def _is_one_column(variable: Expression, table: Table) -> bool:
+    return not isinstance(table.evaluate(variable), dict)
 
 
 def _codes(variable: Expression, table: Table) -> Ints:
@@ -87,11 +98,12 @@ def _codes(variable: Expression, table: Table) -> Ints:
     return pd.factorize(table.series(variable), sort=True)[0]
 
 
-def _of_cells(variables: tuple[Expression, ...], table: Table) -> Ints:
+def _row_of_each_level(variables: tuple[Expression, ...], table: Table) -> Ints:
     codes, *others = (_codes(variable, table) for variable in variables)
     for other in others:
         codes = meet(codes, other)
-    if (count := int(codes.max()) + 1) > MOST_DASK_LEVELS:
+    count = int(codes.max()) + 1
+    if count > MOST_DASK_LEVELS:
         raise InputError(
             f"{grouping_name(variables)} has more than {MOST_DASK_LEVELS:,} levels, and on Dask a factor, a "
             "visit or a stratum may have no more. Merge its levels, make it the group of a random term, "
@@ -101,18 +113,25 @@ def _of_cells(variables: tuple[Expression, ...], table: Table) -> Ints:
 
 
 def collect(variables: Variables, subjects: Subjects, choose: Callable[[Table], Ints]) -> pd.DataFrame | None:
-    """The used rows of the subjects in which some row is chosen: from each partition, and again from those."""
+    """The used rows of the subjects in which some row is chosen, or None if there are none.
+
+    The choice is made in each partition, and again each time that the chosen of several are joined.
+    """
     outermost = subjects.outermost
     labels = set(variables.columns) - set(variables.columns_of(variables.values))
 
     def chosen(frame: pd.DataFrame) -> pd.DataFrame | None:
         table = variables.table(frame)
-        if not len(table) or not len(rows := choose(table)):
+        if not len(table):
+            return None
+        rows = choose(table)
+        if not len(rows):
             return None
         keys = keys_of(table, outermost)
-        some = frame.take(table.rows.used[pd.Index(keys).isin(pd.unique(keys[rows]))])
-        unused = {name: some[name].cat.remove_unused_categories() for name in labels if _is_long(some, name)}
-        return some.assign(**unused)
+        of_chosen_subject = pd.Index(keys).isin(pd.unique(keys[rows]))
+        some = frame.take(table.rows.used[of_chosen_subject])
+        trimmed = {name: some[name].cat.remove_unused_categories() for name in labels if _is_long(some, name)}
+        return some.assign(**trimmed)
 
     return reduced(chosen, subjects.frames, lambda some: chosen(concat(some)))
 
@@ -123,7 +142,10 @@ def _is_long(frame: pd.DataFrame, name: str) -> bool:
 
 
 def not_row_wise(variables: Variables, subjects: Subjects) -> list[str]:
-    """A function may read other rows only for some rare ones, which the pilot need not have."""
+    """The labels of the variables that read other rows in some partition.
+
+    A function may do so only for some rare rows, which the sample need not have.
+    """
     doubtful = [
         one for one in dict.fromkeys(variables.uses) if not is_arithmetic(one, variables.columns, variables.context)
     ]

@@ -9,18 +9,24 @@ import numpy as np
 import pandas as pd
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.design.formula import Grouping
+from sparselmm.design.formula import Grouping, grouping_name
 from sparselmm.design.summary import Variables, distinct
-from sparselmm.distributed.inputs import Input, as_table
-from sparselmm.distributed.keys import grouping_name, keys_of, scrambled
+from sparselmm.distributed.inputs import Input, as_table, empty_frame
+from sparselmm.distributed.keys import keys_of, scrambled
 from sparselmm.distributed.tasks import Pieces, each, gathered, persisted
 from sparselmm.errors import InputError
 
-_KEY, _PIECE, _PLACE, _VALUE = (f"__sparselmm_{name}__" for name in ("key", "piece", "place", "value"))
+# The columns that a shuffle adds to each row.
+_KEY = "__sparselmm_key__"  # of its subject
+_PIECE = "__sparselmm_piece__"  # the number of the input's partition that it came from
+_PLACE = "__sparselmm_place__"  # its position in that partition
+_VALUE = "__sparselmm_value__"  # a result, on its way back there
 
 
 @dataclass(frozen=True)
 class Subjects:
+    """The data in partitions of whole subjects: the input's own where they are so, and otherwise shuffled."""
+
     input: Input
     frames: Pieces  # no level of any group, and no cluster, is in two of them
     outermost: Grouping  # each of the model's groups lies within it
@@ -30,17 +36,17 @@ class Subjects:
     @classmethod
     def of(cls, data: Input, variables: Variables) -> "Subjects":
         outermost = _outermost(data, variables, variables.groups)
-        whole = _outermost(data, variables, distinct([outermost, variables.named.get("cluster", ())]))
-        frames = data.frames(variables.columns_of(whole) or None)
+        # No partition may split a level of this grouping.
+        unit = _outermost(data, variables, distinct([outermost, variables.named.get("cluster", ())]))
+        frames = data.frames(variables.columns_of(unit) or None)
 
         def keys(frame: pd.DataFrame) -> Ints:
-            return keys_of(variables.table(frame, whole), whole)
+            return keys_of(variables.table(frame, unit), unit)
 
         lengths, ranges = zip(*gathered(lambda frame: (len(frame), _range(keys(frame))), frames), strict=True)
-        apart = all(first[1] < second[0] for first, second in pairwise(sorted(filter(None, ranges))))
-        if apart or not whole or len(set(_count_levels(frames, keys))) == 1:
+        if not unit or _are_disjoint(ranges) or _each_in_one_partition(frames, keys):
             return cls(data, data.frames(), outermost, lengths, shuffled=False)
-        return cls(data, _shuffle(data, variables, whole), outermost, lengths, shuffled=True)
+        return cls(data, _shuffle(data, variables, unit), outermost, lengths, shuffled=True)
 
     def per_row(self, function: Callable[..., Floats], *others: Sequence[Any]) -> Pieces:
         """Lazy values for the rows of each of the input's partitions, from a function of whole subjects."""
@@ -60,6 +66,17 @@ def _range(keys: Ints) -> tuple[int, ...]:
     return (int(keys.min()), int(keys.max())) if len(keys) else ()
 
 
+def _are_disjoint(ranges: Sequence[tuple[int, ...]]) -> bool:
+    """Whether no two partitions' ranges of keys overlap, as in sorted data. This takes no further pass."""
+    in_order = sorted(filter(None, ranges))
+    return all(greatest < next_least for (_, greatest), (next_least, _) in pairwise(in_order))
+
+
+def _each_in_one_partition(frames: Pieces, keys: Callable[[pd.DataFrame], Ints]) -> bool:
+    in_all, summed_over_partitions = _count_levels(frames, keys)
+    return in_all == summed_over_partitions
+
+
 def _count_levels(frames: Pieces, keys: Callable[[pd.DataFrame], Ints]) -> tuple[int, int]:
     """The distinct keys in all the data, and the sum of those in each partition."""
     own = persisted(each(lambda frame: pd.DataFrame({_KEY: pd.unique(keys(frame))}), frames))
@@ -71,7 +88,8 @@ def _outermost(data: Input, variables: Variables, groupings: Sequence[Grouping])
     """The grouping within whose levels those of all the others lie."""
     if not groupings:
         return ()
-    if shared := tuple(variable for variable in groupings[0] if all(variable in other for other in groupings)):
+    shared = tuple(variable for variable in groupings[0] if all(variable in other for other in groupings))
+    if shared:
         return shared
 
     def count(grouping: Grouping) -> int:
@@ -91,15 +109,18 @@ def _outermost(data: Input, variables: Variables, groupings: Sequence[Grouping])
     return outer
 
 
-def _shuffle(data: Input, variables: Variables, whole: Grouping) -> Pieces:
+def _shuffle(data: Input, variables: Variables, unit: Grouping) -> Pieces:
+    """Partitions that hold whole levels of `unit`, in which each row is tagged with where it came from."""
+
     def tagged(frame: pd.DataFrame, piece: int) -> pd.DataFrame:
-        table, places = variables.table(frame, whole), np.arange(len(frame))
+        table = variables.table(frame, unit)
+        places = np.arange(len(frame))
         keys = scrambled(places)  # rows with no subject may go anywhere
-        keys[table.rows.used] = keys_of(table, whole)
+        keys[table.rows.used] = keys_of(table, unit)
         return frame.assign(**{_KEY: keys, _PIECE: piece, _PLACE: places})
 
     frames = data.frames()
-    meta = data.table._meta.assign(**{_KEY: 0, _PIECE: 0, _PLACE: 0})
+    meta = empty_frame(data.table).assign(**{_KEY: 0, _PIECE: 0, _PLACE: 0})
     table = as_table(each(tagged, frames, range(len(frames))), meta, verify=False)
     # Rows arrive in any order, and a partition that is made again must give the same sums.
     return persisted(each(lambda frame: frame.sort_values([_PIECE, _PLACE]), table.shuffle(_KEY).to_delayed()))

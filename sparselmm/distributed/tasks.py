@@ -13,9 +13,9 @@ from dask.delayed import Delayed
 
 from sparselmm.errors import SparseLMMError
 
-Pieces = Sequence[Delayed]
+Pieces = Sequence[Delayed]  # a lazy value for each partition
 
-_FAN_IN = 16
+_FAN_IN = 16  # the results that one task of a reduction combines
 
 
 class _Job:
@@ -41,13 +41,17 @@ class _Job:
 
 
 def each(function: Callable[..., Any], *pieces: Sequence[Any]) -> list[Delayed]:
-    """Lazily, as `map` would."""
+    """The function's lazy value for each partition. Several sequences give several arguments, as in `map`."""
     job = dask.delayed(_Job(function), pure=False, traverse=False)
     return [job(*arguments) for arguments in zip(*pieces, strict=True)]
 
 
 def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """With refusals and steps too far passed on as values, since a worker logs what is raised as a crash."""
+    """The function, returning our own errors and those of arithmetic instead of raising them.
+
+    A worker logs what is raised as a crash, and a refusal or a step too far is none. An error among the arguments is
+    passed on.
+    """
 
     def call(*arguments: Any) -> Any:
         for argument in arguments:
@@ -86,6 +90,7 @@ def reduced(function: Callable[[Any], Any], pieces: Pieces, combine: Callable[[l
 
 
 def total(function: Callable[[Any], Any], pieces: Pieces) -> Any:
+    """The sum, by `+`, of the function's results that are not None."""
     return reduced(function, pieces, partial(reduce, operator.add))
 
 

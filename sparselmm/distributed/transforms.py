@@ -24,24 +24,32 @@ State = dict[str, Any]
 
 
 def with_global_states(variables: Variables, data: Input) -> Variables:
+    """The variables with every transform's state and every origin of dates learnt, so that no partition learns any."""
     frames = data.frames()
     variables = replace(variables, learnt=variables.learnt.copy())
-    states = variables.learnt.transform_states
     for variable in variables.uses:
-        calls = calls_in(ast.parse(variable.code)) if variable.code else []
+        if not variable.code:
+            continue
         dated = [name for name in variables.columns_of([variable]) if data.may_hold_dates(name)]
-        if dated and variable.code and not (variable.uses_calendar or variable.makes_labels):
+        if dated and not (variable.uses_calendar or variable.makes_labels):
             _learn_origin(variable, dated, variables, frames)
-        for text, call in reversed(calls):  # the innermost first
-            function = _function(call, variable, variables)
-            if is_stateful(function) and text not in states:
-                if function not in _LEARNERS or not call.args:
-                    raise _refusal(text)
-                settings = _settings(text, call, function, variable, variables)
-                argument = replace(variable, code=ast.unparse(call.args[0]), makes_labels=False)
-                column = _argument(argument, variables, frames)
-                states[text] = _LEARNERS[function](column, **settings) if column.count else {}
+        for text, call in reversed(calls_in(ast.parse(variable.code))):  # the innermost first
+            _learn_state(text, call, variable, variables, frames)
     return variables
+
+
+def _learn_state(text: str, call: ast.Call, variable: Expression, variables: Variables, frames: Pieces) -> None:
+    """Put the state of one call in `variables.learnt`, if it is a stateful transform's and is not yet there."""
+    states = variables.learnt.transform_states
+    function = _function(call, variable, variables)
+    if not is_stateful(function) or text in states:
+        return
+    if function not in _LEARNERS or not call.args:
+        raise _refusal(text)
+    settings = _settings(text, call, function, variable, variables)
+    argument = replace(variable, code=ast.unparse(call.args[0]), makes_labels=False)
+    column = _argument(argument, variables, frames)
+    states[text] = _LEARNERS[function](column, **settings) if column.count else {}
 
 
 def _refusal(text: str) -> InputError:
@@ -87,7 +95,10 @@ def _learn_origin(variable: Expression, names: list[str], variables: Variables, 
         return earliest_and_latest(pd.DataFrame({name: table.columns[name] for name in names})) if len(table) else None
 
     found = reduced(of_frame, frames, lambda some: earliest_and_latest(pd.concat(some)))
-    if found is not None and (dates := [found[name] for name in names if is_dates(found[name])]):
+    if found is None:
+        return
+    dates = [found[name] for name in names if is_dates(found[name])]
+    if dates:
         variables.learnt.origins[variable.label] = Origin.earliest(dates)
 
 
@@ -101,27 +112,36 @@ def _scale(column: Column, center: Any = True, scale: Any = False, ddof: float =
 
 
 def _poly(column: Column, degree: int, raw: bool, **others: Any) -> State:
-    """The coefficients of the three-term recurrence, one degree to a pass."""
+    """The recurrence of the orthogonal polynomials, by Stieltjes' procedure, with one pass for each degree.
+
+    pₖ₊₁ = (x − αₖ) pₖ − (nₖ / nₖ₋₁) pₖ₋₁, where nₖ = Σ pₖ² and αₖ = Σ x pₖ² / nₖ.
+    """
+    if raw:
+        return {}
     alpha: dict[int, float] = {}
     norms: dict[int, float] = {}
 
     def moments(x: Floats) -> Floats:
+        """Σ p² and Σ x p², for the first polynomial whose α is not yet known."""
         before, last = np.zeros(len(x)), np.ones(len(x))
         for k in alpha:
-            before, last = last, (x - alpha[k]) * last - (norms[k] / norms[k - 1] if k else 0) * before
+            ratio = norms[k] / norms[k - 1] if k else 0
+            before, last = last, (x - alpha[k]) * last - ratio * before
         return np.array([last @ last, x @ last**2])
 
-    for k in range(0 if raw else degree + 1):
+    for k in range(degree + 1):
         norms[k], weighted = column.sum(moments)
         alpha[k] = weighted / norms[k]
-    return {} if raw else {"alpha": {k: alpha[k] for k in range(degree)}, "norms2": norms}
+    return {"alpha": {k: alpha[k] for k in range(degree)}, "norms2": norms}
 
 
 def _ns(column: Column, df: int | None, knots: Any, **others: Any) -> State:
     if (df is None) == (knots is None) or (df is not None and df < 1):
         return {}  # for the transform itself to refuse
-    low, *inner, high = column.quantiles(np.arange((df or 1) + 1) / (df or 1))
-    return {"knots": [low, *(inner if df else np.sort(np.ravel(knots)).astype(float).tolist()), high]}
+    if df is not None:
+        return {"knots": column.quantiles(np.arange(df + 1) / df)}
+    low, high = column.quantiles(np.array([0.0, 1.0]))
+    return {"knots": [low, *np.sort(np.ravel(knots)).astype(float).tolist(), high]}
 
 
 def _bs(column: Column, df: int | None, knots: Any, degree: int, include_intercept: bool, **bounds: Any) -> State:
@@ -129,9 +149,12 @@ def _bs(column: Column, df: int | None, knots: Any, degree: int, include_interce
     inside = column.between(-np.inf if low is None else low, np.inf if high is None else high)
     least, greatest = column.quantiles(np.array([0.0, 1.0]))
     state = {"lower_bound": least if low is None else low, "upper_bound": greatest if high is None else high}
-    if df and knots is None and (count := df - degree - include_intercept) >= 0:
+    if not df or knots is not None:
+        return state
+    n_inner = df - degree - include_intercept
+    if n_inner >= 0:
         among = column if bounds["extrapolation"] == "extend" or not inside.count else inside
-        inner = among.quantiles(np.linspace(0, 1, count + 2)[1:-1])
+        inner = among.quantiles(np.linspace(0, 1, n_inner + 2)[1:-1])
         state["knots"] = np.pad([state["lower_bound"], *inner, state["upper_bound"]], degree, mode="edge").tolist()
     return state
 

@@ -22,7 +22,8 @@ def replacing(path: Path) -> Iterator[Path]:
         if not path.exists() or (path.is_file() and draft.is_file()):
             draft.replace(path)
         else:
-            _replace_in_steps(draft, path, path.with_name(f"{path.stem}{Path(directory).name}{path.suffix}"))
+            aside = path.with_name(f"{path.stem}{Path(directory).name}{path.suffix}")
+            _replace_in_steps(draft, path, aside)
 
 
 def _replace_in_steps(draft: Path, path: Path, aside: Path) -> None:

@@ -17,7 +17,8 @@ from sparselmm.errors import InputError
 from sparselmm.messages import few
 from sparselmm.storage.atomic import replacing
 
-FORMAT, VERSION = "sparselmm fit", 1
+FORMAT = "sparselmm fit"
+VERSION = 1
 
 Location = str | os.PathLike[str]
 _Opened = TypeVar("_Opened")
@@ -43,6 +44,7 @@ _FIRST_ENTRIES = {group + name for group, names in _FIRST_GROUPS.items() for nam
 
 
 def checked_path(path: Location) -> Path:
+    """The absolute path, if it is a local one whose suffix names a format with its packages installed."""
     if not isinstance(path, str | os.PathLike) or Path(path).suffix not in _PACKAGES:
         raise InputError(
             f"A saved fit's path ends in .nc for a netCDF file or .zarr for a Zarr store, unlike {path!r}."
@@ -82,11 +84,15 @@ def require_replaceable(path: Path) -> None:
     if stamp.get("format") != FORMAT:
         raise InputError(f"{refusal}. Choose another path.")
     own = set(json.loads(stamp["entries"])) if "entries" in stamp else _FIRST_ENTRIES
-    if added := sorted(_foreign_files(path, own)) or sorted(_entries(_open(path, _all_nodes)) - own):
+    added = sorted(_foreign_files(path, own))
+    if not added:
+        added = sorted(_entries(_open(path, _all_nodes)) - own)
+    if added:
         raise InputError(f"{refusal}: {few(added)} would be lost. Choose another path.")
 
 
 def read(path: Path) -> xr.Dataset:
+    """The group `/model` of a saved fit, once its format, its version and its checksum are found to be right."""
     if not path.exists():
         raise InputError(f"There is no saved fit at {path}: nothing has that path.")
     stamp = _open(path, xr.load_dataset).attrs
@@ -104,6 +110,7 @@ def read(path: Path) -> xr.Dataset:
 
 
 def checksum(model: xr.Dataset) -> str:
+    """SHA-256 of the attributes and the arrays. It does not depend on the numbers' type or on the bits of a NaN."""
     digest = hashlib.sha256(json.dumps(model.attrs, sort_keys=True, default=str).encode())
     for name, variable in sorted(model.variables.items()):
         digest.update(json.dumps([name, variable.dims, variable.shape]).encode())
@@ -119,17 +126,25 @@ def damaged(path: Path, cause: object) -> InputError:
 
 
 def _open(path: Path, opener: Callable[..., _Opened], **options: Any) -> _Opened:
-    options |= {"engine": "h5netcdf", "phony_dims": "sort"} if path.suffix == ".nc" else {"engine": "zarr"} | _ZARR
+    if path.suffix == ".nc":
+        options |= {"engine": "h5netcdf", "phony_dims": "sort"}
+    else:
+        options |= {"engine": "zarr"} | _ZARR
     try:
-        for metadata in path.rglob("zarr.json"):
-            if foreign := {codec["name"] for codec in json.loads(metadata.read_bytes()).get("codecs", ())} - _CODECS:
-                raise ValueError(f"it asks for the codec {min(foreign)}")
+        _require_known_codecs(path)
         source = path.resolve() if path.suffix == ".nc" else _store(path, read_only=True)
         return opener(source, decode_times=False, decode_timedelta=False, **options)
     except PermissionError:
         raise
     except Exception as error:  # each library has its own ways to fail on a broken file
         raise damaged(path, error) from error
+
+
+def _require_known_codecs(store: Path) -> None:
+    for metadata in store.rglob("zarr.json"):
+        codecs = {codec["name"] for codec in json.loads(metadata.read_bytes()).get("codecs", ())}
+        if foreign := codecs - _CODECS:
+            raise ValueError(f"it asks for the codec {min(foreign)}")
 
 
 def _store(path: Path, read_only: bool = False) -> Any:
@@ -159,14 +174,18 @@ def _is_empty(path: Path) -> bool:
     """A link is not: it would lead the save to a file of another name. Nor is a device or a pipe."""
     if path.is_symlink():
         return False
-    return not any(path.iterdir()) if path.is_dir() else path.is_file() and not path.stat().st_size
+    if path.is_dir():
+        return not any(path.iterdir())
+    return path.is_file() and path.stat().st_size == 0
 
 
 def _foreign_files(store: Path, own: Collection[str]) -> Iterator[str]:
     """Whatever in a store is not one of its `own` nodes, their metadata or their chunks."""
     for file in store.rglob("*"):
         name = f"/{file.relative_to(store).as_posix()}"
-        node = (part[1] or part[2] or "/") if (part := _PART_OF_A_NODE.fullmatch(name)) else name
+        node = name
+        if match := _PART_OF_A_NODE.fullmatch(name):
+            node = match[1] or match[2] or "/"
         if file.is_symlink() or (node not in own and file.name != ".DS_Store"):  # a file browser's own may go
             yield name
 

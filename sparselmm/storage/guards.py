@@ -10,14 +10,19 @@ from sparselmm.errors import InputError
 
 
 def refuse_code(specification: ModelSpecification, cluster: str | None, action: str) -> None:
-    """The caller's own functions and constants pass, since only `load(context=...)` can supply them."""
+    """Refuse a model whose text could run code. `action` is "saved" or "loaded", for the message.
+
+    The caller's own functions and constants pass, since only `load(context=...)` can supply them.
+    """
     names, values = specification.borrowed.names, specification.borrowed.values
     for variable in specification.variables:
         # Stand-ins for what is yet to be supplied. Every variable is vetted again, with the real ones, when it is used.
         supplied = {name: abs if name in variable.functions else values.get(name, np) for name in names}
         if part := unknown_part(variable, specification.kinds, supplied):
             raise _runs_code(action, part, variable)
-    for variable in grouping_of(cluster, specification.kinds) if cluster else ():
+    if not cluster:
+        return
+    for variable in grouping_of(cluster, specification.kinds):
         if part := unknown_part(variable, specification.kinds, {}):
             raise _runs_code(action, part, variable)
 

@@ -15,7 +15,7 @@ import pandas as pd
 
 from sparselmm.design.columns import Factor, is_labels
 from sparselmm.design.encoding import Design, ModelSpecification
-from sparselmm.design.expressions import Expression, column, encode
+from sparselmm.design.expressions import column, encode
 from sparselmm.design.factors import cross
 from sparselmm.design.formula import Grouping
 from sparselmm.design.frame import Table
@@ -33,6 +33,8 @@ _LEVELS_IN_A_NAME = re.compile(r"\[(.*?)\]|\b(?:var|cov)\((.*?)\)")  # as in res
 
 
 class _Pair(NamedTuple):
+    """A factor whose levels a file would name, and a group whose members they might single out."""
+
     factor: str
     subjects: str  # the name of a group that is, or may be, the subjects
     is_interaction: bool
@@ -67,28 +69,30 @@ class LevelOwners:
     def __add__(self, other: Self) -> "LevelOwners":
         owners = {pair: dict(levels) for pair, levels in self.owners.items()}
         for pair, levels in other.owners.items():
-            mine = owners.setdefault(pair, {})
-            mine |= {level: owner if mine.get(level, owner) == owner else None for level, owner in levels.items()}
+            merged = owners.setdefault(pair, {})
+            for level, owner in levels.items():
+                is_shared = level in merged and merged[level] != owner
+                merged[level] = None if is_shared else owner
         return LevelOwners(owners, self.counts + other.counts, self.clusters & other.clusters)
 
 
 def refuse_identifiers(found: LevelOwners, metadata: DesignMetadata, subject_is_named: bool) -> None:
+    """Refuse to save a fit that would name the levels of a factor which singles out the subjects."""
     subject = metadata.specification.subject
-    # Unless it was named, the subject is a guess. Items may outnumber the people, and so may eyes or single rows.
-    others = set() if subject_is_named else set(found.counts)
     innermost = found.counts[str(subject)]
-    coordinate_sets = {
-        name for name in found.clusters if _SMALLEST_SITE * found.counts[name] <= innermost < metadata.n_obs
-    }
+    sites = {name for name in found.clusters if _SMALLEST_SITE * found.counts[name] <= innermost < metadata.n_obs}
     for pair, owners in found.owners.items():
         count = found.counts[pair.subjects]
         if subject is None or pair.subjects == subject:
             identifies = _names_each(owners, count) if pair.is_interaction else _identifies(owners, count)
+        elif subject_is_named or pair.subjects not in found.counts:
+            identifies = False
         else:
+            # The subject is a guess. Items may outnumber the people, and so may eyes or single rows.
             # A site may have parameters of its own. Another column with a label for each is likelier people's names.
             is_alias = len(owners) == count and not (pair.is_interaction or _is_group(pair.factor, pair.subjects))
-            is_suspect = pair.subjects in others and (is_alias or pair.subjects not in coordinate_sets)
-            identifies = is_suspect and _names_each(owners, count)
+            may_be_people = is_alias or pair.subjects not in sites
+            identifies = may_be_people and _names_each(owners, count)
         if identifies:
             raise InputError(_refusal(pair, subject_is_named))
 
@@ -128,6 +132,7 @@ def _levels_in(text: str) -> set[str]:
 
 
 def _identifies(owners: Mapping[str, str | None], subjects: int) -> bool:
+    """Whether some level spells its subject's label, or a level of one's own is the rule among the `subjects`."""
     own = {level: owner for level, owner in owners.items() if owner is not None}
     if any(_repeats(level, owner) for level, owner in own.items()):
         return True
@@ -138,6 +143,7 @@ def _identifies(owners: Mapping[str, str | None], subjects: int) -> bool:
 
 
 def _names_each(owners: Mapping[str, str | None], subjects: int) -> bool:
+    """Whether there are several subjects, and no two share a level."""
     return subjects > 1 and None not in owners.values()
 
 
@@ -152,12 +158,14 @@ def _repeats(level: str, subject: str) -> bool:
 
 
 def _owners(factor: Factor, subjects: Factor) -> dict[str, str | None]:
-    one = np.full(len(factor.levels), -1)
-    one[factor.codes] = subjects.codes
-    shared = np.bincount(factor.codes, subjects.codes != one[factor.codes], len(one)) > 0
+    """For each level that occurs, its only subject, or None if it has several."""
+    some_subject = np.full(len(factor.levels), -1)
+    some_subject[factor.codes] = subjects.codes
+    of_another_subject = subjects.codes != some_subject[factor.codes]
+    shared = np.bincount(factor.codes, of_another_subject, len(factor.levels)) > 0
     return {
-        str(factor.levels[level]): None if shared[level] else str(subjects.levels[one[level]])
-        for level in np.flatnonzero(one >= 0)
+        str(factor.levels[level]): None if shared[level] else str(subjects.levels[some_subject[level]])
+        for level in np.flatnonzero(some_subject >= 0)
     }
 
 
@@ -183,11 +191,13 @@ def _compared_with_labels(specification: ModelSpecification, table: Table) -> It
     """The columns of which the model's text or its constants spell out a label, as I(id == 1007) does."""
     grouped = {name for grouping in specification.groupings for variable in grouping for name in variable.names}
     for variable in specification.variables:
-        for name in (name for name in variable.names if name in table.columns and variable.code):
+        for name in variable.names:
+            if not variable.code or name not in table.columns:
+                continue
             own = re.escape(encode(name))
             pattern = rf"\b{own}\W*(==|!=|in\b|not in\b|isin\b)|(==|!=|isin\()\s*{own}\b"
             holds_labels = is_labels(table.columns[name]) or name in grouped or name == specification.subject
-            if holds_labels and re.search(pattern, str(variable.code)):
+            if holds_labels and re.search(pattern, variable.code):
                 yield name
 
 
@@ -203,18 +213,21 @@ def _interactions(specification: ModelSpecification, table: Table) -> Iterator[F
             variable.label: variable for variable in terms.variables if variable.label in specification.learnt.levels
         }
         for term in terms.formula:
-            if len(variables := tuple(coded[one.expr] for one in term.factors if one.expr in coded)) > 1:
+            variables = tuple(coded[factor.expr] for factor in term.factors if factor.expr in coded)
+            if len(variables) > 1:
                 yield _factor(variables, table)
 
 
 def _holds_subjects(group: Factor, design: Design, table: Table) -> bool:
-    """Not so for id beside id:eye, whose inner labels recur: they do not name the subjects on their own."""
+    """Whether each subject lies within one of the group's levels, as within a site.
+
+    That is not so of id beside id:eye, whose inner labels recur: they do not name the subjects on their own.
+    """
     subject = design.subject
     if subject is None or not lies_within(subject.codes, group.codes):
         return False
-    stated = (one for one in design.specification.groupings if ":".join(part.label for part in one) == subject.name)
-    parts: tuple[Expression, ...] = next(stated, ())
-    return len(parts) < 2 or any(table.series(part).nunique() == len(subject.levels) for part in parts)
+    grouping = design.specification.grouping_named(subject.name)
+    return len(grouping) < 2 or any(table.series(variable).nunique() == len(subject.levels) for variable in grouping)
 
 
 def _factor(variables: Grouping, table: Table) -> Factor:

@@ -1,7 +1,7 @@
-"""A sandwich without its clusters.
+"""A sandwich covariance without its clusters.
 
-Its degrees of freedom for a contrast are tr² / q, where tr is a quadratic and q a quartic polynomial in the contrast.
-Their coefficients are sums over the clusters, so they show none of them.
+Its degrees of freedom for a contrast are tr(G)² / tr(G²), as in `Sandwich.df`. There tr(G) is a quadratic and tr(G²) a
+quartic polynomial in the contrast. Their coefficients are sums over the clusters, so they show none of them.
 """
 
 from dataclasses import dataclass
@@ -21,11 +21,13 @@ MOST_TERMS = 40  # for which the quartic is kept; it then has 123,410 coefficien
 
 @dataclass(frozen=True, eq=False)
 class SummedSandwich:
-    covariance: Floats  # of the working coefficients
-    term_df: Floats
-    whitening: Floats  # the polynomials are in a contrast times this
-    quadratic: Floats  # as a symmetric matrix
-    quartic: Floats  # over `monomials`; empty where there are too many
+    """What a file holds of a `Sandwich` over p fixed effects."""
+
+    covariance: Floats  # (p, p): of the working coefficients
+    term_df: Floats  # (p,): the degrees of freedom of each coefficient alone
+    whitening: Floats  # (p, p): the polynomials are in a contrast times this
+    quadratic: Floats  # (p, p): tr(G), as a symmetric matrix
+    quartic: Floats  # tr(G²), by its coefficients over `monomials`; empty where there are too many
 
     @classmethod
     def of(cls, sandwich: Sandwich) -> Self:
@@ -36,6 +38,7 @@ class SummedSandwich:
         return cls(sandwich.covariance, term_df, sandwich.basis @ sandwich.root[:-1], *polynomials)
 
     def df(self, contrasts: Floats) -> Floats:
+        """The degrees of freedom of each row of `contrasts`, (contrasts, p)."""
         if not len(self.quartic):
             if (np.count_nonzero(contrasts, axis=1) > 1).any():
                 raise InputError(
@@ -46,7 +49,8 @@ class SummedSandwich:
         whitened = contrasts @ self.whitening
         whitened /= np.linalg.norm(whitened, axis=1, keepdims=True)
         first, second = np.triu_indices(len(self.whitening))
-        trace, quartic = np.einsum("lp,lp->l", whitened @ self.quadratic, whitened), np.empty(len(whitened))
+        trace = np.einsum("lp,lp->l", whitened @ self.quadratic, whitened)
+        quartic = np.empty(len(whitened))
         for some in in_steps(len(whitened), len(first)):
             pairs = whitened[some, first] * whitened[some, second]
             quartic[some] = np.einsum("lm,lm->l", pairs @ self._over_pairs, pairs)
@@ -55,7 +59,8 @@ class SummedSandwich:
     @cached_property
     def _over_pairs(self) -> Floats:
         """The quartic as a quadratic form in the products of two entries."""
-        places, (i, j, k, m) = _pair_places(len(self.whitening)), monomials(len(self.whitening))
+        places = _pair_places(len(self.whitening))
+        i, j, k, m = monomials(len(self.whitening))
         matrix = np.zeros((places.max() + 1,) * 2)
         matrix[places[i, j], places[k, m]] = self.quartic
         return matrix
@@ -69,24 +74,39 @@ def monomials(size: int) -> Ints:
 
 def _pair_places(size: int) -> Ints:
     """Where each entry of a symmetric matrix lies in its upper triangle."""
-    places, (first, second) = np.empty((size, size), np.intp), np.triu_indices(size)
+    first, second = np.triu_indices(size)
+    places = np.empty((size, size), np.intp)
     places[first, second] = places[second, first] = np.arange(len(first))
     return places
 
 
 def _polynomials(sandwich: Sandwich) -> tuple[Floats, Floats]:
-    """The sums of `Sandwich.df`, with the contrast left open."""
-    size, clusters = len(sandwich.basis), sandwich.clusters
-    (first, second), places = np.triu_indices(size), _pair_places(size)
-    counts = np.where(first == second, 1, 2)
+    """The quadratic and the quartic: the sums of `Sandwich.df`, with the contrast left open.
+
+    A symmetric matrix is held as its upper triangle, over the pairs i ≤ j.
+    """
+    size = len(sandwich.basis)
+    clusters = sandwich.clusters
+    first, second = np.triu_indices(size)
+    n_pairs = len(first)
+    places = _pair_places(size)
+    counts = np.where(first == second, 1, 2)  # how often each pair occurs in the whole matrix
+
+    def with_eigenvalues(axes: Floats, eigenvalues: Floats) -> Floats:
+        """Each cluster's symmetric matrix with these eigenvectors and eigenvalues, as (clusters, pairs)."""
+        return (axes * eigenvalues[:, None] @ axes.mT)[:, first, second]
 
     def sums(chunk: Chunk) -> tuple[Floats, Floats, Floats]:
-        trace, (squares, products) = np.zeros(len(first)), np.zeros((2, len(first), len(first)))
+        trace = np.zeros(n_pairs)
+        squares = np.zeros((n_pairs, n_pairs))
+        products = np.zeros((n_pairs, n_pairs))
         for batch in clusters(chunk):
             for some in in_steps(len(batch.axes), size**2):
                 axes, leverages, inflations = batch.axes[some], batch.leverages[some], batch.inflations[some]
-                spectra = inflations**2 * leverages, (inflations * leverages) ** 2, inflations * leverages
-                own, lengths, pulls = ((axes * spectrum[:, None] @ axes.mT)[:, first, second] for spectrum in spectra)
+                # In the terms of `Sandwich.df`, these take a contrast to aᵢᵀFᵢaᵢ, to |Fᵢaᵢ|², and to Fᵢaᵢ.
+                own = with_eigenvalues(axes, inflations**2 * leverages)
+                lengths = with_eigenvalues(axes, (inflations * leverages) ** 2)
+                pulls = with_eigenvalues(axes, inflations * leverages)
                 trace += (own - lengths).sum(axis=0)
                 squares += (counts * own).T @ (counts * (own - 2 * lengths))
                 products += pulls.T @ pulls
@@ -95,6 +115,12 @@ def _polynomials(sandwich: Sandwich) -> tuple[Floats, Floats]:
     trace, squares, pulls = sandwich.chunks.sum(sums)
     both_ways = pulls[places[:, None, first], places[:, second]] + pulls[places[:, None, second], places[:, first]]
     products = (both_ways * counts / 2).reshape(size**2, -1)
+    return trace[places], _by_monomial(squares + products.T @ products, size)
+
+
+def _by_monomial(form: Floats, size: int) -> Floats:
+    """The coefficients over `monomials` of a quadratic form, (pairs, pairs), in the products of two entries."""
+    first, second = np.triu_indices(size)
     indices = np.sort(np.broadcast_arrays(first[:, None], second[:, None], first, second), axis=0).reshape(4, -1)
-    monomial = np.unique(np.ravel_multi_index(tuple(indices), (size,) * 4), return_inverse=True)[1]
-    return trace[places], np.bincount(monomial, (squares + products.T @ products).ravel()).astype(float)
+    _, monomial = np.unique(np.ravel_multi_index(tuple(indices), (size,) * 4), return_inverse=True)
+    return np.bincount(monomial, form.ravel()).astype(float)

@@ -1,7 +1,8 @@
-"""The two texts of a saved fit that say how its table was read: `specification` and `margins`.
+"""The two texts of a saved fit that say how its table was read: the specification, which the format calls "recipe", and
+the margins.
 
-Every name in quotes here belongs to the format. A class or an attribute may be renamed or moved, and its tag or key
-stays as it is.
+Every name in quotes here belongs to the format, but for the values of a `Record`'s mapping, which name attributes. A
+class or an attribute may be renamed or moved, and its tag or key stays as it is.
 """
 
 import ast
@@ -25,9 +26,9 @@ from sparselmm.errors import InputError
 from sparselmm.means.margins import Covariate, Margins
 from sparselmm.means.type3 import Coding
 
-RECIPE_VERSION = 2  # of the records below, and of the rules by which the formulas in them are read
+SPECIFICATION_VERSION = 2  # of the records below, and of the rules by which the formulas in them are read
 
-_RECIPE_RECORDS = (
+_SPECIFICATION_RECORDS = (
     Record(
         "Recipe",
         ModelSpecification,
@@ -104,7 +105,8 @@ def write_recipe(specification: ModelSpecification) -> str:
         learnt=replace(specification.learnt, transform_states=_transform_states(specification, usable)),
     )
     try:
-        return json.dumps({"version": RECIPE_VERSION, "recipe": pack(saved, _RECIPE_RECORDS)}, allow_nan=False)
+        packed = pack(saved, _SPECIFICATION_RECORDS)
+        return json.dumps({"version": SPECIFICATION_VERSION, "recipe": packed}, allow_nan=False)
     except TypeError as error:
         raise InputError(
             f"In the levels or the transforms of {specification.formula_text!r}, {error}. "
@@ -113,12 +115,12 @@ def write_recipe(specification: ModelSpecification) -> str:
 
 
 def read_recipe(text: str, context: Mapping[str, Any] | None = None) -> ModelSpecification:
-    """Evaluates nothing. Later the formula may call the known transforms, and the functions in `context`."""
+    """The specification. Nothing is evaluated; later its formula may call known transforms and those of `context`."""
     try:
         saved = json.loads(text)
-        if saved["version"] > RECIPE_VERSION:
+        if saved["version"] > SPECIFICATION_VERSION:
             raise InputError("This fit was saved by a newer sparselmm. Upgrade to read it.")
-        specification = unpack(saved["recipe"], _RECIPE_RECORDS)
+        specification = unpack(saved["recipe"], _SPECIFICATION_RECORDS)
         if not isinstance(specification, ModelSpecification):
             raise TypeError("it holds something else")
         return replace(specification, borrowed=specification.borrowed.completed(context), trusted=False)
@@ -151,7 +153,7 @@ def read_margins(text: str) -> Margins:
 
 
 def _constants(specification: ModelSpecification, variables: list[Expression]) -> dict[str, Any]:
-    """Those that JSON can hold, and that a variable reads without any of the caller's functions."""
+    """The caller's constants that JSON can hold, and that a variable reads without any of the caller's functions."""
     plain = {}
     for name, value in specification.borrowed.values.items():
         with suppress(TypeError):

@@ -15,12 +15,12 @@ from sparselmm.predict.random_effects import random_effects
 
 
 def results_tree(fit: FittedModel) -> xr.DataTree:
-    """All of them. Those for each subject and each row are there if the fit has its rows."""
+    """All the results. Those for each subject and each row are there if the fit has its rows."""
     return _tree(_tables(fit) | _by_group(fit) | _by_row(fit))
 
 
 def public_tree(fit: FittedModel) -> xr.DataTree:
-    """Those that show no subject."""
+    """The results that show no subject."""
     return _tree(_tables(fit))
 
 
@@ -36,7 +36,7 @@ def _escaped(name: str) -> str:
 
 
 def _tables(fit: FittedModel) -> dict[str, xr.Dataset]:
-    """netCDF has no truth values or None for attributes."""
+    """The two tables of estimates, and the root's attributes, among which netCDF allows no truth value or None."""
     model, estimates = fit.model, fit.estimates
     aic, bic = criteria_of(fit)
     facts = {
@@ -63,7 +63,8 @@ def _tables(fit: FittedModel) -> dict[str, xr.Dataset]:
 
 
 def _by_group(fit: FittedModel) -> dict[str, xr.Dataset]:
-    nodes, groups = {"r_squared": r_squared(fit)}, fit.model.metadata.groups
+    groups = fit.model.metadata.groups
+    nodes = {"r_squared": r_squared(fit)}
     with suppress(InputError):  # a saved sandwich over many terms has no joint tests
         nodes["anova"] = anova(fit, {})
     for group in groups:
@@ -71,7 +72,9 @@ def _by_group(fit: FittedModel) -> dict[str, xr.Dataset]:
         nodes[f"random_covariance/{name}"] = random_covariance(fit, group.name).to_dataset(name="estimate")
         with suppress(InputError):  # for want of rows, or of a name that no column has
             nodes[f"random_effects/{name}"] = random_effects(fit, group.name, None)
-    return nodes | ({"icc": icc(fit).to_dataset(name="estimate")} if groups else {})
+    if groups:
+        nodes["icc"] = icc(fit).to_dataset(name="estimate")
+    return nodes
 
 
 def _by_row(fit: FittedModel) -> dict[str, xr.Dataset]:

@@ -1,4 +1,4 @@
-"""Brings a file with a recipe of version 1 up to date, with no change to the model that was fitted.
+"""Brings a file with a specification of version 1 up to date, with no change to the model that was fitted.
 
 Its terms were expanded by formulaic's rules and not by R's. Each text that has come to mean something else is spelled
 so that it gives the fitted columns, the labels follow, and a note in the summary tells the user.
@@ -45,14 +45,16 @@ def migrated(arrays: xr.Dataset) -> xr.Dataset:
     specification = read_recipe(arrays.attrs["recipe"])
     if json.loads(arrays.attrs["recipe"])["version"] > 1:
         return arrays
-    margins, description = read_margins(arrays.attrs["margins"]), json.loads(arrays.attrs["description"])
+    margins = read_margins(arrays.attrs["margins"])
+    description = json.loads(arrays.attrs["description"])
     migration = _Migration(specification, margins)
     try:
-        texts = migration.recipe_texts()
+        specification = migration.respelled_specification()
         description = migration.description(description)
     except (FormulaicError, SyntaxError) as error:
         raise ValueError("its formula cannot be read") from error
-    specification, margins = migration.relabelled_recipe(texts), migration.relabelled_margins()
+    specification = migration.relabelled_specification(specification)
+    margins = migration.relabelled_margins()
     labels = {name: levels for name in specification.kinds for levels in known_levels(name, specification, margins)}
     specification = with_declared(specification, labels)
     description["notes"] += dict.fromkeys([*migration.notes, *_notes_on_distances(specification, description)])
@@ -87,7 +89,7 @@ class _Migration:
             for old, new in self.levels.items()
         ]
 
-    def recipe_texts(self) -> ModelSpecification:
+    def respelled_specification(self) -> ModelSpecification:
         specification = self.specification
         formula = self._respelled(specification.formula_text, self._formula)
         dispersion = specification.dispersion_text and self._respelled(specification.dispersion_text, self._dispersion)
@@ -110,7 +112,7 @@ class _Migration:
         new["rows"]["levels"] = {self.relabelled(name): count for name, count in new["rows"]["levels"].items()}
         return new
 
-    def relabelled_recipe(self, specification: ModelSpecification) -> ModelSpecification:
+    def relabelled_specification(self, specification: ModelSpecification) -> ModelSpecification:
         def all_of(names: tuple[str, ...]) -> tuple[str, ...]:
             return tuple(map(self.relabelled, names))
 
@@ -160,8 +162,12 @@ class _Migration:
         def new(match: re.Match[str]) -> str:
             if (label := match["variable"]) is None:
                 return levels[match[0]]
-            column = f"[{int(match['column']) + (label in self.powers)}]" if match["column"] else ""
-            return self.labels[label] + column
+            if not match["column"]:
+                return self.labels[label]
+            column = int(match["column"])
+            if label in self.powers:
+                column += 1
+            return f"{self.labels[label]}[{column}]"
 
         opening = r"(?:(?<=[\[(])|(?<=\[[A-Z]\.)|(?<=, ))"
         variable = rf"(?P<variable>{_any_of(self.labels)})(?:\[(?P<column>0|[1-9]\d*)\])?"
@@ -174,12 +180,13 @@ class _Migration:
 
     def _respelled(self, text: str, respell: Callable[[str], str]) -> str:
         python = to_python(text)
-        if (new := respell(python)) == python:
+        new = respell(python)
+        if new == python:
             return text
         new = decode(new)
-        meaning = " Functions named version_1 compute as that release did." * any(
-            name in new for name in VERSION_1_FUNCTIONS
-        )
+        meaning = ""
+        if any(name in new for name in VERSION_1_FUNCTIONS):
+            meaning = " Functions named version_1 compute as that release did."
         self.notes.append(f"{_THEN} read {text} as {new}.{meaning} {_REFIT}")
         return new
 
@@ -238,7 +245,8 @@ class _Migration:
         terms = self._expanded(text)
         if _means(text, terms):
             return text
-        return " + ".join(["0"] * (["1"] not in terms) + [":".join(term) for term in terms])
+        summands = [":".join(term) for term in terms]
+        return " + ".join(summands if ["1"] in terms else ["0", *summands])
 
     def _expanded(self, text: str) -> list[list[str]]:
         """Each term's factors, in the fitted order."""
@@ -248,9 +256,10 @@ class _Migration:
             factors = [one.expr if one.expr in numbers else self._variable(one.expr) for one in term.factors]
             if len(numbers) > 1 or any(float(number) == 1 for number in numbers):
                 scale = math.prod(map(float, numbers))
-                factors = [np.format_float_positional(scale, trim="-")] * (scale != 1) + [
-                    one for one in factors if one not in numbers
-                ] or ["1"]
+                factors = [one for one in factors if one not in numbers]
+                if scale != 1:
+                    factors.insert(0, np.format_float_positional(scale, trim="-"))
+                factors = factors or ["1"]
             terms.setdefault(frozenset(factors), list(dict.fromkeys(factors)))
         return list(terms.values())
 
@@ -279,9 +288,8 @@ class _Migration:
             call = ast.parse(to_python(label), mode="eval").body
             while isinstance(call, ast.Call) and ast.unparse(call.func) == "I":
                 call = call.args[0]
-            learnt = specification.learnt.transform_states.get(
-                state_key(call)
-            )  # orthogonal polynomials learn their basis
+            # Orthogonal polynomials learn their basis, and raw ones learn nothing.
+            learnt = specification.learnt.transform_states.get(state_key(call))
             if isinstance(call, ast.Call) and not learnt:
                 self.powers.add(label)
                 self.notes.append(f"{_THEN} numbered the columns of {label} from 0. Here column k is the power k.")

@@ -1,4 +1,4 @@
-"""Spells an expression of a version 1 recipe so that it has the values that were fitted.
+"""Spells an expression of a version 1 specification so that it has the values that were fitted.
 
 Then the operators had Python's precedence and NumPy's meaning, and the transforms were formulaic's. Where a formula
 cannot say what was computed, or the file does not tell whether a value was true or false, it calls one of
@@ -91,7 +91,7 @@ class _Brackets(ast.NodeTransformer):
 
 
 class Rewriter:
-    """Of one expression. `tree` is the result, and `calls` gives the new key of each transform's state."""
+    """Rewrites one expression. `tree` is the result, and `calls` gives the new key of each transform's state."""
 
     def __init__(self, tree: ast.expr, specification: ModelSpecification, margins: Margins) -> None:
         self.specification, self.margins = specification, margins
@@ -273,7 +273,9 @@ def _together(held: Any) -> Holds:
     kinds = set(held)
     if kinds and kinds <= {"truth", "either"}:
         return "either" if "either" in kinds else "truth"
-    return "text" if kinds == {"text"} else "other" if kinds & {"text", "other"} else "numbers"
+    if kinds == {"text"}:
+        return "text"
+    return "other" if kinds & {"text", "other"} else "numbers"
 
 
 def _call(function: str, *arguments: ast.expr) -> ast.expr:
@@ -281,8 +283,10 @@ def _call(function: str, *arguments: ast.expr) -> ast.expr:
 
 
 def _as_then(sign: ast.AST, *operands: ast.expr) -> ast.expr:
+    """A call that applies the operator with the meaning that it had in version 1."""
     return _call(f"version_1_{_OPERATORS[type(sign)]}", *operands)
 
 
 def state_key(call: ast.expr) -> str:
+    """The text under which a transform's state is kept."""
     return as_written(parse_expression(spelled(call)).code or "")

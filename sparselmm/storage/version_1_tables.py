@@ -1,4 +1,4 @@
-"""The fitted data of a recipe of version 1, whose tables were read by other rules.
+"""The fitted data of a specification of version 1, whose tables were read by other rules.
 
 A zero of a SAS transport file was a tiny number, empty bytes and invisible characters were labels, and text such as
 "NA" needed no declaring. A fit that is saved again keeps its fingerprint, so `as_fitted` serves files of any version.
@@ -35,7 +35,7 @@ _BESIDE_SAS_ZERO = np.nextafter(SAS_ZERO, 1)  # gives the same results, and is n
 
 class AsFitted(NamedTuple):
     specification: ModelSpecification
-    data: Any  # of which the recipe makes the rows that were fitted
+    data: Any  # of which the specification makes the rows that were fitted
     columns: Columns  # as they were read then, over all rows
 
     def table(self, used: Any) -> pd.DataFrame:
