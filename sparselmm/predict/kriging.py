@@ -1,8 +1,14 @@
-"""The law of some rows, the targets, given the observed ones: the work behind predictions, forecasts and imputations.
+"""The distribution of some rows, the targets, given the observed ones: the work behind predictions and imputations.
 
-A target's share of W is regressed on the observed rows of its block, or under a band on its neighbours alone. What
-is left is a combination of the effects in U, whose variance needs C⁻¹ only on the pairs of those same rows. So the
-pairs join C's pattern with no weight, and a level that no observed row has keeps its prior.
+With V = W + UUᵀ, a row is its share of W plus its row of U times the spherical effects u. There are two steps.
+
+1. A target's share of W is regressed on the observed rows of its block, or under a band on its neighbours alone:
+   its predictors. With weights B = W_to W_oo⁻¹, the filter F = [−B I] takes that regression from each target.
+2. What is left is FUu and an independent innovation. Given the observed rows, u has covariance C⁻¹, where
+   C = I + UᵀW⁻¹U. So the targets have the covariance W_tt − B W_ot + FUC⁻¹UᵀFᵀ.
+
+Its diagonal needs C⁻¹ only on the pairs among each target and its predictors. So those pairs join C's pattern with no
+weight, and a level that no observed row has keeps its prior.
 """
 
 from collections.abc import Iterator
@@ -23,23 +29,105 @@ from sparselmm.engine.observations import Observations
 from sparselmm.engine.routes import Route
 from sparselmm.partitions import equal_blocks
 
-_BATCH_ENTRIES = 2**18
+_BATCH_ENTRIES = 2**18  # in the covariance matrices of one batch, which bounds the working memory
+_FEW_PREDICTORS = 2  # with no more, a solve is too cheap to be worth sharing among targets
+_TARGETS_PER_SOLVE = 16  # at most, or as many as the predictors: a window's matrix grows as the square of its rows
+
+
+class Kriging:
+    """Which rows depend on which, found once for any value of the parameters.
+
+    `observed` is (rows,), and False at the targets. With `errors` the targets are new responses, Zb + ε. Without it
+    they are Zb alone.
+    """
+
+    def __init__(
+        self, rows: Observations, observed: NDArray[np.bool_], model: CovarianceModel, errors: bool, route: Route
+    ) -> None:
+        self.errors = errors
+        self.n_targets = int((~observed).sum())
+        self.target_numbers = np.cumsum(~observed) - 1  # (rows,): at each target, its place among the targets
+
+        has_targets = np.zeros(rows.components.max() + 1, bool)
+        has_targets[rows.components[~observed]] = True
+        shares_w = errors or model.absorbed is not None
+        self.chunks = []
+        for chunk_rows in rows.divide(CHUNK_ROWS):
+            needed = chunk_rows[has_targets[rows.components[chunk_rows]]]
+            if len(needed):
+                self.chunks.append(_KrigingChunk(rows, needed, observed, model, shares_w, route))
+
+    def at(self, model: CovarianceModel) -> "Conditional":
+        return Conditional(self, model)
+
+
+class Conditional:
+    """The targets given the observed rows, at one value of the parameters and with β taken as known.
+
+    Results are over the targets, in the order of the rows.
+    """
+
+    def __init__(self, kriging: Kriging, model: CovarianceModel) -> None:
+        self._kriging = kriging
+        self._model = model
+
+    def errors(self, columns: Floats) -> Floats:
+        """Each of (rows, m) columns at the targets, less its best linear prediction from the observed rows.
+
+        The result is (targets, m).
+        """
+        errors = np.empty((self._kriging.n_targets, columns.shape[1]))
+        for places, regression in self._regressions:
+            errors[places] = regression.errors(columns[regression.chunk.rows])
+        return errors
+
+    def variances(self) -> Floats:
+        """The variances of the prediction errors, as (targets,)."""
+        variances = np.empty(self._kriging.n_targets)
+        for places, regression in self._regressions:
+            variances[places] = regression.variances()
+        return variances
+
+    def covariance(self) -> Floats:
+        """The covariance of the prediction errors, as (targets, targets)."""
+        covariance = np.zeros((self._kriging.n_targets,) * 2)
+        for places, regression in self._regressions:
+            covariance[np.ix_(places, places)] = regression.covariance()
+        return covariance
+
+    @cached_property
+    def _regressions(self) -> list[tuple[Ints, "_Regression"]]:
+        """For each chunk, the places of its targets among all the targets, and its regression."""
+        kriging, model = self._kriging, self._model
+        w_kernel = model.block_kernel
+        target_kernel = w_kernel if kriging.errors else model.absorbed_kernel
+        return [
+            (kriging.target_numbers[chunk.targets], _Regression(chunk, model, target_kernel, w_kernel))
+            for chunk in kriging.chunks
+        ]
 
 
 @dataclass(frozen=True)
-class _Task:
-    """Sets of `known` observed rows, each followed by the targets that depend on them."""
+class _Windows:
+    """Windows of one shape. A window is some observed rows, the predictors, followed by targets that depend on them."""
 
-    batch: Batch
-    known: int
+    batch: Batch  # its rows are (windows, predictors + targets), in the chunk's numbering
+    n_predictors: int
+
+    @property
+    def predictors(self) -> Ints:
+        return self.batch.rows[:, : self.n_predictors]
 
     @property
     def targets(self) -> Ints:
-        return self.batch.rows[:, self.known :]
+        return self.batch.rows[:, self.n_predictors :]
 
 
 class _KrigingChunk:
-    """Whole components. Their rows are numbered with the observed ones first."""
+    """All about some whole components that does not depend on the parameters.
+
+    The chunk numbers its rows with the observed ones first. `shares_w` says whether a target has any share of W.
+    """
 
     def __init__(
         self,
@@ -47,173 +135,201 @@ class _KrigingChunk:
         rows: Ints,
         observed: NDArray[np.bool_],
         model: CovarianceModel,
-        serial: bool,
+        shares_w: bool,
         route: Route,
     ) -> None:
-        seen = observed[rows]
-        self.known, self.targets = int(seen.sum()), rows[~seen]
-        self.chunk = Chunk(everything, rows[seen], model, route) if self.known else None
-        self.rows = np.concatenate([self.chunk.rows, self.targets]) if self.chunk else self.targets
-        self.joint = everything.take(self.rows)
-        self.tasks = list(self._tasks(*self._ranges(seen, route.operator.bandwidth, serial)))
+        is_observed = observed[rows]
+        self.n_observed = int(is_observed.sum())
+        self.targets = rows[~is_observed]  # their places in `everything`, as are `self.rows`
+        self.observed = Chunk(everything, rows[is_observed], model, route) if self.n_observed else None
+        self.rows = np.concatenate([self.observed.rows, self.targets]) if self.observed else self.targets
+        self.observations = everything.take(self.rows)
+
+        first, n_predictors = self._find_predictors(is_observed, route.operator.bandwidth, shares_w)
+        self.windows = list(self._batch_windows(first, n_predictors))
+
         self.z_matrix = None
-        if groupings := {index: self.joint.groupings[index] for index in model.low_rank}:
-            pairs = [listed(self.chunk.blocks.pairs)] if self.chunk else []
-            pairs += [_all_pairs(task.batch.rows) for task in self.tasks]
-            first, second = map(np.concatenate, zip(*pairs, strict=True))
-            self.pair_count, self.z_matrix = len(first), ZMatrix(groupings, (first, second), route.solver)
+        groupings = {index: self.observations.groupings[index] for index in model.low_rank}
+        if groupings:
+            pairs = self._pairs()
+            self.n_pairs = len(pairs[0])
+            self.z_matrix = ZMatrix(groupings, pairs, route.solver)
 
-    def _ranges(self, seen: NDArray[np.bool_], bandwidth: int | None, serial: bool) -> tuple[Ints, Ints]:
-        """For each target, the first of the observed rows on which its share of W depends, and their number."""
-        blocks = self.joint.blocks
-        if blocks is None or not serial or not self.known:
+    def _find_predictors(
+        self, is_observed: NDArray[np.bool_], bandwidth: int | None, shares_w: bool
+    ) -> tuple[Ints, Ints]:
+        """Each target's predictors, which are consecutive rows: the first of them and their number, each (targets,)."""
+        blocks = self.observations.blocks
+        if blocks is None or not shares_w or not self.n_observed:
             return np.zeros(len(self.targets), np.intp), np.zeros(len(self.targets), np.intp)
-        labels, starts, sizes = np.unique(blocks[: self.known], return_index=True, return_counts=True)
-        place = np.searchsorted(labels, blocks[self.known :]).clip(max=len(labels) - 1)
-        first, last = starts[place], starts[place] + sizes[place] * (labels[place] == blocks[self.known :])
+        target_blocks = blocks[self.n_observed :]
+        labels, starts, sizes = np.unique(blocks[: self.n_observed], return_index=True, return_counts=True)
+        place = np.searchsorted(labels, target_blocks).clip(max=len(labels) - 1)
+        block_is_observed = labels[place] == target_blocks
+        first = starts[place]
+        stop = first + np.where(block_is_observed, sizes[place], 0)
         if bandwidth is not None:
-            before = np.cumsum(seen)[~seen]
-            first, last = np.clip(before - bandwidth, first, last), np.clip(before + bandwidth, first, last)
-        return first, last - first
-
-    def _tasks(self, first: Ints, known: Ints) -> Iterator[_Task]:
-        # Targets that follow each other and depend on the same rows share one solve, a bounded number at a time.
-        heads = np.r_[True, (np.diff(first) != 0) | (np.diff(known) != 0) | (known[1:] <= 2)]
-        rank = np.arange(len(first)) - np.flatnonzero(heads)[np.cumsum(heads) - 1]
-        starts = np.flatnonzero(rank % np.maximum(known, 16) == 0)
-        counts = np.diff(np.r_[starts, len(first)])
-        for key in np.unique(keys := known[starts] * (len(first) + 1) + counts):
-            (size, count), alike = divmod(int(key), len(first) + 1), starts[keys == key, None]
-            rows = np.hstack([first[alike] + np.arange(size), self.known + alike + np.arange(count)])
-            step = max(_BATCH_ENTRIES // (size + count) ** 2, 1)
-            yield from (
-                _Task(Batch(self.joint.coordinate_sets, rows[at : at + step]), size) for at in range(0, len(rows), step)
+            observed_before = np.cumsum(is_observed)[~is_observed]
+            first, stop = (
+                np.clip(observed_before - bandwidth, first, stop),
+                np.clip(observed_before + bandwidth, first, stop),
             )
+        return first, stop - first
 
+    def _batch_windows(self, first: Ints, n_predictors: Ints) -> Iterator[_Windows]:
+        """Gather the targets into windows, and windows of the same shape into batches."""
+        starts = _window_starts(first, n_predictors)  # (windows,)
+        n_targets = np.diff(np.r_[starts, len(first)])
+        radix = len(first) + 1  # so that one integer holds both numbers of a window's shape
+        shapes = n_predictors[starts] * radix + n_targets
+        for shape in np.unique(shapes):
+            predictors_each, targets_each = divmod(int(shape), radix)
+            alike = starts[shapes == shape, None]
+            predictors = first[alike] + np.arange(predictors_each)
+            targets = self.n_observed + alike + np.arange(targets_each)
+            rows = np.hstack([predictors, targets])
+            step = max(_BATCH_ENTRIES // rows.shape[1] ** 2, 1)
+            for start in range(0, len(rows), step):
+                yield _Windows(Batch(self.observations.coordinate_sets, rows[start : start + step]), predictors_each)
 
-def _all_pairs(rows: Ints) -> tuple[Ints, Ints]:
-    return np.repeat(rows, rows.shape[1]), np.repeat(rows, rows.shape[1], axis=0).ravel()
+    def _pairs(self) -> tuple[Ints, Ints]:
+        """The pairs of rows that make C's pattern: those of W⁻¹ on the observed rows, and then each window's."""
+        pairs = [listed(self.observed.blocks.pairs)] if self.observed else []
+        pairs += [_all_pairs(windows.batch.rows) for windows in self.windows]
+        first, second = map(np.concatenate, zip(*pairs, strict=True))
+        return first, second
 
 
 class _Regression:
-    """One piece at one value of the parameters."""
+    """The two steps on one chunk, at one value of the parameters.
 
-    def __init__(
-        self, piece: _KrigingChunk, model: CovarianceModel, kernel: Kernel | None, block_kernel: Kernel
-    ) -> None:
-        self.piece, self._model, self._kernel = piece, model, kernel
-        self._filters, self._leftovers = [], np.empty(len(piece.rows))
-        for task in piece.tasks:
-            (count, size), known = task.batch.rows.shape, task.known
-            covariance = np.zeros((count, size, size)) if kernel is None else kernel.covariance(task.batch)
-            among = covariance[:, :known, :known]
-            if known and kernel is not block_kernel:
-                among = block_kernel.covariance(Batch(piece.joint.coordinate_sets, task.batch.rows[:, :known]))
-            slopes = np.linalg.solve(among, covariance[:, :known, known:]).mT
-            self._filters.append(np.concatenate([-slopes, np.tile(np.eye(size - known), (count, 1, 1))], axis=2))
-            explained = np.einsum("bmk,bkm->bm", slopes, covariance[:, :known, known:])
-            self._leftovers[task.targets] = np.einsum("bii->bi", covariance)[:, known:] - explained
-        if piece.z_matrix is not None:
-            precision = np.zeros(piece.pair_count)
-            if piece.chunk is not None:
-                self._w = piece.chunk.blocks.at(block_kernel, model.block_parameters)
-                own = self._w.precision()
-                precision[: len(own)] = own
-            self._factor = EffectsFactor(piece.z_matrix.effects, piece.z_matrix.cross(precision), model.effects)
-
-    def errors(self, columns: Floats) -> Floats:
-        piece = self.piece
-        if piece.z_matrix is not None and piece.chunk is not None:
-            solved = np.zeros(columns.shape)
-            solved[: piece.known] = self._w.solve(columns[: piece.known])
-            spherical = self._factor.solve(self._factor.loads(piece.z_matrix.z_transposed @ solved))
-            columns = columns - piece.z_matrix.z @ self._factor.effects(spherical)
-        errors = np.empty(columns.shape)
-        for task, weights in zip(piece.tasks, self._filters, strict=True):
-            errors[task.targets] = weights @ columns[task.batch.rows]
-        return errors[piece.known :]
-
-    def variances(self) -> Floats:
-        piece, variances = self.piece, self._leftovers.copy()
-        if piece.z_matrix is not None:
-            shared, stop = piece.z_matrix.spread(self._factor.conditional()), piece.pair_count
-            for task, weights in zip(piece.tasks[::-1], self._filters[::-1], strict=True):
-                count, _, size = weights.shape
-                blocks, stop = shared[stop - count * size**2 : stop].reshape(count, size, size), stop - count * size**2
-                variances[task.targets] += np.einsum("bmk,bmk->bm", weights @ blocks, weights)
-        return variances[piece.known :]
-
-    def covariance(self) -> Floats:
-        piece, entries = self.piece, []
-        for task, weights in zip(piece.tasks, self._filters, strict=True):
-            places = task.targets[:, :, None] - piece.known, task.batch.rows[:, None, :]
-            entries.append([array.ravel() for array in np.broadcast_arrays(weights, *places)])
-        values, first, second = map(np.concatenate, zip(*entries, strict=True))
-        filters = sparse.csr_array((values, (first, second)), shape=(len(piece.targets), len(piece.rows)))
-        filters.eliminate_zeros()
-        covariance = np.zeros((len(piece.targets),) * 2)
-        blocks = np.arange(len(piece.rows)) if piece.joint.blocks is None else piece.joint.blocks
-        if self._kernel is not None:
-            used = np.unique(filters.indices)
-            for rows in equal_blocks(blocks[used]):
-                own = self._kernel.covariance(Batch(piece.joint.coordinate_sets, used[rows]))
-                pairs = _all_pairs(used[rows])
-                matrix = sparse.csr_array((own.ravel(), pairs), shape=(len(piece.rows),) * 2)
-                covariance += (filters @ matrix[:, piece.known :]).toarray()
-        if piece.z_matrix is not None:
-            loads = self._factor.loads((filters @ piece.z_matrix.z).T.toarray("C"))
-            covariance += loads.T @ self._factor.solve(loads)
-        return (covariance + covariance.T) / 2
-
-
-class Kriging:
-    """Which rows depend on which, found once for any value of the parameters.
-
-    With `errors`, the targets are new responses. Without, they are Zb alone.
+    `w_kernel` gives W among the observed rows. `target_kernel` gives a target's share of W, or is None if it has none.
     """
 
     def __init__(
-        self, rows: Observations, observed: NDArray[np.bool_], model: CovarianceModel, errors: bool, route: Route
+        self, chunk: _KrigingChunk, model: CovarianceModel, target_kernel: Kernel | None, w_kernel: Kernel
     ) -> None:
-        wanted = np.zeros(rows.components.max() + 1, bool)
-        wanted[rows.components[~observed]] = True
-        serial = errors or model.absorbed is not None
-        needed = (some[wanted[rows.components[some]]] for some in rows.divide(CHUNK_ROWS))
-        self.pieces = [_KrigingChunk(rows, some, observed, model, serial, route) for some in needed if len(some)]
-        self.errors, self.places, self.count = errors, np.cumsum(~observed) - 1, int((~observed).sum())
+        self.chunk = chunk
+        self._target_kernel = target_kernel
+        self._filters = []  # F for each batch, as (windows, targets, predictors + targets)
+        self._innovation_variances = np.empty(len(chunk.rows))  # set only at the targets
+        for windows in chunk.windows:
+            filters, variances = self._regress(windows, w_kernel)
+            self._filters.append(filters)
+            self._innovation_variances[windows.targets] = variances
 
-    def at(self, model: CovarianceModel) -> "Conditional":
-        return Conditional(self, model)
+        if chunk.z_matrix is not None:
+            precision = np.zeros(chunk.n_pairs)  # W⁻¹ on the pairs, among which the windows' have no weight
+            if chunk.observed is not None:
+                self._w = chunk.observed.blocks.at(w_kernel, model.block_parameters)
+                observed_precision = self._w.precision()
+                precision[: len(observed_precision)] = observed_precision
+            self._factor = EffectsFactor(chunk.z_matrix.effects, chunk.z_matrix.cross(precision), model.effects)
 
+    def _regress(self, windows: _Windows, w_kernel: Kernel) -> tuple[Floats, Floats]:
+        """Step 1 in each window: F = [−B I], and the diagonal of W_tt − B W_ot as (windows, targets)."""
+        count, size = windows.batch.rows.shape
+        split = windows.n_predictors
+        covariance: Floats
+        if self._target_kernel is None:
+            covariance = np.zeros((count, size, size))
+        else:
+            covariance = self._target_kernel.covariance(windows.batch)
+        w_ot = covariance[:, :split, split:]  # (windows, predictors, targets)
+        w_oo = covariance[:, :split, :split]  # (windows, predictors, predictors)
+        if split and self._target_kernel is not w_kernel:  # the observed rows have ε, though the targets do not
+            w_oo = w_kernel.covariance(Batch(self.chunk.observations.coordinate_sets, windows.predictors))
 
-class Conditional:
-    """Results are over the targets, in the order of the rows, and take β as known."""
-
-    def __init__(self, kriging: Kriging, model: CovarianceModel) -> None:
-        self._kriging, self._model = kriging, model
-
-    @cached_property
-    def _regressions(self) -> list[tuple[Ints, _Regression]]:
-        block_kernel = self._model.block_kernel
-        kernel = block_kernel if self._kriging.errors else self._model.absorbed_kernel
-        places, pieces = self._kriging.places, self._kriging.pieces
-        return [(places[piece.targets], _Regression(piece, self._model, kernel, block_kernel)) for piece in pieces]
+        weights = np.linalg.solve(w_oo, w_ot).mT  # B, as (windows, targets, predictors)
+        identity = np.tile(np.eye(size - split), (count, 1, 1))
+        filters = np.concatenate([-weights, identity], axis=2)
+        prior = np.einsum("bii->bi", covariance)[:, split:]
+        explained = np.einsum("bmk,bkm->bm", weights, w_ot)
+        return filters, prior - explained
 
     def errors(self, columns: Floats) -> Floats:
-        """Columns over all rows, at the targets, less their best linear prediction from the observed rows."""
-        errors = np.empty((self._kriging.count, columns.shape[1]))
-        for places, regression in self._regressions:
-            errors[places] = regression.errors(columns[regression.piece.rows])
-        return errors
+        """F(columns − Uû), as (targets, m), for (rows, m) columns and their effects û = C⁻¹UᵀW⁻¹ · columns."""
+        chunk = self.chunk
+        if chunk.z_matrix is not None and chunk.observed is not None:
+            solved = np.zeros(columns.shape)
+            solved[: chunk.n_observed] = self._w.solve(columns[: chunk.n_observed])
+            loads = self._factor.loads(chunk.z_matrix.z_transposed @ solved)  # (effects, m)
+            spherical = self._factor.solve(loads)
+            columns = columns - chunk.z_matrix.z @ self._factor.effects(spherical)
+        errors = np.empty(columns.shape)
+        for windows, filters in zip(chunk.windows, self._filters, strict=True):
+            errors[windows.targets] = filters @ columns[windows.batch.rows]
+        return errors[chunk.n_observed :]
 
     def variances(self) -> Floats:
-        variances = np.empty(self._kriging.count)
-        for places, regression in self._regressions:
-            variances[places] = regression.variances()
-        return variances
+        """The diagonal of `covariance`, as (targets,), without forming the rest."""
+        chunk = self.chunk
+        variances = self._innovation_variances.copy()
+        if chunk.z_matrix is not None:
+            on_pairs = chunk.z_matrix.spread(self._factor.conditional())  # UC⁻¹Uᵀ, as (pairs,)
+            stop = chunk.n_pairs  # the windows' pairs come last, so they are found from the end
+            for windows, filters in zip(reversed(chunk.windows), reversed(self._filters), strict=True):
+                count, size = windows.batch.rows.shape
+                start = stop - count * size**2
+                blocks = on_pairs[start:stop].reshape(count, size, size)
+                variances[windows.targets] += np.einsum("bmk,bmk->bm", filters @ blocks, filters)
+                stop = start
+        return variances[chunk.n_observed :]
 
     def covariance(self) -> Floats:
-        covariance = np.zeros((self._kriging.count,) * 2)
-        for places, regression in self._regressions:
-            covariance[np.ix_(places, places)] = regression.covariance()
+        """W_tt − B W_ot + FUC⁻¹UᵀFᵀ, as (targets, targets)."""
+        z_matrix = self.chunk.z_matrix
+        filters = self._filter_matrix()
+        covariance = self._innovation_covariance(filters)
+        if z_matrix is not None:
+            loads = self._factor.loads((filters @ z_matrix.z).T.toarray("C"))  # UᵀFᵀ, as (effects, targets)
+            covariance += loads.T @ self._factor.solve(loads)
+        return (covariance + covariance.T) / 2
+
+    def _filter_matrix(self) -> sparse.csr_array:
+        """F as one sparse (targets, rows) matrix."""
+        chunk = self.chunk
+        entries = []
+        for windows, filters in zip(chunk.windows, self._filters, strict=True):
+            targets = windows.targets[:, :, None] - chunk.n_observed
+            rows = windows.batch.rows[:, None, :]
+            entries.append([array.ravel() for array in np.broadcast_arrays(filters, targets, rows)])
+        values, first, second = map(np.concatenate, zip(*entries, strict=True))
+        matrix = sparse.csr_array((values, (first, second)), shape=(len(chunk.targets), len(chunk.rows)))
+        matrix.eliminate_zeros()
+        return matrix
+
+    def _innovation_covariance(self, filters: sparse.csr_array) -> Floats:
+        """W_tt − B W_ot, as (targets, targets): F times the targets' columns of W, on the rows that F uses."""
+        chunk = self.chunk
+        covariance = np.zeros((len(chunk.targets),) * 2)
+        if self._target_kernel is None:
+            return covariance
+        blocks = chunk.observations.blocks
+        if blocks is None:
+            blocks = np.arange(len(chunk.rows))
+        used = np.unique(filters.indices)
+        for members in equal_blocks(blocks[used]):
+            rows = used[members]  # (blocks, size)
+            values = self._target_kernel.covariance(Batch(chunk.observations.coordinate_sets, rows))
+            w = sparse.csr_array((values.ravel(), _all_pairs(rows)), shape=(len(chunk.rows),) * 2)
+            covariance += (filters @ w[:, chunk.n_observed :]).toarray()
         return covariance
+
+
+def _window_starts(first: Ints, n_predictors: Ints) -> Ints:
+    """The first target of each window.
+
+    A run of consecutive targets with the same predictors can share one solve. A long run is cut into several windows.
+    """
+    other_predictors = (np.diff(first) != 0) | (np.diff(n_predictors) != 0)
+    starts_run = np.r_[True, other_predictors | (n_predictors[1:] <= _FEW_PREDICTORS)]
+    run = np.cumsum(starts_run) - 1
+    place_in_run = np.arange(len(first)) - np.flatnonzero(starts_run)[run]
+    return np.flatnonzero(place_in_run % np.maximum(n_predictors, _TARGETS_PER_SOLVE) == 0)
+
+
+def _all_pairs(rows: Ints) -> tuple[Ints, Ints]:
+    """Every pair within each of (sets, size) rows, in the order of a (sets, size, size) array."""
+    size = rows.shape[1]
+    return np.repeat(rows, size), np.repeat(rows, size, axis=0).ravel()

@@ -34,14 +34,15 @@ from sparselmm.predict.predictor import Prediction, Predictor, linearised, popul
 from sparselmm.predict.random_effects import MODEL_BASED, random_part
 from sparselmm.predict.uncertainty import uncertainty_of
 
-CallerNames = Mapping[str, Any] | None
+CallerNames = Mapping[str, Any] | None  # the variables of the calling code, which a formula may use
 
 
 def predict(
     fit: FittedModel, new: Any, random: Any, scale: str, confidence: float | None, context: CallerNames
 ) -> xr.Dataset:
+    """Xβ + Zb at new rows, with the effects of the groups that `random` names. See `Fit.predict`."""
     _require_in_memory(new)
-    options, family = chosen_options(fit, confidence=confidence), fit.model.family
+    options = chosen_options(fit, confidence=confidence)
     require_choice("scale", scale, ("response", "link"))
     groups = _chosen_groups(fit, random)
     if random is True:
@@ -49,11 +50,14 @@ def predict(
     rows = encode_new_rows(fit.model.specification, new, Wanted(groups), context)
     if groups:
         found = _with_random_effects(fit, new, rows, options.confidence)
-        columns, method = _columns(found.mean, np.sqrt(found.variance), found.margin, rows), MODEL_BASED
+        columns = _columns(found.mean, np.sqrt(found.variance), found.margin, rows)
+        method = MODEL_BASED
     else:
         chosen = chosen_options(fit)
         table = wald_inference(fit, chosen).table(rows.x, options.confidence)
-        columns, method = _columns(table.estimate, table.std_error, table.upper - table.estimate, rows), chosen.record
+        columns = _columns(table.estimate, table.std_error, table.upper - table.estimate, rows)
+        method = chosen.record
+    family = fit.model.family
     if isinstance(family, GeneralisedFamily):
         method = method | {"scale": scale, "link": family.link.name}
         if scale == "response":
@@ -62,57 +66,67 @@ def predict(
     return _labelled(columns, rows, method | covariance_used(fit), options.confidence)
 
 
+def forecast(
+    fit: FittedModel, new: Any, history: Any, noise: bool, joint: bool, confidence: float | None, context: CallerNames
+) -> xr.Dataset:
+    """New responses at new rows, given the observed ones through all of V. See `Fit.forecast`."""
+    require_switch("noise", noise)
+    require_switch("joint", joint)
+    require_gaussian(fit, "forecast")
+    _require_in_memory(new, history)
+    options = chosen_options(fit, confidence=confidence)
+    specification = fit.model.specification
+    rows = encode_new_rows(specification, new, Wanted.everything(specification, response=False), context)
+    history_rows = None
+    if history is not None:
+        history_rows = encode_new_rows(specification, history, Wanted.everything(specification), context)
+
+    # The rows are stacked as the fitted ones, the history, and the new ones.
+    nearby = fit if fit.rows is None else fit.rows.around(fit, new)
+    designs, kept = _observed(nearby, rows, history_rows)
+    together = fit.model.observations(*designs, rows)
+    if history_rows is not None and len(history_rows.x):
+        history_places = np.arange(len(kept) - len(history_rows.x), len(kept))
+        _check_history(fit, history_rows, together.take(history_places))
+    if not kept.all():
+        together = together.take(np.flatnonzero(np.r_[kept, np.ones(len(rows.x), bool)]))
+    observed = np.arange(len(together)) < kept.sum()
+
+    predictor = _predictor(fit, options.confidence)
+    found = predictor(together, observed, errors=True, noise=noise, joint=joint)
+    columns = _columns(found.mean, np.sqrt(found.variance), found.margin, rows)
+    result = _labelled(columns, rows, MODEL_BASED | covariance_used(fit), options.confidence)
+    if found.covariance is None:
+        return result
+    covariance = np.where(rows.estimable & rows.estimable[:, None], found.covariance, np.nan)
+    return result.assign(covariance=_square(covariance, rows))
+
+
 def _with_random_effects(fit: FittedModel, new: Any, rows: Design, confidence: float) -> Prediction:
     if fit.rows is None:
         raise InputError(f"Pass random=False for the population's line. {NO_ROWS}")
     predictor = _predictor(fit, confidence)
     fit = fit.rows.around(fit, new)
-    fitted, family = design_of(fit), fit.model.family
+    fitted = design_of(fit)
+    family = fit.model.family
     joint = fit.model.observations(fitted, rows)
     if isinstance(family, GeneralisedFamily):
         eta = fitted.x @ beta_of(fit) + random_part(fit)
         joint, model = linearised(joint, fit.model.covariance, family, eta)
         predictor = replace(predictor, model=model)
-    return predictor(joint, np.arange(len(joint)) < len(fitted), errors=False)
+    observed = np.arange(len(joint)) < len(fitted)
+    return predictor(joint, observed, errors=False)
 
 
 def _through_link(link: Link, columns: dict[str, Floats]) -> dict[str, Floats]:
-    """The standard error is the delta method's."""
-    slope = link.mean_slope(columns["estimate"])
-    return {name: slope * values if name == "std_error" else link.mean(values) for name, values in columns.items()}
+    """The columns on the response's scale. The standard error is the delta method's."""
+    derivative = link.mean_slope(columns["estimate"])
+    return {name: derivative * values if name == "std_error" else link.mean(values) for name, values in columns.items()}
 
 
 def _require_in_memory(*tables: Any) -> None:
     if any(map(is_lazy, tables)):
         raise InputError("New rows and histories must be in memory. Call .compute() on them; or see fitted().")
-
-
-def forecast(
-    fit: FittedModel, new: Any, history: Any, noise: bool, joint: bool, confidence: float | None, context: CallerNames
-) -> xr.Dataset:
-    require_switch("noise", noise)
-    require_switch("joint", joint)
-    require_gaussian(fit, "forecast")
-    _require_in_memory(new, history)
-    options, specification = chosen_options(fit, confidence=confidence), fit.model.specification
-    rows, given = encode_new_rows(specification, new, Wanted.everything(specification, response=False), context), None
-    if history is not None:
-        given = encode_new_rows(specification, history, Wanted.everything(specification), context)
-    pieces, kept = _observed(fit if fit.rows is None else fit.rows.around(fit, new), rows, given)
-    together = fit.model.observations(*pieces, rows)
-    if given is not None and len(given.x):
-        _check_history(fit, given, together.take(np.arange(len(kept) - len(given.x), len(kept))))
-    if not kept.all():
-        together = together.take(np.flatnonzero(np.r_[kept, np.ones(len(rows.x), bool)]))
-    predictor = _predictor(fit, options.confidence)
-    found = predictor(together, np.arange(len(together)) < kept.sum(), errors=True, noise=noise, joint=joint)
-    columns = _columns(found.mean, np.sqrt(found.variance), found.margin, rows)
-    result = _labelled(columns, rows, MODEL_BASED | covariance_used(fit), options.confidence)
-    if found.covariance is None:
-        return result
-    return result.assign(
-        covariance=_square(np.where(rows.estimable & rows.estimable[:, None], found.covariance, np.nan), rows)
-    )
 
 
 def _predictor(fit: FittedModel, confidence: float) -> Predictor:
@@ -132,21 +146,18 @@ def _chosen_groups(fit: FittedModel, random: Any) -> list[int]:
         return list(range(len(fit.model.metadata.groups))) if random else []
     if not isinstance(random, Collection):
         raise InputError(f"random must be True, False or a list of groups, not {random!r}.")
-    return sorted({group_index(fit, str(name)) for name in ([random] if isinstance(random, str) else random)})
+    names = [random] if isinstance(random, str) else random
+    return sorted({group_index(fit, str(name)) for name in names})
 
 
 def _observed(fit: FittedModel, new: Design, history: Design | None) -> tuple[list[Design], NDArray[np.bool_]]:
-    """The fitted rows and the history, and which of their rows count. Without the first, the second must be all."""
-    advice = "Pass the subjects' earlier rows as history=."
-    if history is not None and fit.rows is None:
-        if not fit.estimates.derived["independent_subjects"]:
-            advice = "A term of this model crosses subjects, or holds several, so a history alone is not enough."
-        elif not len(unnamed := _unnamed(fit, new, history)):
-            return [history], np.ones(len(history.x), bool)
-        else:  # they may have been fitted, and would be taken for new
-            advice = f"The history does not name {few(unnamed)}. Give a new subject one row there, with no response."
+    """The designs that hold the observed rows, and for each of their rows whether it is kept.
+
+    A history replaces the fitted rows of the subjects that it names.
+    """
     if fit.rows is None:
-        raise InputError(f"{advice} {NO_ROWS}")
+        history = _sufficient_history(fit, new, history)
+        return [history], np.ones(len(history.x), bool)
     fitted = design_of(fit)
     if history is None:
         return [fitted], np.ones(len(fitted.x), bool)
@@ -154,33 +165,54 @@ def _observed(fit: FittedModel, new: Design, history: Design | None) -> tuple[li
     return [fitted, history], np.r_[~replaced, np.ones(len(history.x), bool)]
 
 
-def _unnamed(fit: FittedModel, new: Design, history: Design) -> Collection[Any]:
+def _sufficient_history(fit: FittedModel, new: Design, history: Design | None) -> Design:
+    """The history, if it can stand in for fitted rows that are not at hand."""
+    if history is None:
+        advice = "Pass the subjects' earlier rows as history=."
+    elif not fit.estimates.derived["independent_subjects"]:
+        advice = "A term of this model crosses subjects, or holds several, so a history alone is not enough."
+    else:
+        unnamed = _unnamed_subjects(fit, new, history)  # they may have been fitted, and would be taken for new
+        if not len(unnamed):
+            return history
+        advice = f"The history does not name {few(unnamed)}. Give a new subject one row there, with no response."
+    raise InputError(f"{advice} {NO_ROWS}")
+
+
+def _unnamed_subjects(fit: FittedModel, new: Design, history: Design) -> Collection[Any]:
+    """The subjects of the new rows that the history does not name."""
     name = fit.model.specification.subject
     if name is None or not len(new.x):
         return ()
     if name not in new.rows.coordinates:
         raise InputError(f"The new rows need the column {name!r}, to say whose they are.")
     subjects = to_factor(new.rows.coordinates[name].take(new.rows.used).dropna(), name)
-    return subjects.levels[np.unique(subjects.codes[~_named_in(history, subjects)])]
+    unnamed_rows = ~_named_in(history, subjects)
+    return subjects.levels[np.unique(subjects.codes[unnamed_rows])]
 
 
 def _require_groups(fit: FittedModel, new: Any) -> None:
-    specification, available = fit.model.specification, column_names(new)
-    for name in (name for spec in specification.formula.random for variable in spec.group for name in variable.names):
+    specification = fit.model.specification
+    available = column_names(new)
+    variables = [variable for term in specification.formula.random for variable in term.group]
+    names = [name for variable in variables for name in variable.names]
+    for name in names:
         if name in specification.kinds and name not in available:
             raise InputError(f"{no_such_column(name, available)} To leave out random effects, pass random=False.")
 
 
 def _named_in(history: Design, subjects: Factor) -> NDArray[np.bool_]:
-    """The rows of the subjects that a history names, even with no response."""
+    """For each row of `subjects`, whether the history names its subject, even with no response."""
     if subjects.name not in history.rows.coordinates:
         raise InputError(f"The history needs the column {subjects.name!r}, to say whose rows it holds.")
-    own, named = align([subjects, to_factor(history.rows.coordinates[subjects.name].dropna(), subjects.name)])
-    return np.isin(own, named)
+    named = to_factor(history.rows.coordinates[subjects.name].dropna(), subjects.name)
+    subject_codes, named_codes = align([subjects, named])
+    return np.isin(subject_codes, named_codes)
 
 
 def _check_history(fit: FittedModel, history: Design, rows: Observations) -> None:
-    if len(unknown := np.flatnonzero(~history.estimable)):
+    unknown = np.flatnonzero(~history.estimable)
+    if len(unknown):
         raise InputError(
             f"The fit has no estimate of the mean at the history's {history.rows.describe(unknown)}. Leave those out."
         )
@@ -191,17 +223,18 @@ def _check_history(fit: FittedModel, history: Design, rows: Observations) -> Non
 def _population_mean(fit: FittedModel, new: Any, rows: Design, context: CallerNames) -> Floats:
     """The mean over all random effects, which needs their columns and none of their labels."""
     variance = np.zeros(len(rows.x))
-    for effects, z in zip(
-        fit.model.covariance.effects, random_matrices(fit.model.specification, new, rows.rows, context), strict=True
-    ):
-        z = z @ effects.standardiser
+    matrices = random_matrices(fit.model.specification, new, rows.rows, context)
+    for effects, user_z in zip(fit.model.covariance.effects, matrices, strict=True):
+        z = user_z @ effects.standardiser
         variance += np.einsum("nq,nq->n", z @ effects.matrix, z)
     eta = rows.x @ beta_of(fit) + (0 if rows.offset is None else rows.offset)
     return np.where(rows.estimable, population_mean(fit.model.family.link, eta, variance.clip(0)), np.nan)
 
 
 def _columns(mean: Floats, std_error: Floats, margin: Floats, rows: Design) -> dict[str, Floats]:
-    estimate = mean + np.where(rows.estimable, 0 if rows.offset is None else rows.offset, np.nan)
+    """The result's columns, with the offset added, and NaN at the rows whose mean is not estimable."""
+    offset = 0 if rows.offset is None else rows.offset
+    estimate = np.where(rows.estimable, mean + offset, np.nan)
     return {
         "estimate": estimate,
         "std_error": np.where(rows.estimable, std_error, np.nan),
@@ -217,9 +250,11 @@ def _labelled(columns: Mapping[str, Floats], rows: Design, method: Mapping[str, 
 
 
 def _square(covariance: Floats, rows: Design) -> xr.DataArray:
-    """Over the rows' dimensions, and again over those with the suffix `_2`."""
+    """A (rows, rows) matrix over the rows' dimensions, and again over those with the suffix `_2`."""
     places = rows.rows.label(np.arange(len(covariance), dtype=float), "")
+    # A cell that has no row points to the last row and column of the padded matrix, which are NaN.
+    padded = np.pad(covariance, (0, 1), constant_values=np.nan)
     index = places.fillna(-1).values.astype(int).ravel()
-    values = np.pad(covariance, (0, 1), constant_values=np.nan)[np.ix_(index, index)].reshape(places.shape * 2)
+    values = padded[np.ix_(index, index)].reshape(places.shape * 2)
     second = {f"{dim}_2": places[dim].values for dim in places.dims}
     return xr.DataArray(values, {**places.coords, **second}, (*places.dims, *second))

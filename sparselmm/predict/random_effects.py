@@ -35,42 +35,59 @@ MODEL_BASED = {"df_method": "satterthwaite", "covariance": "model"}
 _COLUMNS = ("term", "estimate", "std_error", "conditional_sd", "lower", "upper")  # no group may have their names
 
 
-@dataclass(frozen=True)
-class Posterior:
-    """One grouping's effects, for the engine's Z."""
-
-    mean: Floats  # (levels, q)
-    covariance: Floats  # (levels, q, q), at a known β
-    slopes: Floats  # (levels, q, p): the derivative of the mean along the working coefficients
-
-    @classmethod
-    def gathered(cls, pieces: Iterable[tuple[Ints, Floats, Floats]], residual: Floats) -> "Posterior":
-        """From each part's levels, their regressions on [X y] and their covariances; r = [X y] · residual."""
-        levels, regressions, covariances = map(np.concatenate, zip(*pieces, strict=True))
-        order = np.argsort(levels)
-        return cls(regressions[order] @ residual, covariances[order], -regressions[order, :, :-1])
-
-    def transformed(self, matrix: Floats) -> "Posterior":
-        """Other effects, which are NaN only where they depend on one that is."""
-        mean = np.where(np.isnan(self.mean) @ np.abs(matrix.T) > 0, np.nan, np.nan_to_num(self.mean) @ matrix.T)
-        return Posterior(mean, matrix @ self.covariance @ matrix.T, matrix @ self.slopes)
-
-    @property
-    def conditional_sd(self) -> Floats:
-        return np.where(np.isnan(self.mean), np.nan, np.sqrt(np.einsum("lqq->lq", self.covariance).clip(0)))
-
-    def std_error(self, coefficient_covariance: Floats, fixed: Floats | float = 0.0) -> Floats:
-        """Of predicting `fixed` · coefficients + effects, with the coefficients' own uncertainty."""
-        slopes = self.slopes + fixed
-        return np.sqrt(self.conditional_sd**2 + np.einsum("lqp,lqp->lq", slopes @ coefficient_covariance, slopes))
-
-
 def random_effects(fit: FittedModel, group: str | None, confidence: float | None) -> xr.Dataset:
+    """One group's BLUPs, or conditional modes, by level and term. See `Fit.random_effects`."""
     return _per_level(fit, group, confidence, _random_effects)
 
 
 def level_coefficients(fit: FittedModel, group: str | None, confidence: float | None) -> xr.Dataset:
+    """Each level's own line β + b. See `Fit.coefficients`."""
     return _per_level(fit, group, confidence, _level_coefficients)
+
+
+def random_part(fit: FittedModel) -> Floats:
+    """Zb at the fitted rows."""
+    observations = rows_in_memory(fit).observations
+    total = np.zeros(len(observations))
+    for index, grouping in enumerate(observations.groupings):
+        total += np.einsum("nq,nq->n", grouping.z, _posterior(fit, index).mean[grouping.codes])
+    return total
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The distribution of one grouping's effects given the data."""
+
+    mean: Floats  # (levels, q)
+    covariance: Floats  # (levels, q, q), at a known β
+    derivatives: Floats  # (levels, q, p): of the mean, along the coefficients on the model's basis
+
+    @classmethod
+    def gathered(cls, by_chunk: Iterable[tuple[Ints, Floats, Floats]], residual: Floats) -> "Posterior":
+        """From each chunk's levels, their (levels, q, p + 1) regressions on [X y], and their covariances.
+
+        `residual` is the (p + 1,) vector for which r = [X y] · residual.
+        """
+        levels, regressions, covariances = map(np.concatenate, zip(*by_chunk, strict=True))
+        order = np.argsort(levels)
+        return cls(regressions[order] @ residual, covariances[order], -regressions[order, :, :-1])
+
+    def transformed(self, matrix: Floats) -> "Posterior":
+        """That of an (m, q) matrix times the effects. A new effect is NaN only where it depends on one that is."""
+        unknown = np.isnan(self.mean) @ np.abs(matrix.T) > 0
+        mean = np.where(unknown, np.nan, np.nan_to_num(self.mean) @ matrix.T)
+        return Posterior(mean, matrix @ self.covariance @ matrix.T, matrix @ self.derivatives)
+
+    @property
+    def conditional_sd(self) -> Floats:
+        variances = np.einsum("lqq->lq", self.covariance).clip(0)
+        return np.where(np.isnan(self.mean), np.nan, np.sqrt(variances))
+
+    def std_error(self, coefficient_covariance: Floats, fixed: Floats | float = 0.0) -> Floats:
+        """The (levels, q) errors of predicting `fixed` · coefficients + effects, with the coefficients' uncertainty."""
+        derivatives = self.derivatives + fixed
+        from_coefficients = np.einsum("lqp,lqp->lq", derivatives @ coefficient_covariance, derivatives)
+        return np.sqrt(self.conditional_sd**2 + from_coefficients)
 
 
 def _per_level(
@@ -85,7 +102,8 @@ def _per_level(
 
 
 def _random_effects(fit: FittedModel, index: int, confidence: float) -> xr.Dataset:
-    terms, posterior = fit.model.metadata.groups[index].columns, _user_posterior(fit, index)
+    terms = fit.model.metadata.groups[index].columns
+    posterior = _user_posterior(fit, index)
     errors, margins = _errors_and_margins(fit, index, np.eye(len(terms)), 0.0, confidence)
     columns = {"estimate": posterior.mean, "std_error": errors, "conditional_sd": posterior.conditional_sd}
     return _level_table(fit, index, columns, margins, terms, confidence)
@@ -93,21 +111,24 @@ def _random_effects(fit: FittedModel, index: int, confidence: float) -> xr.Datas
 
 def _level_coefficients(fit: FittedModel, index: int, confidence: float) -> xr.Dataset:
     """β + b for each level, over the fixed terms and any that are only random."""
-    metadata, posterior = fit.model.metadata, _user_posterior(fit, index)
+    metadata = fit.model.metadata
+    posterior = _user_posterior(fit, index)
     terms = list(dict.fromkeys([*metadata.columns, *metadata.groups[index].columns]))
+    # These (terms, p) and (terms, q) matrices put each element of β and of b at its term.
     fixed = np.eye(len(terms))[:, [terms.index(term) for term in metadata.columns]]
     random = np.eye(len(terms))[:, [terms.index(term) for term in metadata.groups[index].columns]]
     working = fixed @ fit.model.basis.matrix
 
-    def shared(constrained: Floats, covariance: Floats) -> tuple[Floats, Floats]:
+    def fixed_part(constrained: Floats, covariance: Floats) -> tuple[Floats, Floats]:
         return fixed @ beta_of(fit), np.einsum("tp,tp->t", working @ covariance, working)
 
     # A term with no random effect is the same at every level, so only the others are worked out by level.
-    varies, each_level = random.any(axis=1), (len(posterior.mean), 1)
-    beta, variances = shared(fit.estimates.constrained, coefficient_covariance(fit))
+    varies = random.any(axis=1)
+    each_level = (len(posterior.mean), 1)
+    beta, variances = fixed_part(fit.estimates.constrained, coefficient_covariance(fit))
     estimates = np.tile(beta, each_level)
     errors = np.tile(np.sqrt(variances), each_level)
-    margins = np.tile(uncertainty_of(fit).margin(shared, variances, confidence), each_level)
+    margins = np.tile(uncertainty_of(fit).margin(fixed_part, variances, confidence), each_level)
     estimates[:, varies] += posterior.transformed(random[varies]).mean
     errors[:, varies], margins[:, varies] = _errors_and_margins(fit, index, random[varies], working[varies], confidence)
     return _level_table(fit, index, {"estimate": estimates, "std_error": errors}, margins, terms, confidence)
@@ -137,15 +158,6 @@ def _level_table(
     return table(columns | limits, coordinates, **MODEL_BASED, **covariance_used(fit), confidence=confidence)
 
 
-def random_part(fit: FittedModel) -> Floats:
-    """Zb at the fitted rows."""
-    observations = rows_in_memory(fit).observations
-    total = np.zeros(len(observations))
-    for index, grouping in enumerate(observations.groupings):
-        total += np.einsum("nq,nq->n", grouping.z, _posterior(fit, index).mean[grouping.codes])
-    return total
-
-
 def _user_posterior(fit: FittedModel, index: int) -> Posterior:
     """For Z as the user stated it. An effect that could only be known through an unknown covariance is NaN."""
     found = _posterior(fit, index).transformed(fit.model.covariance.effects[index].standardiser)
@@ -153,13 +165,17 @@ def _user_posterior(fit: FittedModel, index: int) -> Posterior:
     if not unknown.any():
         return found
     grouping = rows_in_memory(fit).observations.groupings[index]
-    seen = np.array([np.bincount(grouping.codes, column != 0) for column in grouping.values.T]).T
-    return replace(found, mean=np.where(seen @ unknown + unknown.diagonal() > 0, np.nan, found.mean))
+    # (levels, q): how many of each level's rows bear on each effect
+    row_counts = np.array([np.bincount(grouping.codes, column != 0) for column in grouping.values.T]).T
+    undetermined = (row_counts @ unknown > 0) | unknown.diagonal()
+    return replace(found, mean=np.where(undetermined, np.nan, found.mean))
 
 
 def _posterior(fit: FittedModel, index: int) -> Posterior:
+    """At the estimates, for the engine's standardised Z. It is computed once."""
     derived = rows_in_memory(fit).derived
-    if (key := ("posterior", index)) not in derived:
+    key = ("posterior", index)
+    if key not in derived:
         with np.errstate(all="ignore"):
             derived[key] = _posterior_under(fit, fit.model.covariance, index)
     return derived[key]
@@ -167,7 +183,9 @@ def _posterior(fit: FittedModel, index: int) -> Posterior:
 
 def _posterior_under(fit: FittedModel, model: CovarianceModel, index: int) -> Posterior:
     """Under these covariance parameters, and the fit's β."""
-    chunks, family, coefficients = rows_in_memory(fit).chunks, fit.model.family, fit.estimates.coefficients
+    chunks = rows_in_memory(fit).chunks
+    family = fit.model.family
+    coefficients = fit.estimates.coefficients
     if isinstance(family, GeneralisedFamily):
         conditions = Conditions(family, model.effects, coefficients)
 
@@ -188,14 +206,21 @@ def _posterior_under(fit: FittedModel, model: CovarianceModel, index: int) -> Po
 
 def _absorbed(chunk: Chunk, model: CovarianceModel, grouping: int) -> tuple[Ints, Floats, Floats]:
     """GZᵀV⁻¹[X y] and G − GZᵀV⁻¹ZG for each level, where the levels are W's blocks."""
-    marginal, own = chunk.marginal(model), chunk.observations.groupings[grouping]
+    marginal = chunk.marginal(model)
     assert isinstance(marginal.w, Dense)
-    levels, codes = renumber(own.codes)
-    matrix = model.effects[grouping].matrix
-    solved = marginal.w.solve(own.z)
-    if (shared := marginal.shared()) is not None:  # V⁻¹Z within each block, for V⁻¹ = W⁻¹ − W⁻¹UC⁻¹UᵀW⁻¹
-        solved -= marginal.w.solve(marginal.w.times(shared, solved))
-    products = np.zeros((len(levels), len(matrix), marginal.data.solved.shape[1] + len(matrix)))
-    np.add.at(products, codes, (own.z @ matrix)[:, :, None] * np.hstack([marginal.data.solved, solved])[:, None])
-    explained = products[..., -len(matrix) :] @ matrix
-    return levels, products[..., : -len(matrix)], matrix - (explained + explained.mT) / 2
+    factor = chunk.observations.groupings[grouping]
+    levels, codes = renumber(factor.codes)
+    g = model.effects[grouping].matrix
+    q = len(g)
+
+    # V⁻¹Z within each block, as (rows, q), for V⁻¹ = W⁻¹ − W⁻¹UC⁻¹UᵀW⁻¹
+    solved_z = marginal.w.solve(factor.z)
+    shared = marginal.shared()
+    if shared is not None:
+        solved_z -= marginal.w.solve(marginal.w.times(shared, solved_z))
+    solved = np.hstack([marginal.data.solved, solved_z])  # V⁻¹[X y Z]
+    products = np.zeros((len(levels), q, solved.shape[1]))  # GZᵀV⁻¹[X y Z] for each level
+    np.add.at(products, codes, (factor.z @ g)[:, :, None] * solved[:, None])
+    regressions = products[..., :-q]
+    explained = products[..., -q:] @ g
+    return levels, regressions, g - (explained + explained.mT) / 2

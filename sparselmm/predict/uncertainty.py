@@ -1,7 +1,7 @@
 """Intervals for what is predicted through V, which allow for the estimation of the covariance parameters θ.
 
 A prediction m and its error variance v are differentiated along a square root of Cov(θ̂). Then Σ m′² is the variance
-that θ̂ adds to the prediction (Kackar and Harville), and Σ v′² = Var(v) gives Satterthwaite's degrees of freedom.
+that θ̂ adds to the prediction (Kackar and Harville, 1984), and Σ v′² = Var(v) gives Satterthwaite's degrees of freedom.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,18 +42,20 @@ _LINEAR = 10  # times the move that changes V by its own size; within it a ridge
 _RESIDUAL_DF = 4  # R has no levels to count. With fewer df than this, a part of it is taken to be near zero
 _MOST_LOST = 0.5  # the share of the degrees of freedom up to which a first-order correction of v's bias is trusted
 _DENSE_ENTRIES = 10**6  # up to which a banded W is quickly laid out in dense blocks, for the expected information
+_ROUND_TRIP = 1e-3  # the share of a step by which a valid θ may change on its way through the unconstrained form
+_ROUNDING = 1e-12  # relative to a parameter's size, or to a largest singular value
 
 
 @dataclass(frozen=True)
 class Uncertainty:
     """What the estimation of θ does to predictions. With no directions, it does nothing."""
 
-    constrained: Floats  # θ̂, or a point just inside the boundary on which it lies
-    covariance: Floats  # Φ
+    constrained: Floats  # (k,): θ̂, or a point just inside the boundary on which it lies
+    covariance: Floats  # (p, p): Φ, the covariance of the coefficients
     sensitivity: Sensitivity
-    least_df: Floats  # of the variances that each direction moves
-    of_residual: NDArray[np.bool_]  # whether a direction leaves every G still
-    bias: Floats  # the step from ML's estimates towards REML's, along each direction
+    least_df: Floats  # (directions,): the fewest df of the variances that each direction moves
+    of_residual: NDArray[np.bool_]  # (directions,): whether a direction leaves every G still
+    bias: Floats  # (directions,): the step from ML's estimates towards REML's, along each direction
     step: float = STEP  # of the differences along the directions
 
     @classmethod
@@ -71,32 +73,40 @@ class Uncertainty:
         restricted: bool,
         growth: float,
     ) -> Self:
-        """For a model at its estimates, with the result of `count_units` and its solution's `variance_growth`."""
+        """For a model at its estimates, with the result of `count_units` and the estimates' `variance_growth`."""
         assert model.constrained is not None
         of_g = np.arange(len(units)) < max((effects.span.stop for effects in model.effects), default=0)
         least_df = np.where(of_g, np.maximum(units - 1, 1), _RESIDUAL_DF)
         estimated = np.flatnonzero(sensitivity.directions.any(axis=1))
         estimated = estimated[np.argsort(units[estimated], kind="stable")]
-        root = sensitivity.directions[estimated]
+        root = sensitivity.directions[estimated]  # a square root of the covariance of the estimated parameters
+
+        # Cut the root short where it passes the parameters' reach, of which the information gives a second measure.
+        # A variance near zero may still move by the mean square against which it is measured. On a ridge into a
+        # corner, as arma's at φ = −1, a correlation changes V in its last decimals.
         reach = _reach(model.parameters, model.constrained)[estimated]
-        # The information gives a second measure. A variance near zero may still move by the mean square against which
-        # it is measured. On a ridge into a corner, as arma's at φ = −1, a correlation changes V in its last decimals.
         measured = np.sqrt(units[estimated] / 2) * _errors_given_the_rest(root)
         is_variance = _are_variances(model.parameters)[estimated]
         reach = np.where(is_variance, np.maximum(reach, measured), np.minimum(reach, _LINEAR * measured))
         relative, mixture = _within_one(root / reach[:, None])
+
         # A triangular root gives each direction to one parameter: those of the grouping with the fewest levels first.
-        rotation = np.linalg.qr(relative.T)[0]
+        rotation = np.linalg.qr(relative.T).Q
         directions = np.zeros((len(units), len(estimated)))
         directions[estimated] = reach[:, None] * relative @ rotation
-        slopes = np.tensordot((mixture @ rotation).T, sensitivity.slopes, 1)
+        derivatives = np.tensordot((mixture @ rotation).T, sensitivity.slopes, 1)  # of Φ, as (directions, p, p)
+
         # REML adds ½ log|Φ| to the log-likelihood, whose information along these directions is the identity.
-        bias = np.zeros(len(slopes)) if restricted else np.einsum("dpp->d", np.linalg.solve(covariance, slopes)) / 2
+        if restricted:
+            bias = np.zeros(len(derivatives))
+        else:
+            bias = np.einsum("dpp->d", np.linalg.solve(covariance, derivatives)) / 2
+
         # Where a variance has run away, v is a small difference of vast numbers, so rounding grows with that variance.
         # The best step of a one-sided difference grows as the square root of rounding.
         step = min(STEP * growth**0.5, _LONGEST_STEP)
         constrained = inside(model.parameters, model.constrained, directions, step)
-        sensitivity = Sensitivity(directions, slopes)
+        sensitivity = Sensitivity(directions, derivatives)
         return cls(constrained, covariance, sensitivity, least_df[estimated], ~of_g[estimated], bias, step)
 
     def margin(self, predict: Predict, variance: Floats, confidence: float) -> Floats:
@@ -120,20 +130,86 @@ class Uncertainty:
         return np.sqrt(student**2 * long_tailed + normal**2 * (rise + boundary * added))
 
     def _sums(self, predict: Predict) -> tuple[Floats, Floats, Floats, Floats]:
-        """Σ m′², Σ v′², how far v is short on average, and the mean `least_df` of the directions that move v."""
+        """Four arrays in the predictions' shape, from differences along the directions.
+
+        They are Σ m′², which θ̂ adds to the error variance; Σ v′² = Var(v); how far v is short on average; and the
+        harmonic mean of `least_df` over the directions, weighted by v′².
+        """
         mean, variance = predict(self.constrained, self.covariance)
-        added, spread, shortfall, weighted = np.zeros((4, *mean.shape))
+        added, spread, shortfall, spread_per_df = np.zeros((4, *mean.shape))
         for place, direction in enumerate(self.sensitivity.directions.T):
             covariance = self.covariance + self.step * self.sensitivity.slopes[place]
             moved_mean, moved_variance = predict(self.constrained + self.step * direction, covariance)
-            mean_slope, variance_slope = (moved_mean - mean) / self.step, (moved_variance - variance) / self.step
-            added += mean_slope**2
-            spread += variance_slope**2
-            weighted += variance_slope**2 / self.least_df[place]
-            shortfall += variance_slope * self.bias[place]
-            if self.of_residual[place]:  # Prasad and Rao's term. For G, the boundary's upward bias makes up for it
-                shortfall += mean_slope**2
-        return added, spread, shortfall, np.divide(spread, weighted, out=np.ones(mean.shape), where=weighted > 0)
+            mean_derivative = (moved_mean - mean) / self.step
+            variance_derivative = (moved_variance - variance) / self.step
+            added += mean_derivative**2
+            spread += variance_derivative**2
+            spread_per_df += variance_derivative**2 / self.least_df[place]
+            shortfall += variance_derivative * self.bias[place]
+            if self.of_residual[place]:  # Prasad and Rao's (1990) term. For G, the boundary's upward bias offsets it
+                shortfall += mean_derivative**2
+        least_df = np.divide(spread, spread_per_df, out=np.ones(mean.shape), where=spread_per_df > 0)
+        return added, spread, shortfall, least_df
+
+
+def uncertainty_of(fit: FittedModel) -> Uncertainty:
+    """What the estimation of a fit's covariance parameters does to its predictions."""
+    return fit.estimates.once("uncertainty", lambda: _uncertainty(fit))
+
+
+def _uncertainty(fit: FittedModel) -> Uncertainty:
+    model = fit.model.covariance
+    estimates = fit.estimates
+    metadata = fit.model.metadata
+    units = count_units(model, [metadata.level_counts[group.name] for group in metadata.groups], metadata.n_obs)
+    root = _approximate_root(fit, units)
+    covariance = coefficient_covariance(fit)
+    if is_negligible(model.parameters, estimates.constrained, root):
+        return Uncertainty.none(estimates.constrained, covariance)
+    sensitivity = _sensitivity(fit, root)
+    return Uncertainty.of(model, covariance, sensitivity, units, fit.model.restricted, estimates.variance_growth)
+
+
+def _approximate_root(fit: FittedModel, units: Ints) -> Floats:
+    """A square root of Cov(θ̂) at no cost: from the average information that the search left, or from a saved file."""
+    identified = fit.estimates.identified
+    size = len(units)
+    if fit.maximum is None:
+        return np.where(identified[:, None], _saved_sensitivity(fit).directions, 0)
+    if isinstance(fit.model.family, GeneralisedFamily):  # the family's own parameters count as known
+        identified = identified & (np.arange(size) < fit.model.covariance.effects[-1].span.stop)
+    point = fit.maximum.point
+    return average_root(point.average_information[:size, :size], point.constrained_gradient[:size], units, identified)
+
+
+def _sensitivity(fit: FittedModel, root: Floats) -> Sensitivity:
+    """From the expected information where it can be had: the observed takes a variance of zero as known."""
+    if fit.maximum is None:
+        return Sensitivity(root, _saved_sensitivity(fit).slopes)
+    point = fit.maximum.point
+    if isinstance(point, GaussianPoint) and not _has_long_bands(point.likelihood.chunks):
+        with suppress(NotPositiveDefinite):  # its differences step to both sides of a singular R
+            return sensitivity_of(fit, "expected")
+    constrained = inside(fit.model.covariance.parameters, fit.estimates.constrained, root)
+    return differenced_sensitivity(constrained, root, point.coefficient_covariance_at)
+
+
+def _saved_sensitivity(fit: FittedModel) -> Sensitivity:
+    """A file holds the expected information, unless the fit was large."""
+    has_expected = ("sensitivity", "expected") in fit.estimates.derived
+    return sensitivity_of(fit, "expected" if has_expected else "observed")
+
+
+def _has_long_bands(chunks: ChunkedData) -> bool:
+    """Whether W is banded, and would have too many entries in dense blocks."""
+
+    def entries(chunk: Chunk) -> tuple[float]:
+        blocks = chunk.observations.blocks
+        if blocks is None:
+            return (0,)
+        return (np.square(np.unique_counts(blocks).counts).sum(),)
+
+    return bool(chunks.route.operator.bandwidth) and chunks.sum(entries)[0] > _DENSE_ENTRIES
 
 
 def count_units(model: CovarianceModel, levels: Sequence[int], rows: int) -> Ints:
@@ -170,24 +246,34 @@ def inside(parameters: Parameters, constrained: Floats, root: Floats, step: floa
         return constrained
     errors = np.linalg.norm(root, axis=1)
     # Variances rise, and covariances stay. The others move towards a value that is well inside their range.
-    rises, gaps = errors * (parameters.limits[0] == 0), (parameters.typical - constrained).clip(-errors, errors)
+    lower, _ = parameters.limits
+    rises = np.where(lower == 0, errors, 0)
+    gaps = (parameters.typical - constrained).clip(-errors, errors)
     return constrained + room * np.where(_are_variances(parameters), rises, gaps)
 
 
 def _in_range(parameters: Parameters, constrained: Floats, steps: Floats) -> bool:
-    """Whether each step is valid both ways. Only a valid θ comes back unchanged from the optimiser's form."""
+    """Whether each column of `steps` is valid both ways. Only a valid θ survives the unconstrained form unchanged."""
     lengths = np.linalg.norm(steps, axis=1)
-    rounding = np.where(lengths > 0, 1e-3 * lengths + 1e-12 * np.abs(constrained), np.inf)
-    ends = (constrained + sign * step for step in steps.T for sign in (-1, 1))
-    return all(
-        np.all(np.abs(parameters.constrained(parameters.unconstrained(end))[0] - end) <= rounding) for end in ends
-    )
+    tolerance = np.where(lengths > 0, _ROUND_TRIP * lengths + _ROUNDING * np.abs(constrained), np.inf)
+    for step in steps.T:
+        for end in (constrained - step, constrained + step):
+            returned = parameters.constrained(parameters.unconstrained(end))[0]
+            if not np.all(np.abs(returned - end) <= tolerance):
+                return False
+    return True
 
 
 def _reach(parameters: Parameters, constrained: Floats) -> Floats:
-    """How far each parameter can move before V is quite another: a variance by its size, others by one free unit."""
-    unconstrained, reach = parameters.unconstrained(constrained), np.empty(len(constrained))
-    for slot in (slot for slot in parameters.slots if slot.kind.size):
+    """How far each parameter can move before V is quite another.
+
+    A variance can move by its size, and any other parameter by one unit of its unconstrained form.
+    """
+    unconstrained = parameters.unconstrained(constrained)
+    reach = np.empty(len(constrained))
+    for slot in parameters.slots:
+        if not slot.kind.size:
+            continue
         if slot.kind.is_variance:
             sizes = slot.kind.value(constrained[slot.span])
             if np.ndim(sizes) == 2:
@@ -204,70 +290,22 @@ def _are_variances(parameters: Parameters) -> NDArray[np.bool_]:
 
 
 def _within_one(root: Floats) -> tuple[Floats, Floats]:
-    """A root along its principal axes, each cut short where an entry passes one; and what the root is multiplied by.
+    """A square root along its principal axes, each cut short where an entry passes one; and the matrix that does so.
 
     Where the likelihood is nearly flat, a standard error is far longer than the range, or than a derivative holds for.
     The flatter an axis, the nearer its length comes to a half: the largest standard deviation within a range of one.
     """
     root = root / np.maximum(np.linalg.norm(root, axis=1, keepdims=True) / _FLAT, 1)
-    axes = np.linalg.svd(root, full_matrices=False)[2].T
+    axes = np.linalg.svd(root, full_matrices=False).Vh.T
     lengths = np.abs(root @ axes).max(axis=0, initial=1)
     mixture = axes / lengths * np.maximum(1 / lengths, 0.5)
     return root @ mixture, mixture
 
 
 def _errors_given_the_rest(root: Floats) -> Floats:
-    """One over the root of the information's diagonal. For a variance over k units it is √(2/k) of a mean square."""
+    """Each parameter's standard error were the others known: one over the square root of the information's diagonal.
+
+    For a variance over k units it is √(2/k) of a mean square.
+    """
     errors = np.linalg.norm(root, axis=1)
-    return errors / np.linalg.norm(np.linalg.pinv(root / errors[:, None], 1e-12), axis=0)
-
-
-def uncertainty_of(fit: FittedModel) -> Uncertainty:
-    """What the estimation of a fit's covariance parameters does to its predictions."""
-    return fit.estimates.once("uncertainty", lambda: _uncertainty(fit))
-
-
-def _uncertainty(fit: FittedModel) -> Uncertainty:
-    model, estimates, metadata = fit.model.covariance, fit.estimates, fit.model.metadata
-    units = count_units(model, [metadata.level_counts[group.name] for group in metadata.groups], metadata.n_obs)
-    root, covariance = _rough_root(fit, units), coefficient_covariance(fit)
-    if is_negligible(model.parameters, estimates.constrained, root):
-        return Uncertainty.none(estimates.constrained, covariance)
-    sensitivity = _sensitivity(fit, root)
-    return Uncertainty.of(model, covariance, sensitivity, units, fit.model.restricted, estimates.variance_growth)
-
-
-def _rough_root(fit: FittedModel, units: Ints) -> Floats:
-    """Of Cov(θ̂), at no cost: the search has left the average information, and a file holds a root of its own."""
-    identified, size = fit.estimates.identified, len(units)
-    if fit.maximum is None:
-        return np.where(identified[:, None], _saved_sensitivity(fit).directions, 0)
-    if isinstance(fit.model.family, GeneralisedFamily):  # the family's own parameters count as known
-        identified = identified & (np.arange(size) < fit.model.covariance.effects[-1].span.stop)
-    point = fit.maximum.point
-    return average_root(point.average_information[:size, :size], point.constrained_gradient[:size], units, identified)
-
-
-def _saved_sensitivity(fit: FittedModel) -> Sensitivity:
-    """A file holds the expected information, unless the fit was large."""
-    return sensitivity_of(fit, "expected" if ("sensitivity", "expected") in fit.estimates.derived else "observed")
-
-
-def _sensitivity(fit: FittedModel, root: Floats) -> Sensitivity:
-    """From the expected information where it can be had: the observed takes a variance of zero as known."""
-    if fit.maximum is None:
-        return Sensitivity(root, _saved_sensitivity(fit).slopes)
-    point = fit.maximum.point
-    if isinstance(point, GaussianPoint) and not _has_long_bands(point.likelihood.chunks):
-        with suppress(NotPositiveDefinite):  # its differences step to both sides of a singular R
-            return sensitivity_of(fit, "expected")
-    constrained = inside(fit.model.covariance.parameters, fit.estimates.constrained, root)
-    return differenced_sensitivity(constrained, root, point.coefficient_covariance_at)
-
-
-def _has_long_bands(chunks: ChunkedData) -> bool:
-    def entries(chunk: Chunk) -> tuple[float]:
-        blocks = chunk.observations.blocks
-        return (0 if blocks is None else np.square(np.unique_counts(blocks).counts).sum(),)
-
-    return bool(chunks.route.operator.bandwidth) and chunks.sum(entries)[0] > _DENSE_ENTRIES
+    return errors / np.linalg.norm(np.linalg.pinv(root / errors[:, None], _ROUNDING), axis=0)
