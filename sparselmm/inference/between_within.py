@@ -12,52 +12,69 @@ from sparselmm.arrays import Floats, Ints
 from sparselmm.errors import InputError
 from sparselmm.partitions import lies_within
 
+_CONSTANT = 1e-10  # a column that moves within units by no more than this share of its range is constant in them
+_UNINVOLVED = 1e-10  # a contrast does not involve a column whose share is below this part of the largest
+
 
 @dataclass(frozen=True)
 class Strata:
-    """How X's columns lie in the groups. Those of rows that share no level add up."""
+    """How X's columns lie in the groups. The strata of tables that share no level add up."""
 
     rows: int
-    units: Ints  # of each group
+    units: Ints  # (groups,): the number of levels of each
     within: NDArray[np.bool_]  # (groups, groups): whether the first lies within the second
     spreads: Floats  # (groups, p): how far a column moves within a unit
-    low: Floats
-    high: Floats
+    low: Floats  # (p,): each column's least value
+    high: Floats  # (p,): and its greatest
 
     @classmethod
     def of(cls, x: Floats, groupings: Sequence[Ints]) -> Self:
-        units, spreads = np.array([codes.max() + 1 for codes in groupings], int), np.empty((len(groupings), x.shape[1]))
-        for codes, count, spread in zip(groupings, units, spreads, strict=True):
-            member = np.empty(count, np.intp)
-            member[codes] = np.arange(len(codes))
-            spread[:] = np.abs(x - x[member[codes]]).max(axis=0)
+        units = np.array([codes.max() + 1 for codes in groupings], int)
+        spreads = np.empty((len(groupings), x.shape[1]))
+        for group, codes in enumerate(groupings):
+            representative = np.empty(units[group], np.intp)  # one row of each unit
+            representative[codes] = np.arange(len(codes))
+            spreads[group] = np.abs(x - x[representative[codes]]).max(axis=0)
         within = np.array([[lies_within(inner, outer) for outer in groupings] for inner in groupings], bool)
         return cls(len(x), units, within, spreads, x.min(axis=0), x.max(axis=0))
 
     def __add__(self, other: Self) -> "Strata":
-        counts = self.rows + other.rows, self.units + other.units, self.within & other.within
-        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return Strata(*counts, np.maximum(self.spreads, other.spreads), low, high)
+        return Strata(
+            rows=self.rows + other.rows,
+            units=self.units + other.units,
+            within=self.within & other.within,
+            spreads=np.maximum(self.spreads, other.spreads),
+            low=np.minimum(self.low, other.low),
+            high=np.maximum(self.high, other.high),
+        )
 
     @property
     def df(self) -> Floats:
-        """For each column: its level's units, less those of the level around it, less the columns at its level.
+        """The degrees of freedom of each column of X, as (p,).
 
-        The intercept is counted at the outermost level and tested at the innermost, as in nlme and mmrm.
+        A between-subject column has the number of subjects minus the number of between-subject columns. A
+        within-subject one has the number of rows minus the subjects, minus the within-subject columns. Further nested
+        groups count likewise. The intercept is counted at the outermost level and tested at the innermost, as in nlme
+        and mmrm.
         """
-        nested = np.argsort(self.units, kind="stable")
+        nested = np.argsort(self.units, kind="stable")  # the groups, from the outermost in
         if not all(self.within[inner, outer] for outer, inner in pairwise(nested)):
             raise InputError("df='between_within' needs nested groups, and these are crossed. Use df='satterthwaite'.")
-        level, tolerance = np.full(len(self.low), len(nested)), 1e-10 * (self.high - self.low)
-        for depth, group in reversed(list(enumerate(nested))):
-            level[self.spreads[group] <= tolerance] = depth
-        df = np.diff([0, *self.units[nested], self.rows]) - np.bincount(level, minlength=len(nested) + 1)
-        return np.where(df > 0, df, np.nan)[np.where(tolerance == 0, len(nested), level)]
+        innermost = len(nested)  # the level of the rows themselves
+        tolerance = _CONSTANT * (self.high - self.low)
+        level = np.full(len(self.low), innermost)
+        for depth in reversed(range(innermost)):
+            level[self.spreads[nested[depth]] <= tolerance] = depth
+
+        added_units = np.diff([0, *self.units[nested], self.rows])
+        df = added_units - np.bincount(level, minlength=innermost + 1)
+        is_intercept = tolerance == 0
+        tested_at = np.where(is_intercept, innermost, level)
+        return np.where(df > 0, df, np.nan)[tested_at]
 
 
 def smallest_df(contrasts: Floats, df: Floats, sizes: Floats) -> Floats:
-    """The least among the columns that a contrast involves. `sizes` are the columns' standard errors."""
+    """For each contrast, the fewest df among the columns that it involves. `sizes` are their standard errors."""
     shares = np.abs(contrasts) * sizes
-    return np.where(shares > 1e-10 * shares.max(axis=1, keepdims=True, initial=0), df, np.inf).min(
-        axis=1, initial=np.inf
-    )
+    involved = shares > _UNINVOLVED * shares.max(axis=1, keepdims=True, initial=0)
+    return np.where(involved, df, np.inf).min(axis=1, initial=np.inf)

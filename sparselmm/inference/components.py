@@ -29,16 +29,39 @@ _BYTES_PER_ENTRY = 48.0  # of a dense V, in the copies that forming it makes
 
 
 def random_covariance(fit: FittedModel, group: str | None) -> xr.DataArray:
+    """One group's G, for Z as the user stated it."""
     index = group_index(fit, group)
     return square(estimated_g(fit, index), "random_covariance", "term", fit.model.metadata.groups[index].columns)
 
 
 def marginal_covariance(fit: FittedModel, label: Any) -> xr.DataArray:
+    """V over the fitted rows of the subject with this label."""
     require_gaussian(fit, "marginal_covariance")
     fit = rows_of(fit).of_subject(fit, label)
     design = design_of(fit)
     rows = subject_rows(design, label)
     return square(covariance_over(fit, rows), "marginal_covariance", *design.rows.visit_labels(rows))
+
+
+def residual_structure(fit: FittedModel) -> Any:
+    """A structure; with `by`, a dict of them by stratum; for a sum or a product, one whose `parts` are those."""
+    require_gaussian(fit, "residual_structure")
+    model = fit.model
+    values = parameter_values(fit)
+    assert model.residual is not None
+    # One item for each of R's terms, in the order in which `filled` meets them.
+    terms = zip(model.specification.axes, model.specification.axis_levels, model.covariance.owners, strict=True)
+
+    def filled(node: Residual) -> Any:
+        if isinstance(node, Combination):
+            return type(node)(tuple(map(filled, node.parts)))
+        assert isinstance(node, ResidualTerm)
+        spec, axis, strata = next(terms)
+        dim = ":".join(variable.label for variable in spec.coordinates)
+        found = {label: _filled(node.structure, dim, axis.visits, owner, values) for label, owner in strata.items()}
+        return found[None] if axis.by is None else found
+
+    return filled(model.residual)
 
 
 def covariance_over(fit: FittedModel, rows: Ints) -> Floats:
@@ -48,28 +71,10 @@ def covariance_over(fit: FittedModel, rows: Ints) -> Floats:
     return rows_in_memory(fit).observations.covariance(fit.model.covariance, rows[None])[0]
 
 
-def residual_structure(fit: FittedModel) -> Any:
-    """A structure; with `by`, a dict of them by stratum; for a sum or a product, one whose `parts` are those."""
-    require_gaussian(fit, "residual_structure")
-    model, values = fit.model, parameter_values(fit)
-    assert model.residual is not None
-    places = zip(model.specification.axes, model.specification.axis_levels, model.covariance.owners, strict=True)
-
-    def filled(node: Residual) -> Any:
-        if isinstance(node, Combination):
-            return type(node)(tuple(map(filled, node.parts)))
-        assert isinstance(node, ResidualTerm)
-        spec, axis, strata = next(places)
-        dim = ":".join(variable.label for variable in spec.coordinates)
-        found = {label: _filled(node.structure, dim, axis.visits, owner, values) for label, owner in strata.items()}
-        return found[None] if axis.by is None else found
-
-    return filled(model.residual)
-
-
 def _filled(
     stated: CovarianceStructure, dim: str, visits: Any, owner: str, values: Mapping[tuple[str, str], Any]
 ) -> Any:
+    """A copy of the stated structure, with the estimates of `owner`'s parameters as its attributes."""
     given = {name: value for name, value in vars(stated).items() if name != "by"}
     estimated = {name: value for (whose, name), value in values.items() if whose == owner and name != "dispersion"}
     everything = deepcopy(given | estimated)  # so that writing to the result leaves the fit as it is
@@ -85,6 +90,7 @@ def _filled(
 
 
 def _over_visits(value: Any, name: str, dim: str, levels: Any) -> Any:
+    """Label a matrix over the visits, a vector over them, or a vector over the steps between them."""
     if value.ndim == 2:
         return square(value, name, dim, levels)
     if len(value) == len(levels):

@@ -18,6 +18,32 @@ from sparselmm.model.fitted import FittedModel, Overrides, covariance_used
 _FORMS = "Give a mapping from terms to weights, a DataArray with a `term` dimension, or one or two axes of numbers."
 
 
+def contrast(fit: FittedModel, given: Any, value: Any, joint: bool, overrides: Overrides) -> xr.Dataset:
+    """Tests that Lβ = value, for each contrast or jointly. See `Fit.contrast`."""
+    require_switch("joint", joint)
+    if joint:
+        refuse_confidence(overrides)
+    chosen = chosen_options(fit, **overrides)
+    inference = wald_inference(fit, chosen)
+    record = chosen.record | covariance_used(fit)
+
+    space = fit.model.specification.row_space
+    terms = [space.columns[place] for place in space.kept]
+    weights = _read_weights(given, terms, space.columns)
+    layout = weights.sum("term")  # only its dimensions and labels are used, which are the result's
+    rows = estimable_contrasts(space, weights.values.reshape(layout.size, weights.sizes["term"]))
+    null = _read_values(value, layout).ravel()
+    if joint:
+        return xr.Dataset(inference.joint(rows, null)._asdict(), attrs=record)
+
+    found = inference.table(rows, chosen.confidence, null)._asdict()
+    columns = {name: (layout.dims, column.reshape(layout.shape)) for name, column in found.items()}
+    result = xr.Dataset(columns, layout.coords, record)
+    if not null.any():
+        return result
+    return result.assign_coords({NULL_VALUE: (layout.dims, null.reshape(layout.shape))})
+
+
 def refuse_confidence(options: Overrides) -> None:
     if options.get("confidence") is not None:
         raise InputError("An F test has no interval, so confidence does not apply. Leave it out.")
@@ -29,27 +55,8 @@ def estimable_contrasts(space: RowSpace, rows: Floats) -> Floats:
     return np.where(known[:, None], rows[:, list(space.kept)], np.nan)
 
 
-def contrast(fit: FittedModel, given: Any, value: Any, joint: bool, overrides: Overrides) -> xr.Dataset:
-    require_switch("joint", joint)
-    if joint:
-        refuse_confidence(overrides)
-    chosen = chosen_options(fit, **overrides)
-    space, inference = fit.model.specification.row_space, wald_inference(fit, chosen)
-    record = chosen.record | covariance_used(fit)
-    weights = _read_weights(given, [space.columns[place] for place in space.kept], space.columns)
-    layout = weights.sum("term")
-    rows = estimable_contrasts(space, weights.values.reshape(layout.size, weights.sizes["term"]))
-    null = _read_values(value, layout).ravel()
-    if joint:
-        return xr.Dataset(inference.joint(rows, null)._asdict(), attrs=record)
-    found = inference.table(rows, chosen.confidence, null)._asdict()
-    columns = {name: (layout.dims, column.reshape(layout.shape)) for name, column in found.items()}
-    result = xr.Dataset(columns, layout.coords, record)
-    return result.assign_coords({NULL_VALUE: (layout.dims, null.reshape(layout.shape))}) if null.any() else result
-
-
 def _read_weights(given: Any, terms: list[str], columns: tuple[str, ...]) -> xr.DataArray:
-    """Over all columns of X, which come last. A NaN stays: it marks a mean that is not estimable."""
+    """The weights as (…, all columns of X). A NaN stays: it marks a mean that is not estimable."""
     try:
         weights = _as_array(given).astype(float).transpose(..., "term")
     except (TypeError, ValueError) as error:
@@ -62,7 +69,8 @@ def _read_weights(given: Any, terms: list[str], columns: tuple[str, ...]) -> xr.
             raise InputError(f"The contrast has {size} weights for {len(terms)} terms. Give one each, or name them.")
         weights = weights.assign_coords(term=list(terms if size == len(terms) else columns))
     labels = weights.indexes["term"]
-    if unknown := labels.difference(columns, sort=False).tolist():
+    unknown = labels.difference(columns, sort=False).tolist()
+    if unknown:
         raise InputError(f"The fit has no term {unknown[0]!r}. {nearest(unknown[0], columns)}")
     if not labels.is_unique:
         raise InputError(f"The contrast names {labels[labels.duplicated()][0]!r} twice. Add up its weights.")
@@ -78,7 +86,8 @@ def _as_array(given: Any) -> xr.DataArray:
     if isinstance(given, Mapping | pd.Series):
         labels = {"term": list(given.keys())}
         given = np.stack(np.broadcast_arrays(*(weight for _, weight in given.items())), axis=-1)
-    return xr.DataArray(np.asarray(given), labels, ("contrast", "term")[-np.ndim(given) :])
+    dims = ("term",) if np.ndim(given) == 1 else ("contrast", "term")
+    return xr.DataArray(np.asarray(given), labels, dims)
 
 
 def _read_values(value: Any, layout: xr.DataArray) -> Floats:

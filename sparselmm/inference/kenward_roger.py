@@ -3,9 +3,12 @@
 Their double sums over pairs of parameters, weighted by Cov(θ̂), are single sums along a square root of it.
 """
 
+from functools import partial
+
 import numpy as np
 
 from sparselmm.arrays import Floats
+from sparselmm.covariance.model import CovarianceModel
 from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.gaussian import GaussianPoint
 from sparselmm.inference.information import Sensitivity
@@ -14,27 +17,32 @@ _CELLS = 2**24  # rows × fixed effects × directions at a time
 
 
 def adjusted_covariance(point: GaussianPoint, sensitivity: Sensitivity) -> Floats:
-    """Φ + 2 Σ (Φ wᵀV⁻¹w Φ − Φ′Φ⁻¹Φ′), where w = V′V⁻¹X."""
-    model, directions, size = point.model, sensitivity.directions, len(point.coefficients)
-
-    def squares(chunk: Chunk) -> tuple[Floats]:
-        marginal, total = chunk.marginal(model), np.zeros((size, size))
-        solved = np.ascontiguousarray(marginal.data.solved.T[:-1])
-        scores = [None] * size if marginal.z_matrix is None else marginal.factor.scores(marginal.spherical).T[:-1]
-        step = max(_CELLS // max(solved.size, 1), 1)
-        for first in range(0, directions.shape[1], step):
-            some = directions[:, first : first + step].T
-            moved = np.empty((len(some), *solved.shape))
-            for column, (vector, own) in enumerate(zip(solved, scores, strict=True)):
-                moved[:, column] = some @ marginal.derivatives_times(vector, own).T
-            for columns in moved:
-                split = marginal.split(np.ascontiguousarray(columns.T))
-                total += split.inner(split)
-        return (total,)
-
-    covariance, slopes = point.coefficient_covariance, sensitivity.slopes
-    if not size:
+    """The (p, p) matrix Φ + 2 Σ (Φ wᵀV⁻¹w Φ − Φ′Φ⁻¹Φ′), where w = V′V⁻¹X and the sum is over the directions."""
+    covariance = point.coefficient_covariance
+    if not len(covariance):
         return covariance
-    excess = covariance @ point.likelihood.chunks.sum(squares)[0] @ covariance
-    excess -= (slopes @ np.linalg.solve(covariance, slopes)).sum(axis=0)
+    (squares,) = point.likelihood.chunks.sum(partial(_squares, point.model, sensitivity.directions))
+    derivatives = sensitivity.slopes
+    excess = covariance @ squares @ covariance
+    excess -= (derivatives @ np.linalg.solve(covariance, derivatives)).sum(axis=0)
     return covariance + excess + excess.T
+
+
+def _squares(model: CovarianceModel, directions: Floats, chunk: Chunk) -> tuple[Floats]:
+    """One chunk's share of Σ wᵀV⁻¹w, as (p, p)."""
+    marginal = chunk.marginal(model)
+    solved = np.ascontiguousarray(marginal.data.solved.T[:-1])  # (V⁻¹X)ᵀ, as (p, rows)
+    size = len(solved)
+    # (ZᵀV⁻¹X)ᵀ, as (p, effects)
+    scores = [None] * size if marginal.z_matrix is None else marginal.factor.scores(marginal.spherical).T[:-1]
+    total = np.zeros((size, size))
+    step = max(_CELLS // max(solved.size, 1), 1)
+    for first in range(0, directions.shape[1], step):
+        some = directions[:, first : first + step].T
+        variates = np.empty((len(some), *solved.shape))  # wᵀ along each of these directions
+        for column, (vector, score) in enumerate(zip(solved, scores, strict=True)):
+            variates[:, column] = some @ marginal.derivatives_times(vector, score).T
+        for variate in variates:
+            split = marginal.split(np.ascontiguousarray(variate.T))
+            total += split.inner(split)
+    return (total,)

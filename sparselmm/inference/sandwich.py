@@ -1,5 +1,6 @@
-"""Cluster-robust covariances of the fixed effects, on the whitened model, with Bell and McCaffrey's degrees of freedom.
+"""Cluster-robust covariances of the fixed effects, with Bell and McCaffrey's (2002) degrees of freedom.
 
+They act on the whitened model.
 In coordinates where Φ = I, cluster i has the information Fᵢ = XᵢᵀVᵢ⁻¹Xᵢ and the score sᵢ = XᵢᵀVᵢ⁻¹rᵢ. Its score is
 inflated by (I − Fᵢ)^(−power), which takes the eigenvectors of Fᵢ. A cluster has no more of those than it has rows,
 so together they take no more memory than X.
@@ -26,8 +27,18 @@ _BYTES_PER_ENTRY = 64.0  # of X, in the copies that solving, sorting into cluste
 _ROUNDING = 1e-9  # a leverage that is this near to 1 is 1
 
 
+def sandwich_of(fit: FittedModel, options: Options) -> "Sandwich":
+    def derive() -> Sandwich:
+        chunks = rows_of(fit).clustered(fit, options.cluster)
+        point = maximum_of(fit).point
+        power = POWERS[options.covariance]
+        return Sandwich(chunks, point.model, point.coefficient_root, point.residual, fit.model.basis.matrix, power)
+
+    return fit.estimates.once(("sandwich", options.covariance, options.cluster), derive)
+
+
 class ClusterScores(NamedTuple):
-    """Of clusters with n rows each. Their Fᵢ have at most k = min(n, p) eigenvalues that are not zero."""
+    """The scores of clusters with n rows each. Their Fᵢ have at most k = min(n, p) eigenvalues that are not zero."""
 
     scores: Floats  # (clusters, p), inflated
     axes: Floats  # (clusters, p, k): the eigenvectors of Fᵢ
@@ -46,23 +57,25 @@ class ClusterScores(NamedTuple):
             leverages, axes = np.linalg.eigh(x.mT @ solved_x)
         # A direction that one cluster alone informs has no residual, and takes no part.
         inflations = np.where(leverages < 1 - _ROUNDING, (1 - leverages).clip(_ROUNDING) ** -power, 0)
-        along_axes = np.einsum("cpk,cp->ck", axes, np.einsum("cnp,cn->cp", x, solved_r))
-        return cls(np.einsum("cpk,ck->cp", axes, inflations * along_axes), axes, leverages, inflations)
+        scores = np.einsum("cnp,cn->cp", x, solved_r)
+        along_axes = np.einsum("cpk,cp->ck", axes, scores)
+        inflated = np.einsum("cpk,ck->cp", axes, inflations * along_axes)
+        return cls(inflated, axes, leverages, inflations)
 
 
 @dataclass(frozen=True, eq=False)
 class Sandwich:
-    chunks: ChunkedData  # no cluster is in two of its parts
+    chunks: ChunkedData  # no cluster is in two chunks
     model: CovarianceModel
-    root: Floats  # [X y] · root = X Φ^½
-    residual: Floats
-    basis: Floats
+    root: Floats  # (p + 1, p): [X y] · root = X Φ^½
+    residual: Floats  # (p + 1,): [X y] · residual = r
+    basis: Floats  # (p, p): takes a contrast to the working coefficients
     power: float
     token: UUID = field(default_factory=uuid4, init=False)
 
     @property
     def clusters(self) -> Callable[[Chunk], list[ClusterScores]]:
-        """A part's clusters, in batches. The function does not hold the source, since it is sent to the parts."""
+        """A function that gives a chunk's clusters in batches. It is sent to the chunks, so it must not hold them."""
         model, root, residual, power, token = self.model, self.root, self.residual, self.power, self.token
 
         def make(chunk: Chunk) -> list[ClusterScores]:
@@ -73,13 +86,15 @@ class Sandwich:
                 "Use covariance='model', smaller clusters or fewer fixed effects.",
             )
             codes = renumber(chunk.observations.components)[1]
-            x, solved = chunk.data @ root, chunk.marginal(model).data.solved @ np.column_stack([root, residual])
+            x = chunk.data @ root
+            solved = chunk.marginal(model).data.solved @ np.column_stack([root, residual])
             return [ClusterScores.of(x[rows], solved[rows], power) for rows in equal_blocks(codes)]
 
         return lambda chunk: chunk.remembered(token, lambda: make(chunk))
 
     @cached_property
     def covariance(self) -> Floats:
+        """Φ^½ (Σ sᵢsᵢᵀ) Φ^½ᵀ over the inflated scores: the (p, p) covariance of the working coefficients."""
         clusters = self.clusters
 
         def squares(chunk: Chunk) -> tuple[Floats]:
@@ -110,30 +125,25 @@ def in_steps(count: int, cells: int) -> Iterator[slice]:
 def _df_sums(
     clusters: Callable[[Chunk], list[ClusterScores]], contrasts: Floats, chunk: Chunk
 ) -> tuple[Floats, Floats, Floats]:
-    """For each contrast, a part's share of tr(G), of the terms of tr(G²) with a δ, and of Σ (Fᵢaᵢ)(Fᵢaᵢ)ᵀ."""
-    batches, (count, size) = clusters(chunk), contrasts.shape
-    trace, squares, products = np.zeros(count), np.zeros(count), np.zeros((count, size, size))
+    """For each contrast, a chunk's share of tr(G), of the terms of tr(G²) with a δ, and of Σ (Fᵢaᵢ)(Fᵢaᵢ)ᵀ."""
+    batches = clusters(chunk)
+    count, size = contrasts.shape
+    trace = np.zeros(count)
+    squares = np.zeros(count)
+    products = np.zeros((count, size, size))
     for some in in_steps(count, sum(batch.scores.size for batch in batches)):
-        own, pulls = map(np.concatenate, zip(*(_pulls(batch, contrasts[some]) for batch in batches), strict=True))
-        lengths = np.einsum("clp,clp->cl", pulls, pulls)
-        trace[some] = (own - lengths).sum(axis=0)
-        squares[some] = (own * (own - 2 * lengths)).sum(axis=0)
-        by_contrast = pulls.swapaxes(0, 1)
+        by_batch = [_through_information(batch, contrasts[some]) for batch in batches]
+        quadratics, images = map(np.concatenate, zip(*by_batch, strict=True))
+        squared_lengths = np.einsum("clp,clp->cl", images, images)
+        trace[some] = (quadratics - squared_lengths).sum(axis=0)
+        squares[some] = (quadratics * (quadratics - 2 * squared_lengths)).sum(axis=0)
+        by_contrast = images.swapaxes(0, 1)
         products[some] = by_contrast.mT @ by_contrast
     return trace, squares, products
 
 
-def _pulls(batch: ClusterScores, contrasts: Floats) -> tuple[Floats, Floats]:
+def _through_information(batch: ClusterScores, contrasts: Floats) -> tuple[Floats, Floats]:
     """aᵢᵀFᵢaᵢ, as (clusters, contrasts), and Fᵢaᵢ, as (clusters, contrasts, p)."""
     inflated = contrasts @ batch.axes * batch.inflations[:, None]
-    own = np.einsum("clk,ck->cl", inflated**2, batch.leverages)
-    return own, inflated * batch.leverages[:, None] @ batch.axes.mT
-
-
-def sandwich_of(fit: FittedModel, options: Options) -> Sandwich:
-    def derive() -> Sandwich:
-        chunks = rows_of(fit).clustered(fit, options.cluster)
-        point, power = maximum_of(fit).point, POWERS[options.covariance]
-        return Sandwich(chunks, point.model, point.coefficient_root, point.residual, fit.model.basis.matrix, power)
-
-    return fit.estimates.once(("sandwich", options.covariance, options.cluster), derive)
+    quadratics = np.einsum("clk,ck->cl", inflated**2, batch.leverages)
+    return quadratics, inflated * batch.leverages[:, None] @ batch.axes.mT
