@@ -13,6 +13,8 @@ from sparselmm.linalg.solvers import Analysis, NotPositiveDefinite
 
 BYTES_PER_ENTRY = 80  # a value and its indices, in the several copies that assembling and factorising make
 _ROUNDING = 1e-14  # an eigenvalue below this share of the entries' size is no better than zero
+_SAMPLED_ROWS = 32  # from which the entries of a large product are estimated
+_INVERSE_ITERATIONS = 3  # in the search for a tiny eigenvalue
 
 
 def sparse_product(left: sparse.csr_array, right: sparse.csr_array, name: str, cure: str) -> sparse.csr_array:
@@ -21,7 +23,8 @@ def sparse_product(left: sparse.csr_array, right: sparse.csr_array, name: str, c
     entries = bounds.sum()
     if BYTES_PER_ENTRY * entries > memory_limit():
         # The bounds count an entry once for each product in it. Rows drawn in proportion to them show how often.
-        rows = np.searchsorted(np.cumsum(bounds), (np.arange(32) + 0.5) / 32 * entries)
+        quantiles = (np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS
+        rows = np.searchsorted(np.cumsum(bounds), quantiles * entries)
         entries *= np.mean([(_pattern(left[[row]]) @ right).nnz / bounds[row] for row in rows])
     require_memory(BYTES_PER_ENTRY * entries, f"{name}, with about {entries:,.0f} entries,", cure)
     return left @ right
@@ -57,16 +60,17 @@ def factorise_definite(matrix: sparse.csr_array, scales: Floats, solver: str, na
     # Pivots can hide a tiny eigenvalue; inverse iteration does not.
     floor = _ROUNDING * max(abs(matrix).sum(axis=0).max(), 1)
     probe: Floats = np.random.default_rng(0).standard_normal((len(scales), 1))
-    for _ in range(3):
+    for _ in range(_INVERSE_ITERATIONS):
         probe = factor.solve(probe / np.linalg.norm(probe))
         if not np.abs(probe).max() * floor < 1 or np.linalg.norm(probe) * floor > 1:
             raise NotPositiveDefinite
 
     def solve(rhs: Floats) -> Floats:
-        columns, ordered = rhs.reshape(len(rhs), -1), scales[order, None]
+        columns = rhs.reshape(len(rhs), -1)
+        ordered_scales = scales[order, None]
         solution = np.empty(columns.shape)
         if columns.size:
-            solution[order] = factor.solve(columns[order] / ordered) / ordered
+            solution[order] = factor.solve(columns[order] / ordered_scales) / ordered_scales
         return solution.reshape(rhs.shape)
 
     return DefiniteFactor(factor.logdet + 2 * float(np.log(scales).sum()), solve)
@@ -85,7 +89,8 @@ def _arranged(matrix: sparse.csr_array, solver: str, name: str, cure: str) -> tu
         if BYTES_PER_ENTRY * entries > memory_limit():
             from sparselmm.linalg.takahashi import _column_counts  # loads Numba, which takes a second
 
-            by_row, hopeless = lower.tocsr(), max(2.0**31, memory_limit() / BYTES_PER_ENTRY)
+            by_row = lower.tocsr()
+            hopeless = max(2.0**31, memory_limit() / BYTES_PER_ENTRY)
             entries = _column_counts(by_row.indptr, by_row.indices, hopeless).sum()
     require_memory(BYTES_PER_ENTRY * float(entries), f"The factor of {name}, with {entries:,} or more entries,", cure)
     return order, lower

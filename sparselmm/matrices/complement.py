@@ -9,6 +9,8 @@ from sparselmm.arrays import Floats
 from sparselmm.design.rank import r_factor_of
 from sparselmm.linalg.resources import require_memory
 
+_BLOCK, _BLOCK_WORKSPACE = 64, 65 * 64  # dormqr's largest block size, and the fixed part of its workspace
+
 
 def orthonormaliser(columns: Floats) -> Floats:
     """The upper-triangular matrix that makes independent columns orthonormal."""
@@ -43,4 +45,5 @@ class Complement(LinearOperator):
         padded[rows - len(columns) :] = columns
         if not self._width or not count:
             return padded
-        return lapack.dormqr("L", transpose, self._reflectors, self._weights, padded, 64 * count + 4160, True)[0]
+        workspace = _BLOCK * count + _BLOCK_WORKSPACE
+        return lapack.dormqr("L", transpose, self._reflectors, self._weights, padded, workspace, True)[0]

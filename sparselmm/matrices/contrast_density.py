@@ -18,10 +18,12 @@ from sparselmm.matrices.complement import Complement, orthonormaliser
 
 _CURE = "sparselmm.error_contrasts(X) gives a basis that is never stored."
 _FEW_ROWS = 1500  # up to here a sparse K is made dense, since KᵀK has the square of its condition number
+_ORTHOGONAL = 1e-8  # unit vectors whose product is no larger count as orthogonal
+_ROUNDING = 1e-13  # relative: what rounding may do to a column, and the least reciprocal condition number of a basis
 
 
 def contrast_constant(contrasts: LinearOperator | sparse.csr_array | Floats, x: Floats, solver: str) -> float:
-    """That difference, once K has proved to be a basis of the contrasts."""
+    """½ log|XᵀX| − ½ log|KᵀK|, once K has proved to be a basis of the contrasts."""
     rows, width = x.shape
     if contrasts.shape[1] != rows - width:
         raise InputError(
@@ -29,19 +31,19 @@ def contrast_constant(contrasts: LinearOperator | sparse.csr_array | Floats, x: 
         )
     to_basis = orthonormaliser(x)
     if isinstance(contrasts, Complement):
-        volume = 0.0
+        log_volume = 0.0
     else:
         try:
-            contrasts, volume = _normalised(contrasts, solver)
+            contrasts, log_volume = _normalised(contrasts, solver)
         except NotPositiveDefinite:
             raise InputError(
                 f"The columns of contrasts are linearly dependent, so they are no basis. {_CURE}"
             ) from None
     # Nearly parallel columns of X leave their span, and so any K, uncertain by that much more.
-    tolerances = 1e-8 + 1e-13 * np.linalg.norm(x, axis=0) @ np.abs(to_basis)
+    tolerances = _ORTHOGONAL + _ROUNDING * np.linalg.norm(x, axis=0) @ np.abs(to_basis)
     if width and np.any(np.abs(contrasts.T @ (x @ to_basis)) > tolerances):
         raise InputError(f"contrasts is not orthogonal to X: KᵀX must be zero, or Kᵀy depends on β. {_CURE}")
-    return float(-np.log(np.abs(to_basis.diagonal())).sum() - volume)
+    return float(-np.log(np.abs(to_basis.diagonal())).sum() - log_volume)
 
 
 def _normalised(
@@ -55,11 +57,13 @@ def _normalised(
     lengths = np.sqrt((contrasts * contrasts).sum(axis=0))
     if not np.all(lengths > 0):
         raise NotPositiveDefinite
-    unit, volume = contrasts @ sparse.diags_array(1 / lengths), np.log(lengths).sum()
+    unit = contrasts @ sparse.diags_array(1 / lengths)
+    log_volume = np.log(lengths).sum()
     if sparse.issparse(unit):
         gram = sparse_product(unit.T.tocsr(), unit, "KᵀK", _CURE)
-        return unit, volume + factorise_definite(gram, np.ones(count), solver, "KᵀK", _CURE).logdet / 2
+        return unit, log_volume + factorise_definite(gram, np.ones(count), solver, "KᵀK", _CURE).logdet / 2
     upper = r_factor_of(unit)
-    if not lapack.dgecon(upper, np.linalg.norm(upper, 1))[0] > 1e-13:  # a triangle is its own LU factor
+    reciprocal_condition = lapack.dgecon(upper, np.linalg.norm(upper, 1))[0]  # an R factor is its own LU factor
+    if not reciprocal_condition > _ROUNDING:
         raise NotPositiveDefinite
-    return unit, volume + np.log(np.abs(upper.diagonal())).sum()
+    return unit, log_volume + np.log(np.abs(upper.diagonal())).sum()

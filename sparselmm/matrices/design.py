@@ -22,11 +22,13 @@ _NEGATIVE = 1e-10
 
 @dataclass(frozen=True)
 class KnownDesign:
-    x: Floats
-    z: sparse.csr_array
-    g: sparse.csr_array
-    r: sparse.csr_array
-    offset: Floats | None
+    """The matrices in one order and in the user's units, with their labels."""
+
+    x: Floats  # (n, p)
+    z: sparse.csr_array  # (n, q)
+    g: sparse.csr_array  # (q, q)
+    r: sparse.csr_array  # (n, n)
+    offset: Floats | None  # (n,)
     rows: Side
     terms: Side
     effects: Side
@@ -40,13 +42,17 @@ class KnownDesign:
 def known_design(X: Any, Z: Any, G: Any, R: Any, offset: Any, solver: str) -> KnownDesign:
     if (Z is None) != (G is None):
         raise InputError("Z and G go together: give both, or neither for a model without random effects.")
-    shared = [dim for dim in getattr(X, "dims", ()) if dim in (*getattr(Z, "dims", ())[:1], *getattr(R, "dims", ()))]
-    x = read_matrix("X", X, next(iter(shared), None))
+    # A DataArray's rows lie along the dimension that it shares with Z's rows or with R.
+    row_dims = (*getattr(Z, "dims", ())[:1], *getattr(R, "dims", ()))
+    shared = [dim for dim in getattr(X, "dims", ()) if dim in row_dims]
+    x = read_matrix("X", X, shared[0] if shared else None)
     z = read_matrix("Z", sparse.csr_array((x.rows.size, 0)) if Z is None else Z, x.rows.dim)
     g = _read_square("G", sparse.csr_array((0, 0)) if G is None else G)
     r = _read_square("R", sparse.eye_array(x.rows.size) if R is None else R)
-    rows, effects = leading(x.rows, z.rows, r.rows, r.columns), leading(z.columns, g.rows, g.columns)
-    fixed, random = known_fixed_matrix(x, rows), z.as_sparse(rows, effects)
+    rows = leading(x.rows, z.rows, r.rows, r.columns)
+    effects = leading(z.columns, g.rows, g.columns)
+    fixed = known_fixed_matrix(x, rows)
+    random = z.as_sparse(rows, effects)
     require_finite("Z", random, rows)
     return KnownDesign(
         fixed,
@@ -106,7 +112,8 @@ def _covariance(name: str, matrix: sparse.csr_array, side: Side, solver: str) ->
             f"{show((side.index[row], side.index[column]))} and {matrix[column, row]:.9g} opposite. "
             f"Give both triangles; if only rounding parts them, pass ({name} + {name}.T) / 2."
         )
-    impossible = (variances <= 0) & (abs(matrix).sum(axis=0) + abs(matrix).sum(axis=1) > 0)
+    has_entries = abs(matrix).sum(axis=0) + abs(matrix).sum(axis=1) > 0
+    impossible = (variances <= 0) & has_entries
     if impossible.any():
         raise InputError(
             f"{name} is not positive semidefinite: at {few(side.index[impossible])} its variance is negative, or is "

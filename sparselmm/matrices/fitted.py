@@ -3,37 +3,66 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
-from sparselmm.arrays import Floats, Ints
+from sparselmm.arrays import Floats
 from sparselmm.covariance.points import Batch
+from sparselmm.design.encoding import Group
 from sparselmm.linalg.resources import require_memory
 from sparselmm.matrices.assembled import BYTES_PER_ENTRY
+from sparselmm.matrices.design import KnownDesign
 from sparselmm.matrices.model import KnownModel
-from sparselmm.model.fitted import FittedModel, rows_in_memory
+from sparselmm.matrices.reading import Side, input_labels
+from sparselmm.model.fitted import FittedModel, design_of, rows_in_memory
 from sparselmm.partitions import equal_blocks
 
 
-def fitted_model(
-    fit: FittedModel, x: Floats, groups: Sequence[tuple[Ints, Floats]], solver: str
-) -> tuple[KnownModel, sparse.csr_array, sparse.csr_array]:
-    """The model at the estimates, and its Z and G in the user's units, from each group's codes and columns.
+def fitted_design_and_model(fit: FittedModel) -> tuple[KnownDesign, KnownModel]:
+    """The matrices at the estimates in the user's units, and the model that computes with them.
 
-    The model itself keeps Z standardised, since far from the origin ZGZᵀ can cancel to nothing.
+    The model keeps Z standardised, since far from the origin ZGZᵀ can cancel to nothing.
     """
-    effects, levels = fit.model.covariance.effects, [int(codes.max()) + 1 for codes, _ in groups]
+    design = design_of(fit)
+    x = design.x
+    groups = tuple(design.groups.values())
+    effects = fit.model.covariance.effects
+    levels = [int(group.factor.codes.max()) + 1 for group in groups]
+
     z = _random_design(groups, len(x))
     to_user = _repeated(levels, [one.standardiser for one in effects])
-    g = _repeated(levels, [one.matrix for one in effects])
-    model = KnownModel(x, z @ to_user, g, _residual_covariance(fit), to_user, solver)
-    return model, z, _repeated(levels, [one.user_matrix for one in effects])
+    standardised_g = _repeated(levels, [one.matrix for one in effects])
+    r = _residual_covariance(fit)
+    model = KnownModel(x, z @ to_user, standardised_g, r, to_user, fit.model.route.solver)
+    known = KnownDesign(
+        x=x,
+        z=z,
+        g=_repeated(levels, [one.user_matrix for one in effects]),
+        r=r,
+        offset=design.offset,
+        rows=Side("fitted rows", len(x), input_labels(design.rows)[design.rows.used]),
+        terms=Side("columns of X", x.shape[1], pd.Index(fit.model.metadata.columns)),
+        effects=Side("columns of Z", z.shape[1], _effect_labels(groups)),
+        layout=design.rows,
+    )
+    return known, model
 
 
-def _random_design(groups: Sequence[tuple[Ints, Floats]], rows: int) -> sparse.csr_array:
+def _effect_labels(groups: tuple[Group, ...]) -> pd.MultiIndex | None:
+    if not groups:
+        return None
+    names = ["group", "level", "term"]
+    each = [pd.MultiIndex.from_product([[g.factor.name], np.asarray(g.factor.levels), g.columns]) for g in groups]
+    # MultiIndex.append would try to sort one group's dates among another's numbers.
+    return pd.MultiIndex.from_frame(pd.concat([one.to_frame(index=False) for one in each]), names=names)
+
+
+def _random_design(groups: Sequence[Group], rows: int) -> sparse.csr_array:
     pieces = [sparse.csr_array((rows, 0))]
-    for codes, z in groups:
+    for group in groups:
+        z = group.z
         width = z.shape[1]
-        columns = codes[:, None].astype(np.int64) * width + np.arange(width)
+        columns = group.factor.codes[:, None].astype(np.int64) * width + np.arange(width)
         pieces.append(sparse.csr_array((z.ravel(), columns.ravel(), np.arange(rows + 1) * width)))
     return _without_zeros(sparse.hstack(pieces))
 
@@ -45,14 +74,16 @@ def _repeated(counts: Sequence[int], blocks: Sequence[Floats]) -> sparse.csr_arr
 
 
 def _residual_covariance(fit: FittedModel) -> sparse.csr_array:
-    observations, size = rows_in_memory(fit).observations, fit.model.metadata.n_obs
-    blocks, pieces = np.arange(size) if observations.blocks is None else observations.blocks, []
+    observations = rows_in_memory(fit).observations
+    size = fit.model.metadata.n_obs
+    blocks = np.arange(size) if observations.blocks is None else observations.blocks
     sizes = np.bincount(blocks)
     require_memory(
         BYTES_PER_ENTRY * float(sizes @ sizes),
         f"R, with {sizes @ sizes:,} entries in blocks of up to {sizes.max():,} rows,",
         "Read the estimates from residual_structure and random_covariance() instead.",
     )
+    pieces = []
     for rows in equal_blocks(blocks):
         values = fit.model.covariance.residual.covariance(Batch(observations.coordinate_sets, rows))
         pieces.append([array.ravel() for array in np.broadcast_arrays(values, rows[:, :, None], rows[:, None])])

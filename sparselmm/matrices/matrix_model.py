@@ -1,7 +1,7 @@
 """The mixed model with known matrices."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -10,18 +10,17 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator
 
 from sparselmm.arrays import Floats
-from sparselmm.design.encoding import Group
 from sparselmm.design.sources import OBS
 from sparselmm.errors import InputError
 from sparselmm.linalg.solvers import choose_solver
 from sparselmm.matrices.complement import Complement
 from sparselmm.matrices.contrast_density import contrast_constant
 from sparselmm.matrices.design import KnownDesign, known_design, known_fixed_matrix
-from sparselmm.matrices.fitted import fitted_model
+from sparselmm.matrices.fitted import fitted_design_and_model
 from sparselmm.matrices.model import KnownModel
-from sparselmm.matrices.reading import Side, input_labels, read_matrix, read_vector, require_finite
+from sparselmm.matrices.reading import Side, read_matrix, read_vector, require_finite
 from sparselmm.messages import require_choice
-from sparselmm.model.fitted import FittedModel, design_of, require_gaussian
+from sparselmm.model.fitted import FittedModel, require_gaussian
 
 
 class MatrixModel:
@@ -46,16 +45,26 @@ class MatrixModel:
         self, X: Any, Z: Any = None, G: Any = None, R: Any = None, *, offset: Any = None, solver: str | None = None
     ) -> None:
         solver = choose_solver(solver)
-        self._design = design = known_design(X, Z, G, R, offset, solver)
+        design = known_design(X, Z, G, R, offset, solver)
         unchanged = sparse.eye_array(design.effects.size, format="csr")
+        self._design = design
         self._model = KnownModel(design.x, design.z, design.g, design.r, unchanged, solver)
-        _ = self._model.factor  # a singular V is refused now
+        _ = self._model.factor  # a singular V is refused at once
+
+    @classmethod
+    def _from_checked(cls, design: KnownDesign, model: KnownModel) -> Self:
+        """From matrices that need no reading and no checks. V waits until it is used, since it may be too large."""
+        self = cls.__new__(cls)
+        self._design = design
+        self._model = model
+        return self
 
     @property
     def X(self) -> xr.DataArray:
         """The fixed design, over `obs` and `term`."""
         design = self._design
-        rows, terms = design.rows.dim or OBS, design.terms.dim or "term"
+        rows = design.rows.dim or OBS
+        terms = design.terms.dim or "term"
         coordinates = _coordinates(rows, design.rows, terms) | _coordinates(terms, design.terms, rows)
         return xr.DataArray(design.x.copy(), coordinates, (rows, terms), "X")
 
@@ -101,7 +110,7 @@ class MatrixModel:
 
     def gls(self, y: Any) -> xr.Dataset:
         """The `estimate` β̂ = (XᵀV⁻¹X)⁻¹XᵀV⁻¹y and its `covariance` (XᵀV⁻¹X)⁻¹, over `term`."""
-        estimate = self._model.gls(self._design.response(y))[0]
+        estimate, _ = self._model.gls(self._design.response(y))
         return _dataset("term", self._design.terms, estimate=estimate, covariance=self._model.coefficient_covariance)
 
     def blup(self, y: Any, *, covariance: str = "full") -> xr.Dataset:
@@ -110,7 +119,8 @@ class MatrixModel:
         That includes β̂'s uncertainty, and is dense. `covariance="diagonal"` gives `variance` in its place,
         and `"none"` neither.
         """
-        return self._predict(self._model.gls(self._design.response(y))[1], covariance, estimated=True)
+        _, residuals = self._model.gls(self._design.response(y))
+        return self._predict(residuals, covariance, estimated=True)
 
     def conditional(self, y: Any, beta: Any, *, covariance: str = "full") -> xr.Dataset:
         """The mean, `estimate`, and the `covariance` of b given y at a known β. The option is that of `blup`."""
@@ -158,10 +168,10 @@ class MatrixModel:
         return contrast_constant(contrasts, x, self.solver)
 
 
-class _ErrorContrasts(Complement):
-    def __init__(self, x: Floats, labels: pd.Index | None) -> None:
-        super().__init__(x)
-        self.labels = labels
+def fitted_matrices(fit: FittedModel) -> MatrixModel:
+    """A fit's own model, with X, Z, G and R at the estimates."""
+    require_gaussian(fit, "matrices")
+    return MatrixModel._from_checked(*fitted_design_and_model(fit))
 
 
 def error_contrasts(X: Any) -> LinearOperator:
@@ -173,48 +183,28 @@ def error_contrasts(X: Any) -> LinearOperator:
     return _ErrorContrasts(known_fixed_matrix(matrix, matrix.rows), matrix.rows.labels)
 
 
-def fitted_matrices(fit: FittedModel) -> MatrixModel:
-    """A fit's own model. Its matrices need no checks, and V waits until it is used, since it may be too large."""
-    require_gaussian(fit, "matrices")
-    design, solver = design_of(fit), fit.model.route.solver
-    groups, x = tuple(design.groups.values()), design.x
-    result = object.__new__(MatrixModel)
-    result._model, z, g = fitted_model(fit, x, [(group.factor.codes, group.z) for group in groups], solver)
-    result._design = KnownDesign(
-        x,
-        z,
-        g,
-        result._model.r,
-        design.offset,
-        Side("fitted rows", len(x), input_labels(design.rows)[design.rows.used]),
-        Side("columns of X", x.shape[1], pd.Index(fit.model.metadata.columns)),
-        Side("columns of Z", z.shape[1], _effect_labels(groups)),
-        design.rows,
-    )
-    return result
-
-
-def _effect_labels(groups: tuple[Group, ...]) -> pd.MultiIndex | None:
-    if not groups:
-        return None
-    names = ["group", "level", "term"]
-    each = [pd.MultiIndex.from_product([[g.factor.name], np.asarray(g.factor.levels), g.columns]) for g in groups]
-    # MultiIndex.append would try to sort one group's dates among another's numbers.
-    return pd.MultiIndex.from_frame(pd.concat([one.to_frame(index=False) for one in each]), names=names)
+class _ErrorContrasts(Complement):
+    def __init__(self, x: Floats, labels: pd.Index | None) -> None:
+        super().__init__(x)
+        self.labels = labels
 
 
 def _dataset(default: str, side: Side, **arrays: Floats) -> xr.Dataset:
     """Vectors and square matrices over one side."""
     dim = side.dim or default
-    dims, coordinates = (dim, f"{dim}_2"), _coordinates(dim, side)
+    dims = (dim, f"{dim}_2")
+    coordinates = _coordinates(dim, side)
     if any(array.ndim == 2 for array in arrays.values()):
         coordinates |= _coordinates(dim, side, suffix="_2")
     return xr.Dataset({name: (dims[: array.ndim], array) for name, array in arrays.items()}, coordinates)
 
 
 def _coordinates(dim: Hashable, side: Side, beside: Hashable = None, suffix: str = "") -> dict[Hashable, Any]:
-    labels, name = side.index, f"{dim}{suffix}"
+    """A side's labels along `dim`. A MultiIndex's levels are renamed if they would clash with `dim` or `beside`."""
+    labels = side.index
+    name = f"{dim}{suffix}"
     if not isinstance(labels, pd.MultiIndex):
         return {name: np.array(labels)}
     levels = [f"{dim}_{at}" if level in (None, dim, beside) else level for at, level in enumerate(labels.names)]
-    return dict(xr.Coordinates.from_pandas_multiindex(labels.set_names([f"{one}{suffix}" for one in levels]), name))
+    renamed = labels.set_names([f"{level}{suffix}" for level in levels])
+    return dict(xr.Coordinates.from_pandas_multiindex(renamed, name))

@@ -25,12 +25,13 @@ _SINGULAR = (
     "Add measurement error to R's diagonal, or leave out the rows that others determine. "
     "If Z has columns far from zero, such as calendar years, centre them."
 )
-_BATCH_ENTRIES = 2**22
+_BATCH_ENTRIES = 2**22  # in the right-hand sides of one solve
+_GLS_STEPS = 3  # a large mean leaves its rounding error in the first step, and the others remove it
 
 
 class _Fixed(NamedTuple):
-    root: Floats  # upper triangular, with root · rootᵀ = (XᵀV⁻¹X)⁻¹
-    weights: Floats  # V⁻¹X · root
+    root: Floats  # (p, p): upper triangular, with root · rootᵀ = (XᵀV⁻¹X)⁻¹
+    weights: Floats  # (n, p): V⁻¹X · root
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,16 +88,20 @@ class KnownModel:
         """β̂ and y − Xβ̂."""
         root, weights = self._fixed
         coefficients = np.zeros(len(root))
-        for _ in range(3):  # a large mean leaves its rounding error in the first step, and the others remove it
+        for _ in range(_GLS_STEPS):
             step = root @ (weights.T @ y)
-            coefficients, y = coefficients + step, y - self.x @ step
+            coefficients = coefficients + step
+            y = y - self.x @ step
         return coefficients, y
 
     def loglik(self, y: Floats, restricted: bool) -> float:
-        residuals = self.gls(y)[1]
-        count, logdet = len(y), self.factor.logdet
+        """−½(n log 2π + log|V| + rᵀV⁻¹r). If `restricted`, n − p stands for n, and log|XᵀV⁻¹X| joins log|V|."""
+        _, residuals = self.gls(y)
+        count = len(y)
+        logdet = self.factor.logdet
         if restricted:
-            count, logdet = count - self.x.shape[1], logdet - 2 * np.log(np.abs(self._fixed.root.diagonal())).sum()
+            count -= self.x.shape[1]
+            logdet = logdet - 2 * np.log(np.abs(self._fixed.root.diagonal())).sum()
         return float(-(count * np.log(2 * np.pi) + logdet + residuals @ self.factor.solve(residuals)) / 2)
 
     @cached_property
@@ -109,7 +114,7 @@ class KnownModel:
         return self._cross @ self.factor.solve(residuals)
 
     def error_covariance(self, estimated: bool) -> Floats:
-        """Of b less its prediction, where β was `estimated` or else is known."""
+        """The (q, q) covariance of b less its prediction, where β was `estimated` or else is known."""
         size = self.g.shape[0]
         require_memory(
             32.0 * size**2,
@@ -139,7 +144,7 @@ class KnownModel:
         return self.to_user @ self.g @ self.to_user.T
 
     def _loads(self, estimated: bool) -> Floats:
-        """A root of the covariance that β̂'s error adds."""
+        """A square root of the covariance that β̂'s error adds."""
         return self._cross @ self._fixed.weights if estimated else np.empty((self.g.shape[0], 0))
 
     @cached_property
@@ -150,7 +155,8 @@ class KnownModel:
         return connected_components(graph, directed=False)[1][:size], ranks_in_components(graph)[:size]
 
     def _batches(self) -> list[Ints]:
-        ranks, step = np.arange(self._separation[1].max() + 1), max(_BATCH_ENTRIES // max(self.z.shape), 1)
+        ranks = np.arange(self._separation[1].max() + 1)
+        step = max(_BATCH_ENTRIES // max(self.z.shape), 1)
         return np.split(ranks, ranks[step::step])
 
     def _explained(self, ranks: Ints) -> Floats:

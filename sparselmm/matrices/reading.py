@@ -92,7 +92,7 @@ def read_matrix(name: str, given: Any, rows: Hashable | None = None) -> Matrix:
     if values.ndim not in (1, 2):
         raise InputError(f"{name} has {values.ndim} dimensions. Give it rows and columns, or rows alone for a vector.")
     values = values.reshape(-1, 1) if values.ndim == 1 else values
-    axes = [*_axes(given), (None, None), (None, None)]
+    axes = [*_axes(given), (None, None), (None, None)]  # an axis that is not listed has no labels and no name
     return Matrix(
         values,
         Side(f"rows of {name}", values.shape[0], *axes[0]),
@@ -171,9 +171,9 @@ def _numbers(name: str, given: Any) -> Floats | sparse.csr_array:
         if values.dtype.kind == "O" and not any(isinstance(value, str) for value in values.flat):
             values = np.where(pd.isna(values), np.nan, values).astype(float)
         if values.dtype.kind in "biuf":
-            return (
-                np.where(given.mask, np.nan, values).astype(float) if np.ma.is_masked(given) else values.astype(float)
-            )
+            if np.ma.is_masked(given):
+                values = np.where(given.mask, np.nan, values)
+            return values.astype(float)
     except (TypeError, ValueError):
         pass
     raise InputError(
