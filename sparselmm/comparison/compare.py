@@ -20,6 +20,8 @@ from sparselmm.model.fitted import (
 )
 
 _ROUNDING = 1e-3  # by which a larger model's maximum may seem lower
+_NO_GAIN = 1e-8  # a gain in log-likelihood up to this counts as zero
+_SAME_COLUMN = 1e-8  # the share of its length by which a column of two R factors may differ
 
 
 def compare(*fits: FittedModel) -> xr.Dataset:
@@ -34,9 +36,12 @@ def compare(*fits: FittedModel) -> xr.Dataset:
     """
     _refuse_incomparable(fits)
     first = fits[0].model
+    # A restricted likelihood depends on how X is coded, by a constant. These shifts lead to the first fit's coding.
     shifts = np.array([first.restricted * (fit.model.basis.logdet - first.basis.logdet) for fit in fits])
     logliks = shifts + [loglik_of(fit) for fit in fits]
-    tests = [RatioTest(), *(_test(*pair, gain) for pair, gain in zip(pairwise(fits), np.diff(logliks), strict=True))]
+    tests = [RatioTest()]  # the first fit has none before it
+    for (earlier, later), gain in zip(pairwise(fits), np.diff(logliks), strict=True):
+        tests.append(_test(earlier, later, gain))
     columns = {
         "n_parameters": [count_parameters(fit) for fit in fits],
         "n_covariance_parameters": [int(fit.estimates.identified.sum()) for fit in fits],
@@ -61,19 +66,25 @@ class RatioTest(NamedTuple):
     reference: str = ""
 
 
+NOT_NESTED = RatioTest(reference="not nested")
+
+
 def _test(smaller: FittedModel, larger: FittedModel, gain: float) -> RatioTest:
     if _lack_rows(smaller, larger):
         return RatioTest(reference="a test needs the rows")
     if count_parameters(smaller) > count_parameters(larger):
         smaller, larger, gain = larger, smaller, -gain
     df = count_parameters(larger) - count_parameters(smaller)
-    if not df or type(smaller.model.family.link) is not type(larger.model.family.link) or _is_limit_of(larger, smaller):
+    same_link = type(smaller.model.family.link) is type(larger.model.family.link)
+    if not df or not same_link or _is_limit_of(larger, smaller):
         return NOT_NESTED
     with np.errstate(all="ignore"):
         limits = boundaries(smaller, larger) if _mean_within(smaller, larger) else None
     if limits is None:
         return NOT_NESTED
-    return ratio_test(gain, df, limits + 1 if _is_limit_of(smaller, larger) else limits)
+    if _is_limit_of(smaller, larger):
+        limits += 1
+    return ratio_test(gain, df, limits)
 
 
 def _is_limit_of(fit: FittedModel, other: FittedModel) -> bool:
@@ -83,6 +94,7 @@ def _is_limit_of(fit: FittedModel, other: FittedModel) -> bool:
 
 
 def _mean_within(smaller: FittedModel, larger: FittedModel) -> bool:
+    """Whether every mean of the smaller model, offset included, is one of the larger's."""
     designs = design_of(smaller), design_of(larger)
     ours, theirs = (np.zeros(len(design)) if design.offset is None else design.offset for design in designs)
     columns = designs[0].x @ smaller.model.basis.matrix
@@ -95,7 +107,8 @@ def _refuse_incomparable(fits: tuple[FittedModel, ...]) -> None:
     for number, fit in enumerate(fits):
         if not fit.estimates.converged:
             raise InputError(f"Fit {number} did not converge, so its likelihood is no maximum. Leave it out.")
-        if number and (fault := _difference(fits[0], fit)):
+        fault = _difference(fits[0], fit) if number else None
+        if fault:
             raise InputError(f"Fits 0 and {number} {fault}")
     integrals = [fit.estimates for fit in fits if fit.model.metadata.groups and fit.estimates.nodes]
     nodes = sorted({estimates.nodes or 0 for estimates in integrals})
@@ -133,15 +146,14 @@ def _same_fixed_design(first: FittedModel, other: FittedModel) -> bool:
     ):
         return False
     ours, theirs = first.model.metadata.r_factor, other.model.metadata.r_factor
-    return bool(np.all(np.abs(ours - theirs) <= 1e-8 * np.linalg.norm(ours, axis=0)))
+    return bool(np.all(np.abs(ours - theirs) <= _SAME_COLUMN * np.linalg.norm(ours, axis=0)))
 
 
 def _difference(first: FittedModel, other: FittedModel) -> str | None:
     """What keeps two likelihoods from being of the same data, with its cure."""
-    if first.model.family.name != other.model.family.name and not (
-        _is_limit_of(first, other) or _is_limit_of(other, first)
-    ):
-        return f"are of different families, {first.model.family.name} and {other.model.family.name}. Compare fits within one family."
+    family, other_family = first.model.family.name, other.model.family.name
+    if family != other_family and not (_is_limit_of(first, other) or _is_limit_of(other, first)):
+        return f"are of different families, {family} and {other_family}. Compare fits within one family."
     if first.model.method != other.model.method:
         return "mix REML and ML, which are likelihoods of different things. Refit with method='ml'."
     if _lack_rows(first, other) and _recorded_alike(first, other):
@@ -167,22 +179,22 @@ def _difference(first: FittedModel, other: FittedModel) -> str | None:
     return None
 
 
-NOT_NESTED = RatioTest(reference="not nested")
-
-
 def ratio_test(gain: float, df: int, boundaries: int) -> RatioTest:
     """For a gain in log-likelihood from `df` more parameters, with the null hypothesis on so many of their limits.
 
-    On one limit the estimate would fall outside half of the time, and is then held on it (Self and Liang).
+    On one limit the estimate would fall outside half of the time, and is then held on it (Self and Liang, 1987).
     """
     if gain < -_ROUNDING:
         return RatioTest(reference="the larger model fits worse")
-    statistic = 2 * gain if gain > 1e-8 else 0.0
+    statistic = 2 * gain if gain > _NO_GAIN else 0.0
     if boundaries != 1:
         caveat = ", ignoring boundaries" if boundaries > 1 else ""
         return RatioTest(statistic, df, _tail(df, statistic), f"χ²({df}){caveat}")
-    return RatioTest(statistic, df, (_tail(df - 1, statistic) + _tail(df, statistic)) / 2, f"½χ²({df - 1}) + ½χ²({df})")
+    p_value = (_tail(df - 1, statistic) + _tail(df, statistic)) / 2
+    return RatioTest(statistic, df, p_value, f"½χ²({df - 1}) + ½χ²({df})")
 
 
 def _tail(df: int, statistic: float) -> float:
-    return float(special.chdtrc(df, statistic) if df else statistic == 0)
+    if not df:  # χ²(0) is a point mass at zero
+        return 1.0 if statistic == 0 else 0.0
+    return float(special.chdtrc(df, statistic))

@@ -13,13 +13,11 @@ from sparselmm.model.fitted import FittedModel, design_of, rows_in_memory
 
 _PAIRS = 1000  # of each kind, on which a match is first sought
 _MATCHED = 1e-6  # as a share of the two rows' standard deviations' product; more than least squares leaves
-
-
-def spans(larger: FittedModel, columns: Floats) -> bool:
-    """Whether these columns are combinations of a model's X."""
-    basis = design_of(larger).x @ larger.model.basis.matrix
-    left = columns - basis @ np.linalg.solve(basis.T @ basis, basis.T @ columns)
-    return bool(np.all(np.linalg.norm(left, axis=0) <= 1e-6 * np.linalg.norm(columns, axis=0)))
+_SPANNED = 1e-6  # the share of a column's length that may lie outside a span that holds it
+_SHIFTS = 0.05, 0.2  # the range of the random shifts that take unconstrained parameters off any special value
+_LEAST_SIZE = 1e-6  # a floor under the pairs' sizes, as a share of their mean: a row may have no variance
+_NO_EFFECT = 1e-5  # a singular value of the misfit's Jacobian below this share of its longest column counts as zero
+_ON_LIMIT = 1e-12  # the same for the Jacobian of the constrained form, with its rows scaled
 
 
 def boundaries(smaller: FittedModel, larger: FittedModel) -> int | None:
@@ -29,15 +27,16 @@ def boundaries(smaller: FittedModel, larger: FittedModel) -> int | None:
     """
     from scipy.optimize import least_squares  # slow to import
 
-    random, parameters = np.random.default_rng(0), larger.model.covariance.parameters
+    random = np.random.default_rng(0)
+    parameters = larger.model.covariance.parameters
     kinds = [*_pairs(smaller, random), *_pairs(larger, random)]
     pairs = np.concatenate(kinds)
     sought = np.concatenate([np.arange(len(kind)) < _PAIRS for kind in kinds])
     # Not at the estimates, which may be special by chance: a variance of zero lies within anything.
     typical = smaller.model.covariance.parameters.starts()[0]
-    target = _entries(smaller, typical + random.uniform(0.05, 0.2, len(typical)), pairs)
+    target = _entries(smaller, typical + random.uniform(*_SHIFTS, len(typical)), pairs)
     sizes = np.sqrt(target[:, 0] * target[:, 2])[:, None]
-    sizes = np.maximum(sizes, 1e-6 * sizes.mean())
+    sizes = np.maximum(sizes, _LEAST_SIZE * sizes.mean())
 
     def misfit(unconstrained: Floats, which: Ints) -> Floats:
         return ((_entries(larger, unconstrained, pairs[which]) - target[which]) / sizes[which]).ravel()
@@ -54,30 +53,40 @@ def boundaries(smaller: FittedModel, larger: FittedModel) -> int | None:
             found = least_squares(misfit, start, ftol=1e-6, xtol=1e-8, gtol=1e-15, max_nfev=100, args=(chosen,))
             if np.abs(found.fun).max() >= _MATCHED:
                 break
-            if (missed := np.setdiff1d(unmatched(found.x), chosen)).size:  # such as the rows of a rare level
+            missed = np.setdiff1d(unmatched(found.x), chosen)
+            if missed.size:  # such as the rows of a rare level
                 chosen = np.concatenate([chosen, random.permutation(missed)[:_PAIRS]])
                 continue
             limits = _limits_reached(parameters, found.x)
-            nearby = start + random.uniform(0.05, 0.2, len(start))
+            nearby = start + random.uniform(*_SHIFTS, len(start))
             usual = least_squares(misfit, nearby, max_nfev=1, args=(chosen,)).jac
-            scale = 1e-5 * np.linalg.norm(usual, axis=0).max(initial=0)
+            scale = _NO_EFFECT * np.linalg.norm(usual, axis=0).max(initial=0)
             lost = np.linalg.matrix_rank(usual, scale) - np.linalg.matrix_rank(found.jac, scale)
-            return limits and max(limits, int(lost))
+            return max(limits, int(lost)) if limits else 0
     return None
 
 
+def spans(larger: FittedModel, columns: Floats) -> bool:
+    """Whether these columns are combinations of a model's X."""
+    basis = design_of(larger).x @ larger.model.basis.matrix
+    left = columns - basis @ np.linalg.solve(basis.T @ basis, basis.T @ columns)
+    return bool(np.all(np.linalg.norm(left, axis=0) <= _SPANNED * np.linalg.norm(columns, axis=0)))
+
+
 def _limits_reached(parameters: Parameters, unconstrained: Floats) -> int:
-    """The map from the free form reaches a limit with zero slope, so its Jacobian loses one rank for each."""
-    usual, there = (
-        parameters.constrained(point)[1] for point in (parameters.starts()[0], parameters.snapped(unconstrained))
-    )
-    return len(unconstrained) - int(np.linalg.matrix_rank(there / np.linalg.norm(usual, axis=1, keepdims=True), 1e-12))
+    """The constrained form reaches a limit with a derivative of zero, so its Jacobian loses one rank for each."""
+    usual = parameters.constrained(parameters.starts()[0])[1]
+    there = parameters.constrained(parameters.snapped(unconstrained))[1]
+    scaled = there / np.linalg.norm(usual, axis=1, keepdims=True)
+    return len(unconstrained) - int(np.linalg.matrix_rank(scaled, _ON_LIMIT))
 
 
 def _pairs(fit: FittedModel, random: np.random.Generator) -> list[Ints]:
     """Shuffled pairs of rows that the model may correlate: neighbours in time, and a chain through each group."""
     rows = rows_in_memory(fit).observations
-    groups = [*(grouping.codes for grouping in rows.groupings), *([] if rows.blocks is None else [rows.blocks])]
+    groups = [grouping.codes for grouping in rows.groupings]
+    if rows.blocks is not None:
+        groups.append(rows.blocks)
     kinds = [np.column_stack([rows.order, np.roll(rows.order, 1)])]
     for codes in groups:
         order = np.lexsort((random.random(len(codes)), codes))

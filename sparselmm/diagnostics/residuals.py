@@ -17,6 +17,8 @@ from sparselmm.predict.random_effects import random_part
 
 
 def fitted_values(fit: FittedModel) -> xr.DataArray:
+    """Xβ + Zb with any offset, through the inverse link, laid out as the data are."""
+
     def of_rows(fit: FittedModel) -> xr.DataArray:
         design = design_of(fit)
         observed = design.response / (1 if design.trials is None else design.trials)
@@ -26,6 +28,7 @@ def fitted_values(fit: FittedModel) -> xr.DataArray:
 
 
 def labelled_residuals(fit: FittedModel, kind: str) -> xr.DataArray:
+    """Residuals of one of the kinds in `RESIDUALS`, laid out as the data are."""
     require_choice("kind", kind, RESIDUALS)
     return rows_of(fit).per_row(fit, lambda fit: design_of(fit).rows.label(residual_values(fit, kind), "residuals"))
 
@@ -37,7 +40,8 @@ def residual_values(fit: FittedModel, kind: str) -> Floats:
 
 def _about(fit: FittedModel, random: Floats | float) -> Floats:
     """The response less its mean, given this value of Zb. A count of successes is taken as a share of its trials."""
-    rows, family = rows_in_memory(fit).observations, fit.model.family
+    rows = rows_in_memory(fit).observations
+    family = fit.model.family
     if isinstance(family, GaussianFamily):  # on the model's basis, where a far origin costs no digits
         return rows.combine(np.r_[-fit.estimates.coefficients, 1]) - random
     assert rows.trials is not None
@@ -59,7 +63,9 @@ def _response(fit: FittedModel) -> Floats:
 
 
 def _pearson(fit: FittedModel) -> Floats:
-    rows, family, residuals = rows_in_memory(fit).observations, fit.model.family, _response(fit)
+    rows = rows_in_memory(fit).observations
+    family = fit.model.family
+    residuals = _response(fit)
     if isinstance(family, GeneralisedFamily):
         assert rows.trials is not None
         deviations = np.sqrt(family.variance(rows.trials, _mean(fit, random_part(fit))))
@@ -69,10 +75,11 @@ def _pearson(fit: FittedModel) -> Floats:
 
 
 def _normalized(fit: FittedModel) -> Floats:
-    """Times the inverse of R's Cholesky factor. With no R, they are Pearson's."""
+    """The response residuals times the inverse of R's Cholesky factor. With no R, they are Pearson's."""
     if fit.model.residual is None:
         return _pearson(fit)
-    model, residuals = fit.model.covariance, _response(fit)
+    model = fit.model.covariance
+    residuals = _response(fit)
 
     def whitened(chunk: Chunk) -> Floats:
         return chunk.blocks.at(model.residual, model.block_parameters).whiten(residuals[chunk.rows, None])

@@ -14,9 +14,24 @@ from sparselmm.labels import labelled
 from sparselmm.model.fitted import FittedModel, beta_of, covariance_used, rows_of
 
 
+def icc(fit: FittedModel) -> xr.DataArray:
+    """Each group's share of the variance that the fixed effects leave."""
+    groups = fit.model.metadata.groups
+    if not groups:
+        raise InputError("icc() needs a random term such as (1 | id). R's correlations are in residual_structure.")
+    found = labelled(shares_of(fit).intraclass, "icc", {"group": [group.name for group in groups]})
+    return found.assign_attrs(covariance_used(fit))
+
+
+def r_squared(fit: FittedModel) -> xr.Dataset:
+    """Nakagawa and Schielzeth's (2013) marginal and conditional R²."""
+    marginal, conditional = shares_of(fit).r_squared
+    return xr.Dataset({"marginal": marginal, "conditional": conditional}, attrs=covariance_used(fit))
+
+
 class Shares(NamedTuple):
     fixed: float
-    groups: Floats
+    groups: Floats  # (groups,)
     residual: float
 
     @property
@@ -30,35 +45,29 @@ class Shares(NamedTuple):
         return self.fixed / (explained + self.residual), explained / (explained + self.residual)
 
 
-def icc(fit: FittedModel) -> xr.DataArray:
-    if not (groups := fit.model.metadata.groups):
-        raise InputError("icc() needs a random term such as (1 | id). R's correlations are in residual_structure.")
-    found = labelled(shares_of(fit).intraclass, "icc", {"group": [group.name for group in groups]})
-    return found.assign_attrs(covariance_used(fit))
-
-
-def r_squared(fit: FittedModel) -> xr.Dataset:
-    marginal, conditional = shares_of(fit).r_squared
-    return xr.Dataset({"marginal": marginal, "conditional": conditional}, attrs=covariance_used(fit))
-
-
 def shares_of(fit: FittedModel) -> Shares:
     return fit.estimates.once("shares", lambda: _variance_shares(fit))
 
 
 def _variance_shares(fit: FittedModel) -> Shares:
     """The sample variance of Xβ, each group's mean of zᵀGz, and the mean of R's diagonal: all that needs the rows."""
-    model, beta, chunks = fit.model.covariance, beta_of(fit), rows_of(fit).chunks
+    model = fit.model.covariance
+    beta = beta_of(fit)
+    chunks = rows_of(fit).chunks
     family = fit.model.family if isinstance(fit.model.family, GeneralisedFamily) else None
     (origin,) = chunks.head().map(lambda chunk: chunk.observations.x[0] @ beta)  # so that the squares do not cancel
 
     def sums(chunk: Chunk) -> tuple[Any, ...]:
         rows = chunk.observations
-        fixed, columns = rows.x @ beta - origin, [grouping.columns for grouping in rows.groupings]
-        groups = [np.vdot(own, effects.matrix @ own) for own, effects in zip(columns, model.effects, strict=True)]
-        last = variances(model.residual, rows.coordinate_sets, np.arange(len(rows))) if family is None else rows.y
-        return fixed.sum(), fixed @ fixed, np.array(groups), last.sum()
+        fixed = rows.x @ beta - origin
+        columns = [grouping.columns for grouping in rows.groupings]
+        groups = [np.vdot(z, effects.matrix @ z) for z, effects in zip(columns, model.effects, strict=True)]
+        # Other families than the Gaussian have no R. Their latent variance follows from the mean response.
+        residual = variances(model.residual, rows.coordinate_sets, np.arange(len(rows))) if family is None else rows.y
+        return fixed.sum(), fixed @ fixed, np.array(groups), residual.sum()
 
-    first, second, groups, mean = (total / chunks.rows for total in chunks.sum(sums))
-    residual = mean if family is None else family.latent_variance(mean)
-    return Shares(float((second - first**2) * chunks.rows / (chunks.rows - 1)), groups, float(residual))
+    fixed_mean, fixed_square, groups, residual = (total / chunks.rows for total in chunks.sum(sums))
+    if family is not None:
+        residual = family.latent_variance(residual)
+    fixed_variance = (fixed_square - fixed_mean**2) * chunks.rows / (chunks.rows - 1)
+    return Shares(float(fixed_variance), groups, float(residual))

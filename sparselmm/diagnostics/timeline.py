@@ -46,7 +46,7 @@ class Timeline:
 
 
 def fitted_times(design: Design, name: str | None) -> tuple[Timeline, Floats]:
-    """Of the fitted rows, along a named column or else along the fit's own time."""
+    """The timeline and each fitted row's place on it, along a named column or else along the fit's own time."""
     name = evident_time(design) if name is None else name
     if name is None:
         raise InputError("This fit does not show which column is time. Name it with time=, or with visit= in fit().")
@@ -59,8 +59,9 @@ def evident_time(design: Design) -> str | None:
     """The visit; or the one column with a random slope; or the one fixed column that changes within subjects."""
     if design.rows.visit is not None:
         return design.rows.visit
-    formula, series = design.specification.formula, series_codes(design)
-    leaders = representatives(series, series.max() + 1)[series]
+    formula = design.specification.formula
+    series = series_codes(design)
+    leaders = representatives(series, series.max() + 1)[series]  # for each row, one fixed row of its subject
 
     def changing(variables: Iterable[Expression]) -> set[str]:
         names = {name for variable in variables for name in variable.names if name in design.table}
@@ -78,7 +79,8 @@ def series_codes(design: Design) -> Ints:
 
 def fitted_column(design: Design, name: Any) -> pd.Series:
     """A column of the data at the fitted rows, whether or not the model reads it."""
-    rows, known = design.rows, known_columns(design)
+    rows = design.rows
+    known = known_columns(design)
     if not isinstance(name, str):
         raise InputError(f"Give the name of one column of the data, not {type(name).__name__}.")
     if name not in known:
@@ -87,7 +89,8 @@ def fitted_column(design: Design, name: Any) -> pd.Series:
     if name in design.table:
         return values
     unusable = find_missing(values, name) | (values.dtype.kind == "f" and np.isinf(values.to_numpy()))
-    if len(faulty := np.flatnonzero(unusable)):
+    faulty = np.flatnonzero(unusable)
+    if len(faulty):
         raise InputError(f"{name!r} is missing or infinite at {rows.describe(faulty)}. Fill it in, or use another.")
     return standardise(values, name)
 

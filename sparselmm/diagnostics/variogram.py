@@ -18,9 +18,56 @@ from sparselmm.model.fitted import FittedModel, covariance_used, design_of, requ
 from sparselmm.partitions import sorted_order
 
 MOST_PAIRS = 1_000_000
-_BATCH = 2**16
+_BATCH = 2**16  # pairs whose V is formed at a time
 _LONG, _STEPS = 100, 40  # a series of more distinct times is long, and is followed for this many steps
-_MOST_DISCRETE, _MOST_BINS = 100, 15
+_FEWEST_DISCRETE, _MOST_DISCRETE = 5, 100  # bounds on how many distinct lags stay unbinned by default
+_PAIRS_PER_LAG = 3  # between those bounds, the mean number of pairs that each distinct lag must have
+_FEWEST_BINS, _MOST_BINS = 3, 15
+_ROUNDING = 8 * np.finfo(float).eps  # of a lag, as a share of the largest coordinate
+_SAME_LAG = 1e-9  # lags that differ by less than this share of the longest are one
+
+
+def variogram(fit: FittedModel, time: str | None, bins: int | None, max_lag: float | None) -> xr.Dataset:
+    """The empirical and the fitted semivariogram within subjects. See `Fit.variogram`."""
+    require_gaussian(fit, "variogram")
+    _require_ranges(bins, max_lag)
+    design = design_of(fit)
+    name, unit, places = _places(design, time)
+    found = _variogram(fit, places, series_codes(design), bins, max_lag)
+    columns = {name: getattr(found, name) for name in ("empirical", "model", "n_pairs")}
+    record = {"binned": int(found.binned), "max_lag": found.max_lag, "sampled_share": found.sampled_share}
+    return table(columns, {"lag": found.lag}, time=name, unit=unit, **record, **covariance_used(fit))
+
+
+def _require_ranges(bins: int | None, max_lag: float | None) -> None:
+    if bins is not None and not (isinstance(bins, Integral) and bins > 0):
+        raise InputError(f"bins must be a whole number of at least 1, not {bins!r}.")
+    if max_lag is not None and (isinstance(max_lag, np.timedelta64) or not (isinstance(max_lag, Real) and max_lag > 0)):
+        raise InputError(f"max_lag must be a positive number, in days for dates and durations, not {max_lag!r}.")
+
+
+def _places(design: Design, time: str | None) -> tuple[str, str, Floats]:
+    """What lags are taken along, their unit if it is not the data's own, and each row's coordinates."""
+    for request, axis, levels in zip(
+        design.specification.axis_requests, design.axes, design.specification.axis_levels, strict=True
+    ):
+        if time is None and request.reads in ("lags", "distances"):
+            dated = any(design.table[name].dtype.kind in "Mm" for name in request.coordinates if name in design.table)
+            unit = _unit(levels.schedule is not None, dated)
+            return ", ".join(request.coordinates), unit, axis.coordinates
+    line, places = fitted_times(design, time)
+    if line.levels is not None and not line.ordered:
+        raise InputError(
+            f"Lags need an order, but the labels of {line.name!r} show none: {few(line.levels)}. Name a column of "
+            "times with time=, or declare the order with pandas.Categorical(..., categories=[...], ordered=True)."
+        )
+    return line.name, _unit(line.levels is not None, line.in_days), places[:, None]
+
+
+def _unit(labelled: bool, dated: bool) -> str:
+    if labelled:
+        return "visits"
+    return "days" if dated else ""
 
 
 class Variogram(NamedTuple):
@@ -39,11 +86,12 @@ def _variogram(fit: FittedModel, places: Floats, series: Ints, bins: int | None,
     keys = series[order] + 1j * places[order, 0]  # complex numbers sort by their real part, then by the other
     if max_lag is None:
         max_lag = _default_reach(keys) if places.shape[1] == 1 else np.inf
-    rounding = 8 * np.finfo(float).eps * np.abs(places).max()
+    rounding = _ROUNDING * np.abs(places).max()
     pairs, share = _pairs(keys, min(max_lag, np.ptp(keys.imag)) + rounding)
     pairs = order[pairs]
     lags = np.linalg.norm(places[pairs[:, 0]] - places[pairs[:, 1]], axis=1)
-    pairs, lags = pairs[lags <= max_lag + rounding], lags[lags <= max_lag + rounding]
+    within_reach = lags <= max_lag + rounding
+    pairs, lags = pairs[within_reach], lags[within_reach]
     if not len(lags):
         raise InputError(
             f"No two rows of a subject lie within max_lag={max_lag:g} of each other. Raise max_lag."
@@ -51,7 +99,8 @@ def _variogram(fit: FittedModel, places: Floats, series: Ints, bins: int | None,
             else "No subject has two rows, so there are no pairs. Name a coarser subject= in fit()."
         )
     codes, centres, binned = _classes(lags, bins, rounding)
-    residuals, counts = residual_values(fit, "marginal"), np.bincount(codes)
+    residuals = residual_values(fit, "marginal")
+    counts = np.bincount(codes)
     empirical = (residuals[pairs[:, 0]] - residuals[pairs[:, 1]]) ** 2 / 2
     batches = np.split(pairs, range(_BATCH, len(pairs), _BATCH))
     model = np.concatenate([_semivariances(fit, batch) for batch in batches])
@@ -89,21 +138,25 @@ def _pairs(keys: np.ndarray, reach: float) -> tuple[Ints, float]:
 def _classes(lags: Floats, bins: int | None, rounding: float) -> tuple[Ints, Floats, bool]:
     """Each pair's class, the classes' lags, and whether they are bins. Equal lags are never parted."""
     distinct, codes = np.unique(lags, return_inverse=True)
-    starts = np.r_[True, np.diff(distinct) > rounding + 1e-9 * distinct[-1]]
-    distinct, codes = distinct[starts], (np.cumsum(starts) - 1)[codes]
-    if len(distinct) <= (bins or np.clip(len(lags) // 3, 5, _MOST_DISCRETE)):
+    starts = np.r_[True, np.diff(distinct) > rounding + _SAME_LAG * distinct[-1]]
+    distinct = distinct[starts]
+    codes = (np.cumsum(starts) - 1)[codes]
+    most_unbinned = bins or np.clip(len(lags) // _PAIRS_PER_LAG, _FEWEST_DISCRETE, _MOST_DISCRETE)
+    if len(distinct) <= most_unbinned:
         return codes, np.array([float(f"{lag:.10g}") for lag in distinct]), False  # 0.3, not 0.30000000000000004
-    bins = bins or int(np.clip(np.sqrt(len(lags)) / 2, 3, _MOST_BINS))
+    bins = bins or int(np.clip(np.sqrt(len(lags)) / 2, _FEWEST_BINS, _MOST_BINS))
     codes = equal_bins(np.bincount(codes), bins)[codes]
     return codes, np.bincount(codes, lags) / np.bincount(codes), True
 
 
 def equal_bins(counts: Ints, bins: int) -> NDArray[np.intp]:
     """The bin of each of some sorted values with these counts. After a common value the rest are shared out anew."""
-    lasts: list[np.intp] = []
-    totals, done = np.cumsum(counts), 0
+    totals = np.cumsum(counts)
+    lasts: list[np.intp] = []  # the last value of each bin
+    done = 0
     while done < totals[-1]:
-        share = -((done - totals[-1]) // (bins - len(lasts)))
+        bins_left = bins - len(lasts)
+        share = (totals[-1] - done + bins_left - 1) // bins_left  # rounded up
         lasts.append(np.searchsorted(totals, done + share))
         done = totals[lasts[-1]]
     return np.searchsorted(lasts, np.arange(len(counts)))
@@ -113,39 +166,3 @@ def _semivariances(fit: FittedModel, pairs: Ints) -> Floats:
     """Half the variance of each pair's difference: (Vᵢᵢ + Vⱼⱼ) / 2 − Vᵢⱼ."""
     matrices = rows_in_memory(fit).observations.covariance(fit.model.covariance, pairs)
     return (matrices[:, 0, 0] + matrices[:, 1, 1]) / 2 - matrices[:, 0, 1]
-
-
-def variogram(fit: FittedModel, time: str | None, bins: int | None, max_lag: float | None) -> xr.Dataset:
-    require_gaussian(fit, "variogram")
-    _require_ranges(bins, max_lag)
-    design = design_of(fit)
-    name, unit, places = _places(design, time)
-    found = _variogram(fit, places, series_codes(design), bins, max_lag)
-    columns = {name: getattr(found, name) for name in ("empirical", "model", "n_pairs")}
-    record = {"binned": int(found.binned), "max_lag": found.max_lag, "sampled_share": found.sampled_share}
-    return table(columns, {"lag": found.lag}, time=name, unit=unit, **record, **covariance_used(fit))
-
-
-def _require_ranges(bins: int | None, max_lag: float | None) -> None:
-    if bins is not None and not (isinstance(bins, Integral) and bins > 0):
-        raise InputError(f"bins must be a whole number of at least 1, not {bins!r}.")
-    if max_lag is not None and (isinstance(max_lag, np.timedelta64) or not (isinstance(max_lag, Real) and max_lag > 0)):
-        raise InputError(f"max_lag must be a positive number, in days for dates and durations, not {max_lag!r}.")
-
-
-def _places(design: Design, time: str | None) -> tuple[str, str, Floats]:
-    """What lags are taken along, their unit if it is not the data's own, and each row's coordinates."""
-    for request, axis, levels in zip(
-        design.specification.axis_requests, design.axes, design.specification.axis_levels, strict=True
-    ):
-        if time is None and request.reads in ("lags", "distances"):
-            dated = any(design.table[name].dtype.kind in "Mm" for name in request.coordinates if name in design.table)
-            unit = "visits" if levels.schedule is not None else "days" if dated else ""
-            return ", ".join(request.coordinates), unit, axis.coordinates
-    line, places = fitted_times(design, time)
-    if line.levels is not None and not line.ordered:
-        raise InputError(
-            f"Lags need an order, but the labels of {line.name!r} show none: {few(line.levels)}. Name a column of "
-            "times with time=, or declare the order with pandas.Categorical(..., categories=[...], ordered=True)."
-        )
-    return line.name, "visits" if line.levels is not None else "days" if line.in_days else "", places[:, None]

@@ -59,7 +59,10 @@ class Covariate:
 
 @dataclass(frozen=True, eq=False)
 class Margins:
-    """Those of partitions add up with `+`, once all count by the same `levels`."""
+    """The counts and the moments of the columns that the fixed terms read.
+
+    Those of partitions add up with `+`, once all count by the same `levels`.
+    """
 
     levels: Mapping[str, pd.Index]  # of the factors, and of the covariates with few values
     covariates: Mapping[str, Covariate]
@@ -68,8 +71,9 @@ class Margins:
 
     @classmethod
     def of(cls, specification: ModelSpecification, table: pd.DataFrame, levels: Mapping[str, pd.Index]) -> Self:
-        """Of one row or more, with the recipe as the fit made it."""
-        covariates = {name: Covariate.of(table[name]) for name in margin_columns(specification.formula, table)[1]}
+        """Of one row or more, with the specification as the fit made it."""
+        _, covariate_names = margin_columns(specification.formula, table)
+        covariates = {name: Covariate.of(table[name]) for name in covariate_names}
         codes = pd.DataFrame({name: labels.get_indexer(table[name]) for name, labels in levels.items()})
         cells = codes.value_counts().items() if levels else [((), len(table))]
         counts = {tuple(map(int, cell)): int(count) for cell, count in cells}
@@ -86,9 +90,8 @@ class Margins:
 
     @cached_property
     def nesting(self) -> Nesting:
-        positions = dict(zip(self.levels, self._array, strict=False))
         factors = {name: levels for name, levels in self.levels.items() if name not in self.covariates}
-        return Nesting.of(factors, positions)
+        return Nesting.of(factors, self._positions)
 
     @property
     def coding(self) -> Coding:
@@ -97,13 +100,19 @@ class Margins:
 
     def counts(self, kept: Mapping[str, pd.Index], by: list[str]) -> Ints:
         """Of the rows at the `kept` levels, how many lie in each cell of some of those columns."""
-        codes, sizes = dict(zip(self.levels, self._array, strict=False)), self._array[-1]
-        places = {name: labels.get_indexer(self.levels[name])[codes[name]] for name, labels in kept.items()}
+        sizes = self._array[-1]
+        # Each cell's place among the kept levels of each column, or -1.
+        places = {name: labels.get_indexer(self.levels[name])[self._positions[name]] for name, labels in kept.items()}
         inside = np.all([sizes > 0, *(place >= 0 for place in places.values())], axis=0)
-        counts = np.zeros((1, *(len(kept[name]) for name in by)), np.int64)
+        counts = np.zeros((1, *(len(kept[name]) for name in by)), np.int64)  # the first axis lets `by` be empty
         index = (np.zeros(inside.sum(), np.intp), *(places[name][inside] for name in by))
         np.add.at(counts, index, sizes[inside])
         return counts.reshape(counts.shape[1:])
+
+    @property
+    def _positions(self) -> dict[str, Ints]:
+        """For each column, the position of its level in each cell."""
+        return dict(zip(self.levels, self._array[:-1], strict=True))
 
     @cached_property
     def _array(self) -> Ints:
@@ -112,43 +121,45 @@ class Margins:
 
 
 def margins_of(fit: FittedModel) -> Margins:
-    """With the recipe, all that means and type III tests know of the data."""
+    """With the model's specification, this is all that means and type III tests know of the data."""
 
     def derive() -> Margins:
-        rows, specification = rows_of(fit), fit.model.specification
+        rows = rows_of(fit)
+        specification = fit.model.specification
         factors, _ = margin_columns(specification.formula, rows.sample.columns)
         levels = {name: to_factor(rows.sample.columns[name], name).levels for name in factors}
-        for name, holders in rows.total(_Holders.of).counts.items():
+        for name, subjects in rows.total(_SubjectCounts.of).counts.items():
             # A covariate is not counted by its values if one of them is a single subject's own.
-            if holders is not None and holders.min() > 1:
-                levels[name] = pd.Index(holders.index).rename(None)
+            if subjects is not None and subjects.min() > 1:
+                levels[name] = pd.Index(subjects.index).rename(None)
         return rows.total(lambda design: Margins.of(specification, design.table, levels))
 
     return fit.estimates.once("margins", derive)
 
 
 @dataclass(frozen=True)
-class _Holders:
+class _SubjectCounts:
     """For each covariate with few values, how many subjects have each; None for the others. They add up."""
 
     counts: dict[str, Any]
 
     @classmethod
-    def of(cls, design: Design) -> "_Holders":
+    def of(cls, design: Design) -> "_SubjectCounts":
         subjects = pd.Series(np.arange(len(design)) if design.subject is None else design.subject.codes)
         counts = {}
-        for name in margin_columns(design.specification.formula, design.columns)[1]:
+        _, covariate_names = margin_columns(design.specification.formula, design.columns)
+        for name in covariate_names:
             values = design.columns[name]
             counts[name] = subjects.groupby(pd.Index(values)).nunique() if values.nunique() <= FEW_VALUES else None
         return cls(counts)
 
-    def __add__(self, other: "_Holders") -> "_Holders":
+    def __add__(self, other: "_SubjectCounts") -> "_SubjectCounts":
         counts = dict.fromkeys(self.counts)
         for name, ours in self.counts.items():
             if ours is not None and other.counts[name] is not None:
                 both = ours.add(other.counts[name], fill_value=0).sort_index()
                 counts[name] = both if len(both) <= FEW_VALUES else None
-        return _Holders(counts)
+        return _SubjectCounts(counts)
 
 
 def margin_columns(formula: ModelFormula, table: Mapping[str, pd.Series]) -> tuple[list[str], list[str]]:

@@ -16,7 +16,9 @@ ADJUSTMENTS = ("holm", "tukey", "dunnett")
 _NORMAL = 1e9  # degrees of freedom from which t is normal to eight digits
 _SCORES = np.linspace(-12, 12, 193)  # the trapezoidal rule converges geometrically under a normal density
 _MASSES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
-_BINS = 1024
+_BINS = 1024  # into which the directions are gathered, so that a tail costs that many evaluations
+_SMALL_FAMILY = 16  # contrasts, up to which the lattice is the finer one
+_FINE_LATTICE, _COARSE_LATTICE = 18, 16  # the base-2 logarithm of the number of Sobol points
 
 Tail = Callable[[float, float], float]  # the chance that the largest |t| passes a value, given degrees of freedom
 
@@ -27,24 +29,29 @@ def adjusted_table(plain: WaldTable, covariance: Floats, confidence: float, meth
     size = int(tested.sum())
     if size < 2:
         return plain
-    errors, df, raw = plain.std_error[tested], np.minimum(plain.df[tested], _NORMAL), plain.p_value[tested]
+    errors = plain.std_error[tested]
+    df = np.minimum(plain.df[tested], _NORMAL)
+    raw = plain.p_value[tested]
     p_value, margin = np.full((2, len(tested)), np.nan)
     if method == "holm":  # a step-down test has no intervals of its own, so these are Bonferroni's
         p_value[tested] = _holm(raw)
         margin[tested] = -special.stdtrit(df, (1 - confidence) / (2 * size)) * errors
     else:
         if method == "tukey":
-            tail: Tail = partial(_range_tail, (1 + np.sqrt(1 + 8 * size)) / 2)
+            n_means = (1 + np.sqrt(1 + 8 * size)) / 2  # so many means have `size` pairs
+            tail: Tail = partial(_range_tail, n_means)
         else:
             tail = _multivariate_tail(covariance[np.ix_(tested, tested)] / np.outer(errors, errors))
         chances = list(map(tail, np.abs(plain.statistic[tested]), df))
         p_value[tested] = np.clip(chances, raw, np.minimum(size * raw, 1))  # bounds that hold where quadrature fades
         distinct, which = np.unique(df, return_inverse=True)
-        margin[tested] = np.array([_critical(tail, each, 1 - confidence, size) for each in distinct])[which] * errors
+        critical = np.array([_critical(tail, each, 1 - confidence, size) for each in distinct])
+        margin[tested] = critical[which] * errors
     return plain._replace(p_value=p_value, lower=plain.estimate - margin, upper=plain.estimate + margin)
 
 
 def _holm(p_values: Floats) -> Floats:
+    """Holm's (1979) step-down p-values."""
     order = np.argsort(p_values)
     stepped = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
     return np.minimum(stepped, 1)[np.argsort(order)]
@@ -57,12 +64,15 @@ def _critical(tail: Tail, df: float, level: float, size: int) -> float:
     low, high = -special.stdtrit(df, level / np.array([2, 2 * size]))
     if tail(low, df) <= level:
         return float(low)
-    return float(high if tail(high, df) >= level else brentq(lambda value: tail(value, df) - level, low, high))
+    if tail(high, df) >= level:
+        return float(high)
+    return float(brentq(lambda value: tail(value, df) - level, low, high))
 
 
 def _range_tail(n_means: float, value: float, df: float) -> float:
     """The studentised range, integrated over the estimated scale and the largest mean. SciPy's is too slow per row."""
     shares = special.ndtr(-np.abs(_SCORES))
+    # Half of a χ² on df, at the quantile of each normal score; each tail is taken from its own end.
     squares = np.where(_SCORES < 0, special.gammaincinv(df / 2, shares), special.gammainccinv(df / 2, shares))
     ranges = 2 * value * np.sqrt(squares / df)
     below = special.ndtr(_SCORES)
@@ -78,18 +88,20 @@ def _multivariate_tail(correlations: Floats) -> Tail:
 
     size = len(correlations)
     values, axes = np.linalg.eigh(correlations)
-    root = axes * np.sqrt(values.clip(0)) @ axes.T
-    points = qmc.Sobol(size, seed=0).random_base2(18 if size <= 16 else 16)
+    square_root = axes * np.sqrt(values.clip(0)) @ axes.T
+    points = qmc.Sobol(size, seed=0).random_base2(_FINE_LATTICE if size <= _SMALL_FAMILY else _COARSE_LATTICE)
     directions = special.ndtri(points + 2.0**-31)  # the middle of a point's cell is never 0
-    reaches = np.abs(directions @ root).max(axis=1) / np.linalg.norm(directions, axis=1)
+    # In each direction, the largest |t| at a radius of one.
+    reaches = np.abs(directions @ square_root).max(axis=1) / np.linalg.norm(directions, axis=1)
     bins = (reaches * _BINS).astype(np.intp)
     counts = np.bincount(bins)
-    reaches, masses = np.bincount(bins, reaches)[counts > 0] / counts[counts > 0], counts[counts > 0] / len(bins)
+    occupied = counts > 0
+    mean_reaches = np.bincount(bins, reaches)[occupied] / counts[occupied]
+    masses = counts[occupied] / len(bins)
 
     def tail(value: float, df: float) -> float:
-        squares = (value / reaches) ** 2
-        return float(
-            masses @ (special.chdtrc(size, squares) if df >= _NORMAL else special.fdtrc(size, df, squares / size))
-        )
+        squares = (value / mean_reaches) ** 2
+        chances = special.chdtrc(size, squares) if df >= _NORMAL else special.fdtrc(size, df, squares / size)
+        return float(masses @ chances)
 
     return tail

@@ -27,7 +27,8 @@ class Nesting:
         """`positions` gives each factor's level in each cell that has rows."""
         outer: dict[str, dict[str, Ints]] = {}
         for inner, inner_levels in levels.items():
-            for name in (name for name in levels if 1 < len(levels[name]) < len(inner_levels)):
+            coarser = [name for name in levels if 1 < len(levels[name]) < len(inner_levels)]
+            for name in coarser:
                 own = np.full(len(inner_levels), -1)
                 own[positions[inner]] = positions[name]
                 if (own[positions[inner]] == positions[name]).all():
@@ -44,8 +45,10 @@ class Nesting:
         """Among these factors alone, and with these of their levels, in this order."""
 
         def moved(inner: str, name: str) -> Ints:
+            old_inner = self.levels[inner].get_indexer(levels[inner])
+            old_outer = self.outer[inner][name][old_inner]
             new_positions = levels[name].get_indexer(self.levels[name])
-            return np.asarray(new_positions[self.outer[inner][name][self.levels[inner].get_indexer(levels[inner])]])
+            return np.asarray(new_positions[old_outer])
 
         kept = [inner for inner in self.outer if inner in levels]
         outer = {inner: {name: moved(inner, name) for name in self.outer[inner] if name in levels} for inner in kept}

@@ -25,6 +25,7 @@ from sparselmm.messages import few, nearest
 
 _STEP = 2.0**-15  # of a covariate's spread; a power of two, so that a linear term's differences are exact
 _STENCILS = ((-1, 1), (1, 2), (-1, -2))  # one-sided at the edge of a transform's range
+_BYTES_PER_ENTRY = 32.0  # of the rows of X on the grids, in the copies that encoding and averaging make
 
 
 @dataclass(frozen=True)
@@ -63,15 +64,16 @@ class ReferenceGrid:
         return np.broadcast_to(np.expand_dims(counts, self._axes_outside(kept)), self.shape)
 
     def averages(self, proportional: bool, slope: str | None) -> Floats:
-        """(*shape, all columns + 1): the mean rows of X with the offset last, or their derivatives along `slope`."""
-        parts, width = self._parts(), len(self.specification.row_space.columns) + 1
-        sizes = [math.prod(len(self.values[name]) for name in names) for names in parts]
-        need = 32.0 * (sum(sizes) + math.prod(self.shape)) * width
+        """The mean rows of [X offset], or their derivatives along `slope`, as (*shape, all columns + 1)."""
+        subgrids = self._subgrids()
+        width = len(self.specification.row_space.columns) + 1
+        sizes = [math.prod(len(self.values[name]) for name in names) for names in subgrids]
+        need = _BYTES_PER_ENTRY * (sum(sizes) + math.prod(self.shape)) * width
         require_memory(need, f"A grid of {math.prod(self.shape):,} means", "Ask for fewer factors or fewer values.")
-        frame = pd.concat(map(self._frame, parts), ignore_index=True)
+        frame = pd.concat(map(self._frame, subgrids), ignore_index=True)
         rows = self._encode(frame) if slope is None else self._derivatives(frame, slope)
         result = np.zeros((*self.shape, width))
-        for (names, columns), own in zip(parts.items(), np.split(rows, np.cumsum(sizes)[:-1]), strict=True):
+        for (names, columns), own in zip(subgrids.items(), np.split(rows, np.cumsum(sizes)[:-1]), strict=True):
             weights = self._weights([name for name in names if name not in self.factors], proportional)
             shape = [size if name in names else 1 for name, size in zip(self.factors, self.shape, strict=True)]
             own = own[:, columns].reshape(*shape, weights.shape[-1], len(columns))
@@ -79,6 +81,7 @@ class ReferenceGrid:
         return result
 
     def _is_at(self, name: str, levels: pd.Index) -> bool:
+        """Whether the grid holds this column at some of its levels. A mean that is a level by chance is not."""
         covariate = self.margins.covariates.get(name)
         if covariate is None:
             return True
@@ -89,20 +92,24 @@ class ReferenceGrid:
     def _axes_outside(self, names: Iterable[str]) -> tuple[int, ...]:
         return tuple(axis for axis, name in enumerate(self.factors) if name not in names)
 
-    def _parts(self) -> dict[tuple[str, ...], list[int]]:
-        """The data's columns that some terms read, `factors` first, and those terms' places beside the offset's."""
-        formula, coding = self.specification.formula, self.margins.coding
+    def _subgrids(self) -> dict[tuple[str, ...], list[int]]:
+        """For each set of the data's columns that some terms read, the places of those terms' columns in [X offset].
+
+        Within a set, the `factors` come first.
+        """
+        formula = self.specification.formula
+        coding = self.margins.coding
         known = {variable.label: variable for variable in formula.fixed.variables}
         terms = [([known[label] for label in labels], width) for labels, width in coding.widths()]
         terms.append((list(formula.offsets), 1))
-        parts: dict[tuple[str, ...], list[int]] = {}
+        subgrids: dict[tuple[str, ...], list[int]] = {}
         start = 0
         for variables, width in terms:
             read = {name for variable in variables for name in variable.names}
             names = tuple(name for name in dict.fromkeys([*self.factors, *self.values]) if name in read)
-            parts.setdefault(names, []).extend(range(start, start + width))
+            subgrids.setdefault(names, []).extend(range(start, start + width))
             start += width
-        return parts
+        return subgrids
 
     def _frame(self, names: tuple[str, ...]) -> pd.DataFrame:
         """All combinations of these columns' values, the last varying fastest. Other columns hold their first."""
@@ -127,8 +134,11 @@ class ReferenceGrid:
             kept = {name: values for name, values in self.values.items() if name not in self.margins.covariates}
             counted = [name for name in names if name in kept]
             # The named level of an outer factor selects its own inner levels, and must not reweigh a crossed factor.
-            apart = any(name in nesting.levels for name in self.factors)
-            for some in [linked, [name for name in counted if name not in linked]] if apart else [counted]:
+            if any(name in nesting.levels for name in self.factors):
+                counted_together = [linked, [name for name in counted if name not in linked]]
+            else:
+                counted_together = [counted]
+            for some in counted_together:
                 weights = weights * along_axes(self.margins.counts(kept, some), some, axes)
         elif nesting.levels:
             weights = weights * along_axes(nesting.at(self.values).shares(linked, self.factors), linked, axes)
@@ -137,15 +147,17 @@ class ReferenceGrid:
         return np.asarray(weights / np.where(totals > 0, totals, np.nan))
 
     def _encode(self, frame: pd.DataFrame) -> Floats:
-        offset = (
-            encode_new_rows(self.specification, frame, Wanted()).offset if self.specification.formula.offsets else None
-        )
-        return np.column_stack(
-            [fixed_matrix(self.specification, frame), np.zeros(len(frame)) if offset is None else offset]
-        )
+        """[X offset] at these rows."""
+        offset = None
+        if self.specification.formula.offsets:
+            offset = encode_new_rows(self.specification, frame, Wanted()).offset
+        x = fixed_matrix(self.specification, frame)
+        return np.column_stack([x, np.zeros(len(frame)) if offset is None else offset])
 
     def _derivatives(self, frame: pd.DataFrame, name: str) -> Floats:
-        covariate, centre = self.margins.covariates[name], self._encode(frame)
+        """Those of [X offset] along one covariate, by differences."""
+        covariate = self.margins.covariates[name]
+        centre = self._encode(frame)
         numbers = covariate.to_numbers(pd.Index(frame[name]))
         spread = np.full(len(frame), np.sqrt(covariate.variance) or 1)
         if covariate.positive:  # a logarithm bends on the scale of the value itself
@@ -190,7 +202,8 @@ def _requested(name: str, given: Any, margins: Margins) -> pd.Index:
     values = pd.Index(list(given) if pd.api.types.is_list_like(given) else [given])
     if values.empty or not values.is_unique:
         raise InputError(f"at= needs one or more distinct values for {name!r}, not {given!r}.")
-    if covariate := margins.covariates.get(name):
+    covariate = margins.covariates.get(name)
+    if covariate is not None:
         values = _measurements(name, values, covariate)
         own = margins.levels.get(name, values)  # where they are its levels, as the data have them: True, not 1
         places = pd.Index(covariate.to_numbers(own)).get_indexer(covariate.to_numbers(values))

@@ -1,4 +1,4 @@
-"""Least-squares means, their slopes and their differences."""
+"""Least-squares means, their slopes and their differences; and the table of type III tests."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +25,43 @@ from sparselmm.model.fitted import FittedModel, Options, Overrides, covariance_u
 _CHOICES = {"weights": ("equal", "proportional"), "adjust": (None, *ADJUSTMENTS), "scale": ("link", "response")}
 
 
+def marginal_means(
+    fit: FittedModel,
+    factors: str | Sequence[str] = (),
+    *,
+    at: Mapping[str, Any] | None = None,
+    weights: str = "equal",
+    difference: str | None = None,
+    reference: Any = None,
+    slope: str | None = None,
+    adjust: str | None = None,
+    scale: str = "link",
+    **overrides: Any,
+) -> xr.Dataset:
+    """Least-squares means (Searle, Speed and Milliken, 1980). See `Fit.marginal_means` for the arguments."""
+    family = fit.model.family
+    link = family.link if isinstance(family, GeneralisedFamily) else None
+    request = MeansRequest(
+        factors, {} if at is None else at, weights, difference, reference, slope, adjust, scale, link
+    )
+    chosen = chosen_options(fit, **overrides)
+    found = means_table(fit.model.specification, margins_of(fit), wald_inference(fit, chosen), chosen, request)
+    return found.assign_attrs(covariance_used(fit))
+
+
+def anova(fit: FittedModel, overrides: Overrides) -> xr.Dataset:
+    """A type III F test of each term. See `Fit.anova`."""
+    refuse_confidence(overrides)
+    chosen = chosen_options(fit, **overrides)
+    coding = margins_of(fit).coding
+    space = fit.model.specification.row_space
+    inference = wald_inference(fit, chosen).for_terms()
+    tests = {name: inference.joint(estimable_contrasts(space, rows)) for name, rows in type3_contrasts(coding, space)}
+    values = np.array(list(tests.values()), dtype=float).reshape(-1, len(JointTest._fields))
+    columns = dict(zip(JointTest._fields, values.T, strict=True))
+    return table(columns, {"effect": list(tests)}, **chosen.record, **covariance_used(fit))
+
+
 @dataclass(frozen=True)
 class MeansRequest:
     """The arguments of `Fit.marginal_means`, checked against each other."""
@@ -41,8 +78,11 @@ class MeansRequest:
 
     @property
     def factors(self) -> list[str]:
+        """The result's dimensions: the named columns, and the one whose levels are compared."""
         named = [self.named] if isinstance(self.named, str) else list(self.named)
-        return named if self.difference in (None, *named) else [*named, str(self.difference)]
+        if self.difference is None or self.difference in named:
+            return named
+        return [*named, str(self.difference)]
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -81,22 +121,26 @@ def means_table(
     chosen: Options,
     request: MeansRequest,
 ) -> xr.Dataset:
+    """Average the rows of X over the reference grid, take any differences, and test each row as a contrast."""
     factors, difference, slope = request.factors, request.difference, request.slope
     if slope is not None and slope not in margins.covariates:
         require_columns([slope], margins)
         raise InputError(f"{slope!r} is a factor, and has no slope. Compare its levels with difference={slope!r}.")
     grid = ReferenceGrid.of(specification, margins, factors, request.at)
-    rows, counts = grid.averages(request.weights == "proportional", slope), grid.counts()
+    rows = grid.averages(request.weights == "proportional", slope)  # (*grid, all columns + 1), with the offset last
+    counts = grid.counts()
     coords: dict[str, Any] = {name: np.array(grid.values[name]) for name in factors}
-    families = np.arange(counts.size).reshape(1, -1)
+    families = np.arange(counts.size).reshape(1, -1)  # (families, members): the rows that are adjusted together
     if difference is not None:  # before estimability is judged: a difference may be estimable where its means are not
-        axis, levels = factors.index(difference), grid.values[difference]
+        axis = factors.index(difference)
+        levels = grid.values[difference]
         first, second = _pairs(levels, request)
         rows = rows.take(first, axis) - rows.take(second, axis)
         counts = counts.take(first, axis) + counts.take(second, axis)
         sign = "/" if request.scale == "response" else "-"
         coords[difference] = [f"{levels[one]} {sign} {levels[other]}" for one, other in zip(first, second, strict=True)]
-        families = np.moveaxis(np.arange(counts.size).reshape(counts.shape), axis, -1).reshape(-1, len(first))
+        numbers = np.arange(counts.size).reshape(counts.shape)
+        families = np.moveaxis(numbers, axis, -1).reshape(-1, len(first))
     rows = rows.reshape(counts.size, -1)
     terms = [specification.row_space.columns[place] for place in specification.row_space.kept]
     contrasts = estimable_contrasts(specification.row_space, rows[:, :-1])
@@ -130,21 +174,22 @@ def _tests(
     if adjust is not None:
         for family in families:
             plain = WaldTable(*columns[:, family])
-            columns[:, family] = adjusted_table(
-                plain, inference.contrast_covariance(contrasts[family]), confidence, adjust
-            )
+            covariance = inference.contrast_covariance(contrasts[family])
+            columns[:, family] = adjusted_table(plain, covariance, confidence, adjust)
     found = WaldTable(*columns)
     return found._replace(estimate=found.estimate + offsets, lower=found.lower + offsets, upper=found.upper + offsets)
 
 
 def _record(request: MeansRequest, grid: ReferenceGrid) -> dict[str, str]:
-    """Text only, which any file can hold."""
+    """The result's attributes. They are text only, which any file can hold."""
     held = [name for name in grid.values if name in request.at or name in grid.margins.covariates]
     at = [f"{name} = {', '.join(map(str, grid.values[name]))}" for name in held if name not in request.factors]
     others = [name for name in request.factors if name != request.difference]
     family = "all rows of the table"
     if request.difference is not None:
-        family = f"the differences in {request.difference}" + (f" within each {' and '.join(others)}" if others else "")
+        family = f"the differences in {request.difference}"
+        if others:
+            family += f" within each {' and '.join(others)}"
     ratio = request.link.ratio if request.link and request.difference and request.scale == "response" else None
     record = {
         "weights": request.weights,
@@ -159,41 +204,3 @@ def _record(request: MeansRequest, grid: ReferenceGrid) -> dict[str, str]:
         "intervals": "bonferroni" if request.adjust == "holm" else request.adjust,
     }
     return {name: str(value) for name, value in record.items() if value}
-
-
-def anova(fit: FittedModel, overrides: Overrides) -> xr.Dataset:
-    refuse_confidence(overrides)
-    chosen = chosen_options(fit, **overrides)
-    coding, space = margins_of(fit).coding, fit.model.specification.row_space
-    inference = wald_inference(fit, chosen).for_terms()
-    tests = {name: inference.joint(estimable_contrasts(space, rows)) for name, rows in type3_contrasts(coding, space)}
-    columns = np.array(list(tests.values()), dtype=float).reshape(-1, len(JointTest._fields)).T
-    return table(
-        dict(zip(JointTest._fields, columns, strict=True)),
-        {"effect": list(tests)},
-        **chosen.record,
-        **covariance_used(fit),
-    )
-
-
-def marginal_means(
-    fit: FittedModel,
-    factors: str | Sequence[str] = (),
-    *,
-    at: Mapping[str, Any] | None = None,
-    weights: str = "equal",
-    difference: str | None = None,
-    reference: Any = None,
-    slope: str | None = None,
-    adjust: str | None = None,
-    scale: str = "link",
-    **overrides: Any,
-) -> xr.Dataset:
-    family = fit.model.family
-    link = family.link if isinstance(family, GeneralisedFamily) else None
-    request = MeansRequest(
-        factors, {} if at is None else at, weights, difference, reference, slope, adjust, scale, link
-    )
-    chosen = chosen_options(fit, **overrides)
-    found = means_table(fit.model.specification, margins_of(fit), wald_inference(fit, chosen), chosen, request)
-    return found.assign_attrs(covariance_used(fit))

@@ -59,31 +59,9 @@ class Coding:
 
     def widths(self) -> Iterator[tuple[list[str], int]]:
         """Each product's variables, and its number of columns."""
-        for _, *parts in self.products:
-            yield [label for label, _ in parts], math.prod(len(self.matrices[name][which][0]) for name, which in parts)
-
-
-def _is_factor_of(label: str, column: str) -> bool:
-    return label == column or bool(re.fullmatch(rf"(C|factor)\(`?{re.escape(column)}`?(,.*)?\)", label))
-
-
-def _matrices(label: str, spec: ModelSpec, products: Sequence[list[Any]]) -> list[Floats]:
-    if contrasts := spec.encoder_state[label][1].get("contrasts"):
-        order = _sorted_places(pd.Index(contrasts.levels))
-        return [np.asarray(contrasts.get_coding_matrix(reduced), dtype=float)[order] for reduced in (False, True)]
-    keys = {key for name in spec.column_names for key in re.findall(rf"(?:^|:){re.escape(label)}\[(.*?)\]", name)}
-    reduced = [which for _, *parts in products for name, which in parts if name == label]
-    if not any(reduced):
-        return [np.eye(len(keys) or 1)]
-    full = np.eye(len(keys) + all(reduced))  # a spline basis that sums to one is coded like a factor
-    return [full, full[:, 1:]]
-
-
-def _sorted_places(levels: pd.Index) -> Ints:
-    """The order in which a saved fit holds a factor's coding, whatever order was declared."""
-    ordered = pd.factorize(levels, sort=True)[1]
-    by_number = find_schedule(pd.Series(ordered), ordered) if ordered.inferred_type == "string" else None
-    return np.asarray(levels.get_indexer(ordered if by_number is None else by_number))
+        for _, *variables in self.products:
+            labels = [label for label, _ in variables]
+            yield labels, math.prod(len(self.matrices[label][which][0]) for label, which in variables)
 
 
 def type3_contrasts(coding: Coding, space: RowSpace) -> Iterator[tuple[str, Floats]]:
@@ -101,6 +79,7 @@ def type3_contrasts(coding: Coding, space: RowSpace) -> Iterator[tuple[str, Floa
     for name, term in terms.items():
         if not term:
             continue
+        # A rival has the same covariates and does not contain the term. The pieces that it spans are not the term's.
         rivals = [other for other in terms.values() if other - factors == term - factors and not other >= term]
         spanned = [(term - factors) | subset for subset in _subsets(term & factors)]
         spanned = [piece for piece in spanned if nesting.with_outer(piece) == piece]
@@ -114,9 +93,12 @@ def type3_contrasts(coding: Coding, space: RowSpace) -> Iterator[tuple[str, Floa
             length = math.prod(sizes[label] for label in term - piece - linked) ** 0.5
             blocks = [_block(own, cells, product, matrices, factors) for product in coding.products]
             over_cells = _cell_contrasts(piece & linked, nesting, cells, shares)
-            rows.append(length * np.vstack(list(np.tensordot(over_cells, np.concatenate(blocks, axis=-1), 1))))
+            by_cell = np.concatenate(blocks, axis=-1)  # (cells, contrasts, all columns)
+            combined = np.tensordot(over_cells, by_cell, 1)
+            rows.append(length * np.vstack(list(combined)))
+        contrasts = np.vstack(rows)
         contained = any(term < other for other in terms.values())
-        yield name, np.vstack(rows) if contained else _estimable_part(np.vstack(rows), space)
+        yield name, contrasts if contained else _estimable_part(contrasts, space)
 
 
 def _subsets(labels: Labels) -> Iterator[Labels]:
@@ -130,8 +112,8 @@ def _cell_contrasts(piece: Labels, nesting: Nesting, cells: Mapping[str, Ints], 
     def membership(labels: Labels) -> Floats:
         """(combinations of these factors, cells): 1 where the cell belongs to the combination."""
         positions = np.column_stack([np.zeros(len(shares)), *(cells[label] for label in sorted(labels))])
-        combinations, own = np.unique(positions, axis=0, return_inverse=True)
-        return np.equal.outer(np.arange(len(combinations)), own.ravel()).astype(float)
+        distinct, own = np.unique(positions, axis=0, return_inverse=True)
+        return np.equal.outer(np.arange(len(distinct)), own.ravel()).astype(float)
 
     if not piece:
         return shares[None] / shares.sum()
@@ -153,15 +135,20 @@ def _block(
     piece = along.keys()
     codings = {label: matrices[label][which] for label, which in product[1:]}
     n_cells = max(map(len, cells.values()), default=1)
-    shape = n_cells, math.prod(map(len, along.values())), math.prod(coding.shape[1] for coding in codings.values())
-    if not (piece <= codings.keys() and codings.keys() - piece <= factors and all(shape)):
+    n_contrasts = math.prod(map(len, along.values()))
+    n_columns = math.prod(coding.shape[1] for coding in codings.values())
+    shape = n_cells, n_contrasts, n_columns
+    bears_on_piece = piece <= codings.keys() and codings.keys() - piece <= factors
+    if not (bears_on_piece and all(shape)):
         return np.zeros(shape)
     block = np.full((n_cells, *(1,) * (len(along) + 2)), product[0])
     for label, coding in codings.items():
         if label in cells:
             weights = coding[cells[label]]
+        elif label in piece:
+            weights = along[label] @ coding
         else:
-            weights = along[label] @ coding if label in piece else coding.mean(axis=0)
+            weights = coding.mean(axis=0)
         axes = [len(rows) if other == label else 1 for other, rows in along.items()]
         block = block * weights.reshape(n_cells if label in cells else 1, *axes, -1, 1)
         block = block.reshape(*block.shape[:-2], 1, -1)  # the columns of an earlier variable vary faster
@@ -176,3 +163,28 @@ def _estimable_part(contrasts: Floats, space: RowSpace) -> Floats:
     axes, sizes, _ = np.linalg.svd(departures)
     rank = int((sizes > 1).sum())
     return contrasts if rank == len(contrasts) else axes[:, rank:].T @ contrasts
+
+
+def _is_factor_of(label: str, column: str) -> bool:
+    return label == column or bool(re.fullmatch(rf"(C|factor)\(`?{re.escape(column)}`?(,.*)?\)", label))
+
+
+def _matrices(label: str, spec: ModelSpec, products: Sequence[list[Any]]) -> list[Floats]:
+    """One variable's entry in `Coding.matrices`."""
+    contrasts = spec.encoder_state[label][1].get("contrasts")
+    if contrasts:
+        order = _sorted_places(pd.Index(contrasts.levels))
+        return [np.asarray(contrasts.get_coding_matrix(reduced), dtype=float)[order] for reduced in (False, True)]
+    keys = {key for name in spec.column_names for key in re.findall(rf"(?:^|:){re.escape(label)}\[(.*?)\]", name)}
+    reduced = [which for _, *parts in products for name, which in parts if name == label]
+    if not any(reduced):
+        return [np.eye(len(keys) or 1)]
+    full = np.eye(len(keys) + all(reduced))  # a spline basis that sums to one is coded like a factor
+    return [full, full[:, 1:]]
+
+
+def _sorted_places(levels: pd.Index) -> Ints:
+    """The order in which a saved fit holds a factor's coding, whatever order was declared."""
+    ordered = pd.factorize(levels, sort=True)[1]
+    by_number = find_schedule(pd.Series(ordered), ordered) if ordered.inferred_type == "string" else None
+    return np.asarray(levels.get_indexer(ordered if by_number is None else by_number))

@@ -21,11 +21,13 @@ from sparselmm.predict.kriging import Kriging
 from sparselmm.simulation.draws import DRAW, Sampler, Seed, generator, on_rows, require_draws, with_bar
 
 _TRIES = 50  # at drawing parameters for which V is positive definite
+_UNMOVED = 1e-10  # a draw that changes by no more than this share of its size does not depend on a parameter
 
 
 def impute(
     fit: FittedModel, n: int, seed: Seed, delta: Any, progress: bool, context: Mapping[str, Any] | None
 ) -> xr.DataArray:
+    """n proper imputations of the missed responses, under missingness at random. See `Fit.impute`."""
     require_gaussian(fit, "impute")
     random = generator(seed)
     missed = missed_cells(design_of(fit), context)
@@ -55,7 +57,8 @@ def _shift(delta: Any, imputed: xr.DataArray) -> xr.DataArray:
     delta = xr.DataArray(delta)
     if delta.dtype.kind not in "fiub":
         raise InputError(f"delta must hold numbers, not {few(delta.values.ravel())}.")
-    if stray := {OBS, DRAW} & set(delta.dims):
+    stray = {OBS, DRAW} & set(delta.dims)
+    if stray:
         raise InputError(f"delta lies along {few(stray)}. It may lie on {few(imputed.dims)} and dimensions of its own.")
     shift = xr.where(imputed, spread_over(delta, imputed, "delta"), 0.0)
     if not np.isfinite(shift).all():
@@ -79,16 +82,19 @@ def spread_over(values: xr.DataArray, grid: xr.DataArray, name: str) -> xr.DataA
 def imputations(fit: FittedModel, rows: Observations, count: int, random: np.random.Generator) -> Iterator[Floats]:
     """Draws at the rows that follow the fitted ones, whose y must be zero. Any offset is left to be added.
 
-    Each takes covariance parameters from their large-sample law, then β given those, then the responses given both.
+    Each takes covariance parameters from their large-sample distribution, then β, then the responses.
     """
-    point, model, route = maximum_of(fit).point, fit.model.covariance, fit.model.route
-    kriging = Kriging(rows, np.arange(len(rows)) < fit.model.metadata.n_obs, model, True, route)
-    sampler = Sampler(rows, model, True, route)
+    point = maximum_of(fit).point
+    model = fit.model.covariance
+    observed = np.arange(len(rows)) < fit.model.metadata.n_obs
+    kriging = Kriging(rows, observed, model, errors=True, route=fit.model.route)
+    sampler = Sampler(rows, model, errors=True, route=fit.model.route)
     _require_known(fit, sampler)
-    root = _free_root(point)
+    root = _unconstrained_root(point)
 
     def draw() -> Floats:
         there = point.likelihood(point.unconstrained + root @ random.standard_normal(len(root)))
+        # [X y] times these weights is y − Xβ, for a draw of β.
         weights = there.residual + there.coefficient_root @ random.standard_normal(len(there.coefficients))
         noise = sampler.colour(there.model, random.standard_normal((sampler.size, 1)))
         # The error of predicting the noise is a conditional draw; that of y − Xβ is minus the conditional mean.
@@ -105,18 +111,19 @@ def imputations(fit: FittedModel, rows: Observations, count: int, random: np.ran
     return (proper_draw() for _ in range(count))
 
 
-def _free_root(point: GaussianPoint) -> Floats:
-    """A root of the parameters' covariance in the free form, where every draw is valid, even next to a boundary."""
+def _unconstrained_root(point: GaussianPoint) -> Floats:
+    """A square root of Cov(θ̂) in the unconstrained form, where every draw is valid, even next to a boundary."""
     if not len(point.unconstrained):
         return np.empty((0, 0))
     values, axes = np.linalg.eigh(hessian(point.likelihood, point))
-    # Free numbers are of order one, so that is the spread along a direction about which the data say nothing.
+    # Unconstrained values are of order one, so that is the spread along a direction of which the data say nothing.
     return axes / np.sqrt(np.maximum(values, 1))
 
 
 def _require_known(fit: FittedModel, sampler: Sampler) -> None:
-    """V over the whole grid must have a factor, and must not move with a parameter that no data informed."""
-    model, constrained = fit.model.covariance, fit.estimates.constrained
+    """V over the whole grid must have a factor, and must not move with a parameter that is not identified."""
+    model = fit.model.covariance
+    constrained = fit.estimates.constrained
     normals = np.random.default_rng(0).standard_normal((sampler.size, 1))
 
     def coloured(at: CovarianceModel) -> Floats:
@@ -125,12 +132,12 @@ def _require_known(fit: FittedModel, sampler: Sampler) -> None:
         except (ArithmeticError, np.linalg.LinAlgError):
             return np.full((1, 1), np.nan)
 
-    here, unknown = coloured(model), np.array(model.parameters.labels)[~fit.estimates.identified]
+    here = coloured(model)
+    unknown = np.array(model.parameters.labels)[~fit.estimates.identified]
     if len(unknown):
-        there = coloured(
-            model.at(np.where(fit.estimates.identified, constrained, model.parameters.neighbours(constrained)[1]))
-        )
-        if not np.abs(there - here).max() <= 1e-10 * np.abs(here).max():
+        _, above = model.parameters.neighbours(constrained)
+        there = coloured(model.at(np.where(fit.estimates.identified, constrained, above)))
+        if not np.abs(there - here).max() <= _UNMOVED * np.abs(here).max():
             raise InputError(
                 f"The missed visits depend on parameters about which the data say nothing: {'; '.join(unknown[:4])}. "
                 "Fit a structure that borrows across visits, such as ar1 or spatial_power."

@@ -37,6 +37,7 @@ def patterns(
     people, visits, *others = seen.dims
     if others:
         raise InputError(f"The response also lies along {others[0]!r}. Select one {others[0]!r} with .sel().")
+    # Each pattern becomes one string of bytes. A missed visit is a 1, so the completers sort first.
     packed = np.packbits(~np.ascontiguousarray(seen.values), axis=1)
     keys = packed.view(np.dtype((np.void, packed.shape[1]))).ravel()
     _, first, which, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)

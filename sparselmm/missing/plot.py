@@ -9,7 +9,8 @@ from sparselmm.missing.observed import patterns
 from sparselmm.report.plots import canvas
 from sparselmm.report.plots.canvas import Axes, Target
 
-_MOST_PATTERNS, _MOST_RULED = 20, 60
+_MOST_PATTERNS = 20
+_MOST_RULED = 60  # visits, up to which lines part the columns
 
 
 def plot_patterns(
@@ -23,8 +24,10 @@ def plot_patterns(
 ) -> Axes:
     """Draw `patterns` of the same arguments: a row for each of the 20 commonest, with its number of subjects."""
     found = patterns(data, response, subject, visit, schedule=schedule)
-    visits, count = found["observed"].dims[1], found.sizes["pattern"]
-    shown = found.isel(pattern=np.sort(np.argsort(-found["n"].values, kind="stable")[:_MOST_PATTERNS]))
+    visits = found["observed"].dims[1]
+    count = found.sizes["pattern"]
+    commonest = np.argsort(-found["n"].values, kind="stable")[:_MOST_PATTERNS]
+    shown = found.isel(pattern=np.sort(commonest))
     note = "observed (dark) and missed (light); " + ("monotone" if found["monotone"] else "not monotone")
     if count > _MOST_PATTERNS:
         subjects = f"{int(shown['n'].sum()):,} of {int(found['n'].sum()):,} subjects"

@@ -59,6 +59,33 @@ def pool(results: xr.Dataset | Iterable[xr.Dataset | FittedModel], *, confidence
     return xr.Dataset(columns, coords, attributes | {"n_imputations": table.sizes[DRAW]})
 
 
+class Pooled(NamedTuple):
+    estimate: Floats
+    std_error: Floats
+    df: Floats
+    missing_information: Floats
+    monte_carlo_error: Floats
+
+
+def rubin(estimates: Floats, std_errors: Floats, df: Floats) -> Pooled:
+    """Rubin's (1987) rules, with Barnard and Rubin's (1999) degrees of freedom.
+
+    Each array is (imputations, …), and `df` are those of complete data. For m imputations whose estimates have the
+    variance B, the total variance is the mean squared standard error plus (1 + 1/m)B.
+    """
+    count = len(estimates)
+    between = estimates.var(axis=0, ddof=1)
+    added = (1 + 1 / count) * between
+    total = np.mean(std_errors**2, axis=0) + added
+    complete_df = df.mean(axis=0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        share = added / total
+        observed_df = complete_df * (1 - 2 / (complete_df + 3)) * (1 - share)
+        pooled_df = 1 / (share**2 / (count - 1) + 1 / observed_df)
+    missing_information = share + (1 - share) * 2 / (pooled_df + 3)
+    return Pooled(estimates.mean(axis=0), np.sqrt(total), pooled_df, missing_information, np.sqrt(between / count))
+
+
 def _listed(results: Any) -> list[xr.Dataset]:
     listed = results if isinstance(results, Iterable) else [results]
     tables = [_checked(fixed_effects(one) if isinstance(one, FittedModel) else one) for one in listed]
@@ -102,14 +129,16 @@ def _shared_attributes(tables: list[xr.Dataset], confidence: float | None) -> di
         for name, value in tables[0].attrs.items()
         if all(np.array_equal(table.attrs.get(name, ()), value) for table in tables)
     }
-    for name in (*_QUESTION, *(["confidence"] if confidence is None else [])):
+    must_agree = (*_QUESTION, "confidence") if confidence is None else _QUESTION
+    for name in must_agree:
         if name not in shared and any(name in table.attrs for table in tables):
             raise InputError(f"The results differ in their {name}. Give each draw the same analysis.")
     confidence = shared.get("confidence") if confidence is None else confidence
     shared["confidence"] = Options.confidence if confidence is None else confidence
     require_confidence(shared["confidence"])
-    used = (np.ravel(table.get(RESIDUAL_USED, table.attrs.get("residual", ""))) for table in tables)
-    if residuals := [str(name) for name in dict.fromkeys(np.concatenate(list(used))) if name]:
+    used = [np.ravel(table.get(RESIDUAL_USED, table.attrs.get("residual", ""))) for table in tables]
+    residuals = [str(name) for name in dict.fromkeys(np.concatenate(used)) if name]
+    if residuals:
         shared["residual"] = "; ".join(residuals)
     return shared
 
@@ -164,24 +193,3 @@ def _stacked(tables: list[xr.Dataset]) -> xr.Dataset:
         return xr.concat(tables, DRAW, data_vars="all", coords="minimal", compat="override", join="exact")
     except ValueError as error:
         raise InputError(f"The results differ in their labels. Give each draw the same analysis. {error}") from error
-
-
-class Pooled(NamedTuple):
-    estimate: Floats
-    std_error: Floats
-    df: Floats
-    missing_information: Floats
-    monte_carlo_error: Floats
-
-
-def rubin(estimates: Floats, std_errors: Floats, df: Floats) -> Pooled:
-    """Over the first axis, with Barnard and Rubin's degrees of freedom. `df` are those of complete data."""
-    count, between, complete = len(estimates), estimates.var(axis=0, ddof=1), df.mean(axis=0)
-    added = (1 + 1 / count) * between
-    total = np.mean(std_errors**2, axis=0) + added
-    with np.errstate(divide="ignore", invalid="ignore"):
-        share = added / total
-        observed = complete * (1 - 2 / (complete + 3)) * (1 - share)
-        pooled = 1 / (share**2 / (count - 1) + 1 / observed)
-    information = share + (1 - share) * 2 / (pooled + 3)
-    return Pooled(estimates.mean(axis=0), np.sqrt(total), pooled, information, np.sqrt(between / count))

@@ -56,8 +56,9 @@ def remove(
     if is_labels(cells.values):
         raise not_numbers(cells.values, "The response")
     places = cells.places.transpose(cells.places.dims[0], ..., cells.places.dims[1])
-    values = np.r_[cells.values.to_numpy(float, na_value=np.nan), np.nan]
-    missed = _missed(places.copy(data=values[places.values]), mechanism, dropout, keep_first, generator(seed))
+    values = np.r_[cells.values.to_numpy(float, na_value=np.nan), np.nan]  # a place of -1 takes the last NaN
+    grid = places.copy(data=values[places.values])  # (subject, …, visit)
+    missed = _missed(grid, mechanism, dropout, keep_first, generator(seed))
     values[places.values[missed]] = np.nan
     return _with_response(data, response, values[:-1])
 
@@ -66,7 +67,8 @@ def _missed(
     grid: xr.DataArray, mechanism: Mechanism, dropout: bool, keep_first: int, random: np.random.Generator
 ) -> NDArray[np.bool_]:
     """A visit at a time, so that a mechanism's history holds only what was observed."""
-    visit, missed = grid.dims[-1], np.zeros(grid.shape, bool)
+    visit = grid.dims[-1]
+    missed = np.zeros(grid.shape, bool)
     for at in range(keep_first, grid.shape[-1]):
         history = grid.isel({visit: slice(at)}).where(~missed[..., :at])
         current = grid.isel({visit: at}).copy()

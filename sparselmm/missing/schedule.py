@@ -23,7 +23,7 @@ from sparselmm.errors import InputError
 from sparselmm.messages import few, no_such_column
 from sparselmm.missing.cells import row_numbers
 
-_CELL_BYTES = 50.0
+_CELL_BYTES = 50.0  # of memory for each cell of the grid
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class Cells:
         if isinstance(data, xr.Dataset | xr.DataArray):
             array = data if isinstance(data, xr.DataArray) else data[response]
             subject, visit = _roles(array, subject, visit)
-            values, places = flatten(array), array.copy(data=np.arange(array.size).reshape(array.shape))
+            values = flatten(array)
+            places = array.copy(data=np.arange(array.size).reshape(array.shape))
             if not {subject, visit} <= set(array.dims):
                 places = _from_long(places, data, subject, visit)
         else:
@@ -52,7 +53,8 @@ class Cells:
                 raise InputError('For a table, name its columns of subjects and visits: subject="id", visit="week".')
             _require_columns([subject, visit], column_names(data))
             columns = read_columns(data, [str(response), subject, visit])[0]
-            values, places = columns[str(response)], row_numbers(columns, subject, visit, _CELL_BYTES)
+            values = columns[str(response)]
+            places = row_numbers(columns, subject, visit, _CELL_BYTES)
         places = _in_order(places.transpose(subject, visit, ...).reset_coords(drop=True), visit, schedule)
         values = unwrap(values)
         if is_labels(values) and not is_category(values):  # a marker of a missing value would count as observed
@@ -62,14 +64,16 @@ class Cells:
 
     @property
     def observed(self) -> xr.DataArray:
-        return self.places.copy(data=np.r_[~find_missing(self.values, "response"), False][self.places.values])
+        present = np.r_[~find_missing(self.values, "response"), False]  # a place of -1 takes the False
+        return self.places.copy(data=present[self.places.values])
 
 
 def _from_long(places: xr.DataArray, data: xr.Dataset | xr.DataArray, subject: str, visit: str) -> xr.DataArray:
     _require_columns([subject, visit], column_names(data if isinstance(data, xr.Dataset) else data.coords.to_dataset()))
     if data[subject].ndim != 1 or data[subject].dims != data[visit].dims or data[subject].dims[0] not in places.dims:
         raise InputError(f"{subject!r} and {visit!r} must be the response's dimensions, or lie along one of them.")
-    (dim,), labels = data[subject].dims, {name: flatten(data[name]) for name in (subject, visit)}
+    (dim,) = data[subject].dims
+    labels = {name: flatten(data[name]) for name in (subject, visit)}
     rows = row_numbers(labels, subject, visit, _CELL_BYTES * places.size / max(places.sizes[dim], 1))
     return places.reset_coords(drop=True).drop_vars([dim], errors="ignore").isel({dim: rows}).where(rows >= 0)
 
@@ -100,7 +104,8 @@ def _in_order(places: xr.DataArray, visit: str, schedule: Sequence[Any] | None) 
         )
     if not order.is_unique:
         raise InputError(f"The schedule lists {few(order[order.duplicated()])} twice. List each visit once.")
-    if (stray := locate(pd.Index(labels), order) < 0).any():
+    stray = locate(pd.Index(labels), order) < 0
+    if stray.any():
         raise InputError(f"The schedule lacks {few(labels[stray])}. Add those visits, or leave their rows out.")
     found = xr.DataArray(locate(order, pd.Index(labels)), {visit: np.asarray(order)}, visit)
     return places.drop_vars(visit, errors="ignore").isel({visit: found.clip(0)}).where(found >= 0)

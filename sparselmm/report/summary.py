@@ -8,7 +8,6 @@ from textwrap import fill
 import numpy as np
 import xarray as xr
 
-from sparselmm.arrays import Floats
 from sparselmm.families.family import GaussianFamily
 from sparselmm.inference.information import parameter_root
 from sparselmm.inference.wald import covariance_parameters, ratios, wald_inference
@@ -24,7 +23,18 @@ _DF = {
 }
 _SANDWICHES = {"empirical": "CR0", "bias_reduced": "CR2", "jackknife": "CR3"}
 
-_WIDTH = 100
+_WIDTH = 100  # characters, at which text is wrapped
+
+
+def summary_of(fit: FittedModel, options: Options) -> "Summary":
+    """The facts, the tables and the notes of a fit."""
+    facts = list(_facts(fit))
+    if not fit.estimates.converged:  # away from a maximum there are no standard errors to show
+        return Summary(_title(fit), facts, [_last_iterate(fit)], [])
+    parameters = covariance_parameters(fit, "wald", options.information, options.confidence)
+    sections = [*_fixed(fit, options), _random(fit), _parameters(parameters, options)]
+    filled = [section for section in sections if section.rows]
+    return Summary(_title(fit), facts, filled, list(_notes(fit, parameters, options)))
 
 
 @dataclass(frozen=True)
@@ -81,22 +91,19 @@ class Summary:
         return self.to_html()
 
 
-def summary_of(fit: FittedModel, options: Options) -> Summary:
-    kind = ("Linear" if isinstance(fit.model.family, GaussianFamily) else "Generalised linear") + (
-        " mixed model" if fit.model.metadata.groups else " model"
-    )
-    state = "" if fit.estimates.converged else ": NOT CONVERGED"
+def _title(fit: FittedModel) -> str:
+    kind = "Linear" if isinstance(fit.model.family, GaussianFamily) else "Generalised linear"
+    model = "mixed model" if fit.model.metadata.groups else "model"
     algebra = f" on {' and '.join(fit.estimates.factorisations)}" if fit.estimates.factorisations else ""
-    title = f"{kind}, fitted by {fit.model.method.upper()}{algebra}{state}"
-    if not fit.estimates.converged:  # away from a maximum there are no standard errors to show
-        values = fit.model.covariance.parameters.reported(fit.estimates.known)
-        rows = [
-            [label, _number(value)] for label, value in zip(fit.model.covariance.parameters.labels, values, strict=True)
-        ]
-        return Summary(title, list(_facts(fit)), [Section("Last iterate", ["", "Value"], rows)], [])
-    parameters = covariance_parameters(fit, "wald", options.information, options.confidence)
-    sections = [*_fixed(fit, options), _random(fit), _parameters(parameters, options)]
-    return Summary(title, list(_facts(fit)), [s for s in sections if s.rows], list(_notes(fit, parameters, options)))
+    state = "" if fit.estimates.converged else ": NOT CONVERGED"
+    return f"{kind} {model}, fitted by {fit.model.method.upper()}{algebra}{state}"
+
+
+def _last_iterate(fit: FittedModel) -> Section:
+    parameters = fit.model.covariance.parameters
+    values = parameters.reported(fit.estimates.known)
+    rows = [[label, _number(value)] for label, value in zip(parameters.labels, values, strict=True)]
+    return Section("Last iterate", ["", "Value"], rows)
 
 
 def _facts(fit: FittedModel) -> Iterator[tuple[str, str]]:
@@ -108,11 +115,8 @@ def _facts(fit: FittedModel) -> Iterator[tuple[str, str]]:
             yield "Integral", _integral(fit.estimates)
     else:
         yield "Residual", str(fit.model.residual)
-    counts = metadata.level_counts
-    yield (
-        "Data",
-        ", ".join([f"{metadata.n_obs:,} rows", *(f"{count:,} levels of {name}" for name, count in counts.items())]),
-    )
+    levels = [f"{count:,} levels of {name}" for name, count in metadata.level_counts.items()]
+    yield "Data", ", ".join([f"{metadata.n_obs:,} rows", *levels])
     if metadata.left_out:
         yield "Left out", ", ".join(f"{count:,} with {cause}" for cause, count in metadata.left_out.items())
     aic, bic = criteria_of(fit)
@@ -122,7 +126,8 @@ def _facts(fit: FittedModel) -> Iterator[tuple[str, str]]:
 def _integral(estimates: Estimates) -> str:
     if estimates.nodes == 1:
         return "Laplace approximation. Estimates are approximate, and can be biased where levels have few rows."
-    rule, change = f"adaptive Gauss-Hermite quadrature, {estimates.nodes} nodes per effect", estimates.quadrature_error
+    rule = f"adaptive Gauss-Hermite quadrature, {estimates.nodes} nodes per effect"
+    change = estimates.quadrature_error
     if change is None:
         return f"{rule}, as asked; its error was not checked"
     if change.enough:
@@ -137,9 +142,11 @@ def _fixed(fit: FittedModel, options: Options) -> Iterator[Section]:
     found = wald_inference(fit, options).table(np.eye(len(fit.model.metadata.columns)), options.confidence)
     normal = options.df == "asymptotic"
     rows = []
-    for term, row in zip(fit.model.metadata.columns, np.transpose(found), strict=True):
-        df = [] if normal else [f"{row[2]:.1f}"]
-        rows.append([term, *_with_error(*row[:2]), *df, f"{row[3]:.2f}", _p_value(row[4]), *_interval(row)])
+    for term, values in zip(fit.model.metadata.columns, np.transpose(found), strict=True):
+        estimate, error, df, statistic, p_value, lower, upper = values
+        shown_df = [] if normal else [f"{df:.1f}"]
+        test = [*shown_df, f"{statistic:.2f}", _p_value(p_value)]
+        rows.append([term, *_with_error(estimate, error), *test, *_interval(lower, upper, error)])
     method = [_DF.get(options.df, options.df)]
     if options.information == "expected":
         method.append("expected information")
@@ -147,7 +154,8 @@ def _fixed(fit: FittedModel, options: Options) -> Iterator[Section]:
         method.append(f"{_SANDWICHES[options.covariance]} sandwich over {options.cluster or 'rows'}")
     header = ["", "Estimate", "Std. error", *(["z"] if normal else ["df", "t"]), "p", *_interval_header(options)]
     yield Section(f"Fixed effects ({', '.join(method)})", header, rows)
-    if name := fit.model.family.link.ratio:
+    name = fit.model.family.link.ratio
+    if name:
         exponentials = ratios(fit, options.confidence)[["estimate", "lower", "upper"]].to_dataarray().values.T
         rows = [
             [term, *map(_number, row)]
@@ -175,9 +183,10 @@ def _random(fit: FittedModel) -> Section:
 
 
 def _parameters(found: xr.Dataset, options: Options) -> Section:
+    columns = [found[name].values for name in ("parameter", "estimate", "std_error", "lower", "upper")]
     rows = [
-        [str(name), *_with_error(row[0], row[1]), *_interval(row)]
-        for name, row in zip(found["parameter"].values, found.to_dataarray().values.T, strict=True)
+        [str(name), *_with_error(estimate, error), *_interval(lower, upper, error)]
+        for name, estimate, error, lower, upper in zip(*columns, strict=True)
     ]
     return Section("Covariance parameters", ["", "Estimate", "Std. error", *_interval_header(options)], rows)
 
@@ -189,9 +198,11 @@ def _notes(fit: FittedModel, parameters: xr.Dataset, options: Options) -> Iterat
         yield f"{SINGULAR}: a random effect has no variance, or is a combination of the others."
     names, estimates = parameters["parameter"].values, parameters["estimate"].values
     lower, upper = fit.model.covariance.parameters.limits
-    if (limited := (estimates <= lower) | (estimates >= upper)).any():
+    limited = (estimates <= lower) | (estimates >= upper)
+    if limited.any():
         yield f"At the limit of its range: {'; '.join(names[limited])}."
-    if (unknown := np.isnan(estimates)).any():
+    unknown = np.isnan(estimates)
+    if unknown.any():
         yield f"No rows inform {'; '.join(names[unknown])}."
     if np.isnan(parameter_root(fit, options.information)).any():
         yield "The likelihood curves upward here, so errors are NaN. Refit from another start, or with a simpler model."
@@ -214,8 +225,8 @@ def _with_error(estimate: float, error: float) -> list[str]:
     return [_number(estimate, error), _number(error)]
 
 
-def _interval(row: Floats) -> list[str]:
-    return [_number(limit, row[1]) for limit in row[5:7]]
+def _interval(lower: float, upper: float, error: float) -> list[str]:
+    return [_number(lower, error), _number(upper, error)]
 
 
 def _interval_header(options: Options) -> list[str]:

@@ -19,11 +19,14 @@ _Fit = TypeVar("_Fit", bound=FittedModel)
 
 
 def bootstrap(fit: _Fit, statistic: Callable[[_Fit], Any], n: int, seed: Seed, progress: bool) -> Any:
+    """The statistic of a refit to each of n simulated responses, over `draw`. See `Fit.bootstrap`."""
     if not callable(statistic):
         raise InputError(f"The statistic comes first, as a function such as lambda fit: fit.coef, not {statistic!r}.")
     require_draws(n, 1)
     # The fit's own value shows a mistake in the statistic at once, and gives the shape if every refit fails.
-    found, status = {-1: _one_draw(statistic(fit))}, ["ok"] * n
+    # It is kept as draw −1, which reindexing drops.
+    found = {-1: _one_draw(statistic(fit))}
+    status = ["ok"] * n
     for draw, response in enumerate(with_bar(new_responses(fit, n, seed), n, "Bootstrap", progress)):
         try:
             value = statistic(_refit(fit, response))
@@ -32,17 +35,18 @@ def bootstrap(fit: _Fit, statistic: Callable[[_Fit], Any], n: int, seed: Seed, p
         else:
             found[draw] = _one_draw(value)
     pieces: list[Any] = [value.expand_dims({DRAW: [draw]}) for draw, value in found.items()]
-    result = xr.concat(pieces, DRAW, coords="minimal", compat="override", join="outer").reindex({DRAW: np.arange(n)})
+    stacked = xr.concat(pieces, DRAW, coords="minimal", compat="override", join="outer")
+    result = stacked.reindex({DRAW: np.arange(n)})
     return result.assign_coords(status=(DRAW, status)).assign_attrs(n_failed=n + 1 - len(found))
 
 
 def _refit(fit: _Fit, response: Floats) -> _Fit:
     """The same design with another response, from the fit's estimates."""
     data = DataInMemory(TableSummary(fit.model.metadata, (), design_of(fit))).with_response(response)
-    asked = fit.model.metadata.groups and fit.estimates.quadrature_error is None
+    nodes_were_given = fit.model.metadata.groups and fit.estimates.quadrature_error is None
     settings = Settings(fit.model.route.solver, parameter_values(fit))
     with np.errstate(all="ignore"):  # a step too far is an ordinary event
-        found = estimate_again(fit, data, fit.estimates.nodes if asked else None, settings)
+        found = estimate_again(fit, data, fit.estimates.nodes if nodes_were_given else None, settings)
         model, estimates = conclude(found)
     result = replace(fit, model=model, estimates=estimates, rows=found.rows, maximum=found.maximum)
     if not estimates.converged:

@@ -1,4 +1,4 @@
-"""What all results over `draw` share: their number, their seed and their labels."""
+"""New responses from a model, and what all results over `draw` share: their number, their seed and their labels."""
 
 from collections.abc import Iterable, Iterator
 from numbers import Integral
@@ -23,61 +23,21 @@ _Item = TypeVar("_Item")
 DRAW = "draw"
 Seed = int | np.random.Generator | np.random.SeedSequence | None
 
-_BATCH_ENTRIES = 2**22
+_BATCH_ENTRIES = 2**22  # rows × draws at a time
+_BYTES_PER_VALUE = 24.0  # of the draws, in the copies that stacking and labelling make
 
 
-def generator(seed: Seed) -> np.random.Generator:
-    """A generator of our own, from which streams can be spawned."""
-    try:
-        random = np.random.default_rng(seed)
-    except (TypeError, ValueError):
-        raise InputError(f"seed must be a whole number from 0 up, or a NumPy Generator, not {seed!r}.") from None
-    # Spawning from the caller's object would ignore a Generator's state, and would change a SeedSequence.
-    return random if isinstance(seed, Integral) else np.random.default_rng(random.integers(2**63, size=4))
+def simulate_fit(fit: FittedModel, n: int, seed: Seed) -> xr.DataArray:
+    """n new responses at a fit's estimates, with new random effects. See `Fit.simulate`."""
+    design = design_of(fit)
+    return on_rows(new_responses(fit, n, seed), n, design.rows, design.response_name)
 
 
-def require_draws(n: Any, cells: int) -> None:
-    if not isinstance(n, Integral) or isinstance(n, bool) or int(n) < 1:
-        raise InputError(f"n is the number of draws, a whole number from 1 up, not {n!r}.")
-    cure = "Take fewer at a time, each lot with a seed of its own."
-    require_memory(24.0 * int(n) * cells, f"{n:,} draws of {cells:,} values", cure)
-
-
-def with_bar(items: Iterable[_Item], n: int, doing: str, progress: bool) -> Iterator[_Item]:
-    require_switch("progress", progress)
-    yield from progress_bar(doing, "draws", progress, items, n)
-
-
-def on_rows(draws: Iterator[Floats], n: int, rows: UsedRows, name: str) -> xr.DataArray:
-    """Over `draw`, and then `obs` or the grid."""
-    require_draws(n, rows.n_input)
-    if DRAW in (*rows.dimensions, *rows.coordinates):
-        raise InputError(f"The data already have a {DRAW!r}, which is the new dimension's name. Rename theirs.")
-    return rows.label(np.column_stack(list(draws)), name, {DRAW: range(n)}).transpose(DRAW, ...)
-
-
-class Sampler:
-    """Turns independent standard normals into Zb + ε, or without `errors` into Zb, at any value of the parameters."""
-
-    def __init__(self, rows: Observations, model: CovarianceModel, errors: bool, route: Route) -> None:
-        self._rows, self._source = rows, ChunksInMemory.of(rows, model, route) if errors else None
-        self._groupings = {i: rows.groupings[i] for i in (model.low_rank if errors else range(len(model.effects)))}
-        sizes = [(one.codes.max() + 1) * one.values.shape[1] for one in self._groupings.values()]
-        self._edges = np.cumsum([len(rows) * errors, *sizes])
-        self.size = int(self._edges[-1])  # the normals that one draw takes
-
-    def colour(self, model: CovarianceModel, normals: Floats) -> Floats:
-        """From (size, draws) to (rows, draws)."""
-        own, *shared = np.split(normals, self._edges[:-1])
-        total = np.zeros((len(self._rows), normals.shape[1]))
-        for chunk in self._source.members if self._source else ():
-            taken, own = np.split(own, [len(chunk.rows)])
-            total[chunk.rows] = chunk.blocks.at(model.block_kernel, model.block_parameters).colour(taken)
-        for (index, grouping), spherical in zip(self._groupings.items(), shared, strict=True):
-            loads = model.effects[index].roots[0].T @ grouping.columns
-            for column, levels in zip(loads, np.split(spherical, len(loads)), strict=True):
-                total += column[:, None] * levels[grouping.codes]
-        return total
+def new_responses(fit: FittedModel, n: int, seed: Seed) -> Iterator[Floats]:
+    """At a fit's estimates, over its used rows."""
+    rows = rows_in_memory(fit)
+    fixed = rows.design.x @ beta_of(fit) + (0 if rows.design.offset is None else rows.design.offset)
+    return responses(fit.model, rows.observations, fixed, n, generator(seed))
 
 
 def responses(
@@ -95,13 +55,59 @@ def responses(
             yield family.draw(for_outcomes, trials, family.link.mean(eta))
 
 
-def new_responses(fit: FittedModel, n: int, seed: Seed) -> Iterator[Floats]:
-    """At a fit's estimates, over its used rows."""
-    rows = rows_in_memory(fit)
-    fixed = rows.design.x @ beta_of(fit) + (0 if rows.design.offset is None else rows.design.offset)
-    return responses(fit.model, rows.observations, fixed, n, generator(seed))
+class Sampler:
+    """Turns independent standard normals into Zb + ε, or without `errors` into Zb, at any value of the parameters."""
+
+    def __init__(self, rows: Observations, model: CovarianceModel, errors: bool, route: Route) -> None:
+        self._rows = rows
+        self._chunks = ChunksInMemory.of(rows, model, route).members if errors else ()
+        # With the errors comes all of W, and so any grouping that W has absorbed.
+        indices = model.low_rank if errors else range(len(model.effects))
+        self._groupings = {index: rows.groupings[index] for index in indices}
+        n_errors = len(rows) if errors else 0
+        n_effects = [(one.codes.max() + 1) * one.values.shape[1] for one in self._groupings.values()]
+        self._edges = np.cumsum([n_errors, *n_effects])
+        self.size = int(self._edges[-1])  # the normals that one draw takes
+
+    def colour(self, model: CovarianceModel, normals: Floats) -> Floats:
+        """From (size, draws) to (rows, draws)."""
+        for_w, *for_effects = np.split(normals, self._edges[:-1])
+        total = np.zeros((len(self._rows), normals.shape[1]))
+        for chunk in self._chunks:
+            taken, for_w = np.split(for_w, [len(chunk.rows)])
+            total[chunk.rows] = chunk.blocks.at(model.block_kernel, model.block_parameters).colour(taken)
+        for (index, grouping), spherical in zip(self._groupings.items(), for_effects, strict=True):
+            loads = model.effects[index].roots[0].T @ grouping.columns  # (ZΛ)ᵀ, as (q, rows)
+            for column, by_level in zip(loads, np.split(spherical, len(loads)), strict=True):
+                total += column[:, None] * by_level[grouping.codes]
+        return total
 
 
-def simulate_fit(fit: FittedModel, n: int, seed: Seed) -> xr.DataArray:
-    design = design_of(fit)
-    return on_rows(new_responses(fit, n, seed), n, design.rows, design.response_name)
+def generator(seed: Seed) -> np.random.Generator:
+    """A generator of our own, from which streams can be spawned."""
+    try:
+        random = np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise InputError(f"seed must be a whole number from 0 up, or a NumPy Generator, not {seed!r}.") from None
+    # Spawning from the caller's object would ignore a Generator's state, and would change a SeedSequence.
+    return random if isinstance(seed, Integral) else np.random.default_rng(random.integers(2**63, size=4))
+
+
+def require_draws(n: Any, cells: int) -> None:
+    if not isinstance(n, Integral) or isinstance(n, bool) or int(n) < 1:
+        raise InputError(f"n is the number of draws, a whole number from 1 up, not {n!r}.")
+    cure = "Take fewer at a time, each lot with a seed of its own."
+    require_memory(_BYTES_PER_VALUE * int(n) * cells, f"{n:,} draws of {cells:,} values", cure)
+
+
+def with_bar(items: Iterable[_Item], n: int, doing: str, progress: bool) -> Iterator[_Item]:
+    require_switch("progress", progress)
+    yield from progress_bar(doing, "draws", progress, items, n)
+
+
+def on_rows(draws: Iterator[Floats], n: int, rows: UsedRows, name: str) -> xr.DataArray:
+    """Label draws of the used rows: over `draw`, and then `obs` or the grid."""
+    require_draws(n, rows.n_input)
+    if DRAW in (*rows.dimensions, *rows.coordinates):
+        raise InputError(f"The data already have a {DRAW!r}, which is the new dimension's name. Rename theirs.")
+    return rows.label(np.column_stack(list(draws)), name, {DRAW: range(n)}).transpose(DRAW, ...)

@@ -77,24 +77,20 @@ def simulate(
     (errors,) = request.residuals
     variables = Variables.of(formula, errors, None, columns, column_names(design), capture_context(1))
     summary = summarise(variables, design)
+    planned = summary.design
     data = DataInMemory(replace(summary, metadata=with_g(summary.metadata, random)))
     with np.errstate(all="ignore"):
         model = bind(request, errors, data, choose_solver(None))
-        rows = model.observations(summary.design)
+        rows = model.observations(planned)
         check(model, data, rows)
-    fixed = stated_mean(summary.design, coefficients)
+    fixed = stated_mean(planned, coefficients)
     require_stated(model)
     if trials:
-        rows = replace(
-            rows,
-            trials=read_trials(
-                summary.design.specification.trials or trials, Table(summary.design.columns, summary.design.rows, {})
-            ),
-        )
+        table = Table(planned.columns, planned.rows, {})
+        rows = replace(rows, trials=read_trials(planned.specification.trials or trials, table))
     try:
-        return on_rows(
-            responses(model, rows, fixed, n, generator(seed)), n, summary.design.rows, summary.design.response_name
-        )
+        draws = responses(model, rows, fixed, n, generator(seed))
+        return on_rows(draws, n, planned.rows, planned.response_name)
     except NotPositiveDefinite:
         raise InputError(f"{errors} is singular on these rows. Add `+ independent(variance=...)`.") from None
 
@@ -117,9 +113,11 @@ def stated_mean(design: Design, coefficients: Any) -> Floats:
         coefficients = coefficients.to_series()
     if isinstance(coefficients, Mapping | pd.Series | None):
         given = {} if coefficients is None else dict(coefficients)
-        if unknown := [term for term in given if term not in terms]:
+        unknown = [term for term in given if term not in terms]
+        if unknown:
             raise InputError(f"coefficients= has {few(unknown)}, but the model's terms are {few(terms, 30)}.")
-        if lacking := [term for term in terms if term not in given]:
+        lacking = [term for term in terms if term not in given]
+        if lacking:
             raise InputError(f"coefficients= lacks {few(lacking, 30)}. Give each a value, or 0 for no effect.")
         coefficients = [given[term] for term in terms]
     beta = np.atleast_1d(_numbers(coefficients, "coefficients"))
@@ -132,7 +130,7 @@ def stated_mean(design: Design, coefficients: Any) -> Floats:
 
 
 def with_g(metadata: DesignMetadata, random: Any) -> DesignMetadata:
-    """The outline in which each group of `random` has one term, with that G held fixed."""
+    """The metadata in which each group of `random` has one term, with that G held fixed."""
     if not isinstance(random, Mapping | None):
         raise InputError('random= maps each group to its G, as in random={"id": [[4, 0.5], [0.5, 1]]}.')
     groups = list(metadata.groups)
@@ -145,7 +143,8 @@ def with_g(metadata: DesignMetadata, random: Any) -> DesignMetadata:
 
 
 def _checked_g(group: GroupMetadata, value: Any) -> Floats:
-    name, columns = f"G for {group.name!r}", group.columns
+    name = f"G for {group.name!r}"
+    columns = group.columns
     if any(term.options or term.structure not in ("unstructured", "diagonal") for term in group.terms):
         raise InputError(f"{name} has a structure or values in the formula. State all its values there, after a comma.")
     if isinstance(value, xr.DataArray) and all(dim in value.indexes for dim in value.dims):
@@ -154,8 +153,11 @@ def _checked_g(group: GroupMetadata, value: Any) -> Floats:
     matrix = np.diag(matrix.ravel()) if matrix.ndim < 2 else matrix
     if matrix.shape != (len(columns),) * 2:
         raise InputError(f"{name} must be a matrix over {few(columns, 12)}, or their {len(columns)} variances.")
-    unconstrained = (np.eye(len(term.columns)) + (term.structure == "unstructured") for term in group.terms)
-    if matrix[block_diag(*unconstrained) == 0].any():
+    allowed = []  # for each term, 1 where its G may have an entry
+    for term in group.terms:
+        size = len(term.columns)
+        allowed.append(np.ones((size, size)) if term.structure == "unstructured" else np.eye(size))
+    if matrix[block_diag(*allowed) == 0].any():
         raise InputError(f"{name} has covariances that the formula sets to zero. Use one term with a single bar.")
     return CovarianceMatrix().adapted(Context(levels=columns), None, 1.0).checked(name, matrix)
 
@@ -172,7 +174,8 @@ def _numbers(value: Any, name: str) -> Floats:
 
 def require_stated(model: Model) -> None:
     slots = [slot for slot in model.covariance.parameters.slots if slot.attribute not in model.family.parameters]
-    if lacking := [f"{slot.owner}: {slot.attribute}" for slot in slots if slot.kind.size]:
+    lacking = [f"{slot.owner}: {slot.attribute}" for slot in slots if slot.kind.size]
+    if lacking:
         raise InputError(
             f'No value is stated for {few(lacking, 12)}. Give a group\'s G as in random={{"id": 4.0}}, and a '
             'structure\'s values inside it, as in residual="ar1(week | id, variance=4, rho=0.6)" or '

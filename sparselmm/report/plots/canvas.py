@@ -1,5 +1,6 @@
 """Axes, labels and legends. A user's names are always drawn as plain text, and matplotlib is imported on use."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -21,6 +22,7 @@ LegendEntries: TypeAlias = list[tuple[Any, str]]  # a legend's handles, each wit
 
 MOST_COLOURS = 10
 GUIDE: dict[str, Any] = {"color": "0.5", "linewidth": 0.8, "zorder": 1.5}
+_CROWDED = 40  # characters along the x axis, beyond which its labels are slanted
 
 
 def axes(ax: Target, x: str, y: str, note: str = "") -> Axes:
@@ -52,9 +54,9 @@ def legend(ax: Axes, entries: LegendEntries, title: str | None = None) -> None:
 
 def ticks(axis: Any, labels: Sequence[Any], most: int = 12) -> None:
     """Labels at 0, 1, 2 and on, thinned to `most`, and slanted where they would collide."""
-    places = range(0, len(labels), -(-len(labels) // most))
+    places = range(0, len(labels), math.ceil(len(labels) / most))
     texts = [short_text(labels[place]) for place in places]
-    crowded = axis.axis_name == "x" and len(texts) * (max(map(len, texts)) + 1) > 40
+    crowded = axis.axis_name == "x" and len(texts) * (max(map(len, texts)) + 1) > _CROWDED
     slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     axis.set_ticks(places, texts, parse_math=False, **slant)
 
@@ -78,7 +80,8 @@ def time_axis(ax: Axes, line: Timeline) -> float:
     from matplotlib import dates
 
     ax.xaxis_date()
-    ax.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=3, maxticks=8))
+    locator = dates.AutoDateLocator(minticks=3, maxticks=8)
+    ax.xaxis.set_major_locator(locator)
     ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
     return float(dates.date2num(line.origin.date.tz_localize(None)))
 

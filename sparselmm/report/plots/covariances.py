@@ -15,7 +15,8 @@ from sparselmm.model.fitted import FittedModel, design_of, require_gaussian
 from sparselmm.report.plots import canvas
 from sparselmm.report.plots.canvas import Axes, Target
 
-_MOST_ROWS, _MOST_WRITTEN = 60, 6
+_MOST_ROWS = 60  # of a matrix that are drawn
+_MOST_WRITTEN = 6  # rows, up to which the cells show their numbers
 
 
 def draw_variogram(fit: FittedModel, found: xr.Dataset, ax: Target) -> Axes:
@@ -42,10 +43,14 @@ def draw_matrix(fit: FittedModel, subject: Any, correlation: bool, ax: Target) -
     if correlation:
         with np.errstate(invalid="ignore"):  # a process may start with no variance
             matrix = matrix / np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
-    notes = [f"{design.subject.name} {as_text(design.subject.levels[series[own[0]]])}"] if design.subject else []
-    notes += [f"first {len(rows)} of {len(own):,} rows"] if len(rows) < len(own) else []
+    notes = []
+    if design.subject:
+        notes.append(f"{design.subject.name} {as_text(design.subject.levels[series[own[0]]])}")
+    if len(rows) < len(own):
+        notes.append(f"first {len(rows)} of {len(own):,} rows")
     ax = canvas.axes(ax, name, name, ", ".join(notes))
-    top, signed = float(np.nanmax(matrix)), np.nanmin(matrix) < 0
+    top = float(np.nanmax(matrix))
+    signed = np.nanmin(matrix) < 0
     image = ax.imshow(matrix, cmap="RdBu_r" if signed else "Reds", vmin=-top if signed else 0, vmax=top)
     what = f"{'correlation' if correlation else 'covariance'} of {design.response_name}"
     ax.figure.colorbar(image, ax=ax).set_label(what, parse_math=False)

@@ -11,11 +11,13 @@ from sparselmm.predict.random_effects import random_effects
 from sparselmm.report.plots import canvas
 from sparselmm.report.plots.canvas import Axes, Target
 
-_MOST_NAMED, _MOST_DRAWN = 30, 400
+_MOST_NAMED = 30  # levels, up to which each is labelled
+_MOST_DRAWN = 400
 
 
 def draw(fit: FittedModel, group: str | None, term: str | None, ax: Target) -> Axes:
-    found, confidence = random_effects(fit, group, None), fit.options.confidence
+    found = random_effects(fit, group, None)
+    confidence = fit.options.confidence
     terms = found["term"].values.tolist()
     term = terms[0] if term is None else term
     if term not in terms:
@@ -25,7 +27,8 @@ def draw(fit: FittedModel, group: str | None, term: str | None, ax: Target) -> A
     estimates = found["estimate"].values
     order = np.argsort(estimates)[: np.isfinite(estimates).sum()]
     ranks = canvas.evenly(len(order), _MOST_DRAWN)
-    shown, named = found.isel({name: order[ranks]}), len(order) <= _MOST_NAMED
+    shown = found.isel({name: order[ranks]})
+    named = len(order) <= _MOST_NAMED
     note = f"{len(ranks)} of {len(order):,} levels, evenly by rank" if len(ranks) < len(order) else ""
     label = f"random effect of {term}, with {100 * confidence:g}% interval"
     ax = canvas.axes(ax, label, str(name) if named else f"{name}, by rank", note)

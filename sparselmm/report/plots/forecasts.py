@@ -34,21 +34,31 @@ def draw(
     labels = _chosen(future["subject"].unique().tolist(), subjects)
     past = _past(design, line, times, history)
     past = past[past["subject"].isin(labels)].sort_values("time", kind="stable")
-    several, name = len(labels) > 1, design.rows.subject
+    several = len(labels) > 1
+    name = design.rows.subject
     interval = f"forecast, {100 * found.confidence:g}% interval"
-    notes = [f"observed (dots); {interval}"] if several else [f"{name} {labels[0]}"] if labels[0] else []
-    notes += [f"the last {_RECENT} observed rows"] if (past["subject"].value_counts() > _RECENT).any() else []
+    notes = []
+    if several:
+        notes.append(f"observed (dots); {interval}")
+    elif labels[0]:
+        notes.append(f"{name} {labels[0]}")
+    if (past["subject"].value_counts() > _RECENT).any():
+        notes.append(f"the last {_RECENT} observed rows")
     ax = canvas.axes(ax, canvas.time_label(line), design.response_name, "\n".join(notes))
     shift = canvas.time_axis(ax, line)
     entries: LegendEntries = []
     for colour, label in enumerate(labels):
-        seen, ahead = past[past["subject"] == label].tail(_RECENT), future[future["subject"] == label]
+        seen = past[past["subject"] == label].tail(_RECENT)
+        ahead = future[future["subject"] == label]
         ink = f"C{colour}" if several else "0.2"
         (dots,) = ax.plot(seen["time"].to_numpy() + shift, seen["response"].to_numpy(), "o", color=ink, markersize=4)
-        x, columns = ahead["time"].to_numpy() + shift, ahead[["estimate", "lower", "upper"]].to_numpy().T
+        x = ahead["time"].to_numpy() + shift
+        columns = ahead[["estimate", "lower", "upper"]].to_numpy().T
         handle = draw_intervals(ax, x, *columns, colour=f"C{colour}", line=line, dodge=0)
         entries.append((handle, label if several else interval))
-    canvas.legend(ax, entries if several or past.empty else [(dots, "observed"), *entries], name if several else None)
+    if not several and not past.empty:
+        entries.insert(0, (dots, "observed"))
+    canvas.legend(ax, entries, name if several else None)
     return ax
 
 
@@ -59,7 +69,8 @@ def _chosen(available: list[str], subjects: Any) -> list[str]:
         canvas.require_few(len(available), "subjects in the new rows", "Pick some with subjects=.")
         return available
     labels = list(dict.fromkeys(map(as_text, listed_subjects(subjects))))
-    if unknown := [label for label in labels if label not in available]:
+    unknown = [label for label in labels if label not in available]
+    if unknown:
         raise InputError(f"The new rows have no forecast for {few(unknown)}. Pick from {few(available)}.")
     return labels
 
@@ -84,7 +95,8 @@ def _frame(design: Design, line: Timeline, data: Any, results: xr.Dataset) -> pd
     times = _column(data, like, line.name)
     if times is None:
         raise InputError(f"These rows have no column {line.name!r} to be drawn along. Add it, or name another time=.")
-    if len(times := standardise(times.dropna(), line.name)) and line.name in design.specification.kinds:
+    times = standardise(times.dropna(), line.name)
+    if len(times) and line.name in design.specification.kinds:
         times = conform(times, line.name, design.specification.kinds[line.name]).set_axis(times.index)
     frame["time"] = pd.Series(line.place(times) if len(times) else [], times.index, float)
     subjects = None if design.subject is None else _column(data, like, design.subject.name)

@@ -9,7 +9,8 @@ from sparselmm.diagnostics.timeline import Timeline
 from sparselmm.report.plots import canvas
 from sparselmm.report.plots.canvas import Axes
 
-_MOST_BARS, _MOST_POINTS = 12, 1000
+_MOST_BARS = 12  # more intervals along a curve are drawn as a band
+_MOST_POINTS = 1000
 
 
 def draw_intervals(

@@ -21,8 +21,12 @@ _POINTS = 50  # along a covariate
 
 
 def draw(fit: FittedModel, factors: str | Sequence[str] | None, options: Mapping[str, Any], ax: Target) -> Axes:
-    factors = _highest_interaction(fit) if factors is None else [factors] if isinstance(factors, str) else factors
-    found = marginal_means(fit, factors, **{**options, "at": _with_range(fit, factors, options.get("at") or {})})
+    if factors is None:
+        factors = _highest_interaction(fit)
+    elif isinstance(factors, str):
+        factors = [factors]
+    at = _with_range(fit, factors, options.get("at") or {})
+    found = marginal_means(fit, factors, **{**options, "at": at})
     if not found["estimate"].dims:
         raise InputError('There is no factor to draw the means over. Name one, as in plot.means(["arm", "visit"]).')
     along = _along(fit, found)
@@ -31,7 +35,8 @@ def draw(fit: FittedModel, factors: str | Sequence[str] | None, options: Mapping
     canvas.require_few(int(np.prod(shape)), f"combinations of {', '.join(others)}", "Keep some of them with at=.")
     values = standardise(pd.Series(found.indexes[along]), along)
     if is_labels(values) or values.dtype.kind == "b":  # in the table's own order, and joined only if they are visits
-        line = Timeline(along, pd.Index(values), along == _time(fit) != found.attrs.get("difference"))
+        are_visits = along == _time(fit) and along != found.attrs.get("difference")
+        line = Timeline(along, pd.Index(values), ordered=are_visits)
     else:
         line = Timeline.of(values, along)
     ax = canvas.axes(ax, canvas.time_label(line), _label(fit, found), f"{100 * found.confidence:g}% intervals")
@@ -62,10 +67,12 @@ def _time(fit: FittedModel) -> str | None:
 
 def _highest_interaction(fit: FittedModel) -> list[str]:
     """The columns of a term with most of them, the one with time if there is a choice. One covariate at most."""
-    margins, time = margins_of(fit), _time(fit)
+    margins = margins_of(fit)
+    time = _time(fit)
     columns = {variable.label: variable.names for variable in fit.model.specification.formula.fixed.variables}
     terms = [[name for label in labels for name in columns[label]] for labels, _ in margins.coding.widths()]
-    names = sorted(dict.fromkeys(max(terms, key=lambda t: (len(t), time in t), default=[])), key=lambda n: n != time)
+    highest = max(terms, key=lambda term: (len(term), time in term), default=[])
+    names = sorted(dict.fromkeys(highest), key=lambda name: name != time)  # time first
     continuous = [name for name in names if name in margins.covariates and name not in margins.levels]
     return [*continuous[:1], *(name for name in names if name in margins.levels)]
 
@@ -87,7 +94,8 @@ def _with_range(fit: FittedModel, factors: Any, at: Any) -> Any:
 
 def _along(fit: FittedModel, found: xr.Dataset) -> str:
     """A factor with too many levels for colours, or else time, or else the one with most levels."""
-    time, sizes = _time(fit), found["estimate"].sizes
+    time = _time(fit)
+    sizes = found["estimate"].sizes
     return str(max(sizes, key=lambda d: (sizes[d] > canvas.MOST_COLOURS, d == time and sizes[d] > 1, sizes[d])))
 
 

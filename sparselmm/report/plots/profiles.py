@@ -29,12 +29,14 @@ def draw(fit: FittedModel, time: str | None, by: str | None, subjects: Any, ax: 
             raise InputError("Named subjects each have their own colour. Leave out by, or subjects.")
         chosen = {as_text(label): _in_order(subject_rows(design, label), times) for label in listed_subjects(subjects)}
         ax = canvas.axes(ax, canvas.time_label(line), name, "observed (dots) and fitted (lines)")
-        canvas.legend(ax, _each(ax, chosen, times + canvas.time_axis(ax, line), observed, fitted), design.rows.subject)
+        entries = _each(ax, chosen, times + canvas.time_axis(ax, line), observed, fitted)
+        canvas.legend(ax, entries, design.rows.subject)
         return ax
 
     colours, labels = _colours(design, by)
     # Lines between 0 and 1 show nothing, and hide the means.
-    sample = [] if fit.model.family.name == "binomial" and np.isin(observed, (0, 1)).all() else _sample(design, colours)
+    binary = fit.model.family.name == "binomial" and np.isin(observed, (0, 1)).all()
+    sample = [] if binary else _sample(design, colours)
     ax = canvas.axes(ax, canvas.time_label(line), name, _note(design, sample))
     times = times + canvas.time_axis(ax, line)
     alpha = 0.3 if len(sample) > 12 else 0.6
@@ -104,7 +106,8 @@ def _means(
         x, seen, expected = canvas.local_means(times[rows], observed[rows], fitted[rows])
         (curve,) = ax.plot(x, expected, color=f"C{colour}", linewidth=2.2)
         (dots,) = ax.plot(x, seen, "o", color=f"C{colour}", markeredgecolor="white", zorder=3)
-        entries += [(curve, labels[colour])] if labels else []
+        if labels:
+            entries.append((curve, labels[colour]))
     if labels:  # the key to the marks belongs to no one colour
         dots, curve = ax.plot([], [], "ko", [], [], "k-")
     return [*entries, (dots, "observed mean"), (curve, "fitted mean")]

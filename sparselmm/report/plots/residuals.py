@@ -10,7 +10,7 @@ from sparselmm.model.fitted import FittedModel, design_of
 from sparselmm.report.plots import canvas
 from sparselmm.report.plots.canvas import Axes, Target
 
-_MOST_DOTS = 5000
+_MOST_DOTS = 5000  # more rows are drawn as a density, or thinned
 _TAIL = 500  # of many quantiles, so many at each end are all drawn
 
 
@@ -18,14 +18,16 @@ def draw(fit: FittedModel, kind: str, against: str | None, ax: Target) -> Axes:
     design = design_of(fit)
     residuals = at_fitted_rows(design, labelled_residuals(fit, kind))
     if against is None:
-        line, x = Timeline(f"fitted {design.response_name}"), at_fitted_rows(design, fitted_values(fit))
+        line = Timeline(f"fitted {design.response_name}")
+        x = at_fitted_rows(design, fitted_values(fit))
         # Equal fitted values differ by rounding, which must not spread them over the axis.
         x = x.round(12 - int(np.log10(np.abs(design.response).max())))
     else:
         line, x = fitted_times(design, against)
     known = np.isfinite(residuals)
     ax = canvas.axes(ax, canvas.time_label(line), _label(kind))
-    x, residuals = x[known] + canvas.time_axis(ax, line), residuals[known]
+    x = x[known] + canvas.time_axis(ax, line)
+    residuals = residuals[known]
     jitter = 0 if line.levels is None else np.random.default_rng(0).uniform(-0.25, 0.25, len(x))
     if len(x) <= _MOST_DOTS:
         size, alpha = np.clip(6000 / len(x), 6, 24), np.clip(400 / len(x), 0.3, 0.8)
@@ -48,7 +50,8 @@ def draw(fit: FittedModel, kind: str, against: str | None, ax: Target) -> Axes:
 def draw_quantiles(fit: FittedModel, kind: str, ax: Target) -> Axes:
     if fit.model.family.name != "gaussian":
         raise InputError(
-            f"The residuals of a {fit.model.family.name} fit are not normal even if it is right. Use plot.residuals() instead."
+            f"The residuals of a {fit.model.family.name} fit are not normal even if it is right. "
+            "Use plot.residuals() instead."
         )
     residuals = labelled_residuals(fit, kind).values
     residuals = np.sort(residuals[np.isfinite(residuals)])
