@@ -1,9 +1,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+from design.summaries import summary_of
 
 from sparselmm.design.axes import AxisRequest
-from sparselmm.design.encoding import build_design
 
 
 @pytest.fixture
@@ -24,10 +24,10 @@ def cohort():
 
 @pytest.fixture
 def on_axis():
-    """Builds `y ~ 1` with one residual structure."""
+    """Summarises `y ~ 1` with one residual structure."""
 
-    def build(data, *coordinates, reads, group="id", by=None, needs_levels=False, stationary=True):
+    def summarise(data, *coordinates, reads, group="id", by=None, needs_levels=False, stationary=True):
         request = AxisRequest("shape", coordinates, group, by, reads, needs_levels, stationary)
-        return build_design("y ~ 1", data, axes=[request])
+        return summary_of("y ~ 1", data, axes=[request])
 
-    return build
+    return summarise

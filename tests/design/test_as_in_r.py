@@ -4,10 +4,10 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from design.summaries import design_of, summary_of
 from numpy.testing import assert_allclose
 
 import sparselmm
-from sparselmm.design.encoding import build_design
 from sparselmm.design.formula import parse_formula
 from sparselmm.errors import InputError
 
@@ -53,7 +53,7 @@ steps = np.digitize(t, [1.5, 4])
     ],
 )
 def test_values(term, expected):
-    assert_allclose(build_design(f"y ~ 0 + {term}", DATA).fixed.matrix[:, 0], expected, atol=1e-14)
+    assert_allclose(design_of(f"y ~ 0 + {term}", DATA).x[:, 0], expected, atol=1e-14)
 
 
 @pytest.mark.parametrize(
@@ -103,23 +103,23 @@ def test_terms(typed, plain):
 )
 def test_refusals(terms, message):
     with pytest.raises(InputError, match=message):
-        build_design(f"y ~ {terms}", DATA)
+        summary_of(f"y ~ {terms}", DATA)
 
 
 def test_raw_powers_go_by_their_degree():
-    fixed = build_design("y ~ 0 + poly(x, 2, raw=TRUE)", DATA).fixed
-    assert fixed.columns == ("poly(x, 2, raw=TRUE)[1]", "poly(x, 2, raw=TRUE)[2]")
-    assert_allclose(fixed.matrix, np.column_stack([x, x**2]))
+    summary = summary_of("y ~ 0 + poly(x, 2, raw=TRUE)", DATA)
+    assert summary.metadata.columns == ("poly(x, 2, raw=TRUE)[1]", "poly(x, 2, raw=TRUE)[2]")
+    assert_allclose(summary.design.x, np.column_stack([x, x**2]))
 
 
 @pytest.mark.parametrize("levels", ["c(5, 0, 1, 2, 11)", "levels = c(5, c(0, 1, 2), 11)"])
 def test_levels_of_a_factor(levels):
-    matrix = build_design(f"y ~ factor(t, {levels})", DATA).fixed.matrix
+    matrix = design_of(f"y ~ factor(t, {levels})", DATA).x
     assert_allclose(matrix[:, 1:], np.equal.outer(t, [0, 1, 2, 11]))
 
 
 def test_a_factor_of_added_comparisons_has_three_levels():
-    assert_allclose(build_design("y ~ 0 + factor((t > 1) + (t > 4))", DATA).fixed.matrix, np.eye(3)[steps])
+    assert_allclose(design_of("y ~ 0 + factor((t > 1) + (t > 4))", DATA).x, np.eye(3)[steps])
 
 
 def test_b_splines_sort_their_knots_and_extrapolate():
@@ -131,7 +131,7 @@ def test_b_splines_sort_their_knots_and_extrapolate():
 
 def test_a_librarys_namesakes_do_not_replace_the_transforms():
     context = {"poly": np.poly, "log": np.log, "c": lambda values: values - 5}
-    matrix = build_design("y ~ 0 + poly(x, 1, raw=True) + log(x, 2) + c(t)", DATA, context=context).fixed.matrix
+    matrix = design_of("y ~ 0 + poly(x, 1, raw=True) + log(x, 2) + c(t)", DATA, context=context).x
     assert_allclose(matrix, np.column_stack([x, np.log2(x), t - 5]))
 
 

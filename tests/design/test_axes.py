@@ -1,10 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from design.summaries import design_of
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sparselmm.design.axes import AxisRequest
-from sparselmm.design.encoding import build_design
 from sparselmm.errors import InputError
 
 WORDS = ["Baseline", "Week 4", "Week 12", "End"]
@@ -24,26 +24,27 @@ WORDS = ["Baseline", "Week 4", "Week 12", "End"]
 )
 def test_visit_order(cohort, on_axis, labels, categories, ordered, positions):
     visits = labels * 6 if categories is None else pd.Categorical(labels * 6, categories, ordered)
-    (axis,) = on_axis(cohort.assign(visit=visits)[::-1], "visit", reads="lags").axes
+    summary = on_axis(cohort.assign(visit=visits)[::-1], "visit", reads="lags")
+    (axis,) = summary.design.axes
     assert_array_equal(axis.coordinates[::-1, 0], positions * 6)
     assert axis.visits.levels.tolist() == labels
     assert_array_equal(axis.visits.codes[::-1], [0, 1, 2, 3] * 6)
-    assert f"{labels[-1]} = {positions[-1]}" in axis.notes[0]
+    assert f"{labels[-1]} = {positions[-1]}" in summary.metadata.notes[0]
 
 
 @pytest.mark.parametrize("dtype", ["str", "category"])
 def test_only_lags_need_an_evident_order(cohort, on_axis, dtype):
     data = cohort.assign(visit=WORDS * 6).astype({"visit": dtype})
-    visits = on_axis(data, "visit", reads="labels").axes[0].visits
+    visits = on_axis(data, "visit", reads="labels").design.axes[0].visits
     assert visits.levels[visits.codes].tolist() == WORDS * 6
     with pytest.raises(InputError, match="ordered=True"):
         on_axis(data, "visit", reads="lags")
 
 
 def test_numbers_are_lags_and_their_factor_is_positions(cohort, on_axis):
-    assert_array_equal(on_axis(cohort, "week", reads="lags").axes[0].coordinates[:, 0], cohort.week)
+    assert_array_equal(on_axis(cohort, "week", reads="lags").design.axes[0].coordinates[:, 0], cohort.week)
     for coordinate, reads in [("factor(week)", "lags"), ("week", "labels")]:
-        design = on_axis(cohort, coordinate, reads=reads)
+        design = on_axis(cohort, coordinate, reads=reads).design
         assert_array_equal(design.axes[0].coordinates[:4, 0], [0, 1, 2, 3])
         assert design.axes[0].visits.levels.tolist() == [0, 4, 12, 100]
         assert design.rows.visit_labels(np.array([2]))[0] == "week"
@@ -62,38 +63,39 @@ def test_numbers_are_lags_and_their_factor_is_positions(cohort, on_axis):
 def test_dates_and_durations_are_days(cohort, on_axis, hold):
     when = hold(pd.Timestamp("2020-03-20") + pd.to_timedelta(cohort.week, unit="D"))
     for reads in ("lags", "distances"):
-        (axis,) = on_axis(cohort.assign(when=when), "when", reads=reads).axes
+        summary = on_axis(cohort.assign(when=when), "when", reads=reads)
+        (axis,) = summary.design.axes
         assert_array_equal(axis.coordinates[:, 0], cohort.week)
-        assert ("since 2020-03-20" in " ".join(axis.notes)) == (when.dtype.kind != "m")
+        assert ("since 2020-03-20" in " ".join(summary.metadata.notes)) == (when.dtype.kind != "m")
 
 
 def test_hours_across_a_change_of_clocks_are_elapsed_time(cohort, on_axis):
     when = pd.date_range("2020-10-24 20:00", periods=24, freq="h", tz="Europe/London")
-    (axis,) = on_axis(cohort.assign(when=when), "when", reads="distances").axes
+    (axis,) = on_axis(cohort.assign(when=when), "when", reads="distances").design.axes
     assert_allclose(axis.coordinates[:, 0], np.arange(24) / 24)
 
 
 def test_distances_in_several_dimensions(cohort, on_axis):
-    (axis,) = on_axis(cohort, "log(x)", "week", reads="distances", group="arm:id", by="arm").axes
+    (axis,) = on_axis(cohort, "log(x)", "week", reads="distances", group="arm:id", by="arm").design.axes
     assert_allclose(axis.coordinates, np.column_stack([np.log(cohort.x), cohort.week]))
     assert axis.visits is None
     assert (len(axis.group.levels), axis.by.levels.tolist()) == (6, ["A", "B"])
 
 
 def test_a_structure_that_reads_nothing(cohort, on_axis):
-    design = on_axis(cohort, "visit", reads="nothing")
+    design = on_axis(cohort, "visit", reads="nothing").design
     assert design.axes[0].coordinates.shape == (24, 0)
     assert design.rows.visit_labels(np.array([3, 0]))[1].tolist() == ["V10", "V1"]
-    assert len(on_axis(cohort, "visit", reads="nothing", needs_levels=True).axes[0].visits.levels) == 4
-    assert on_axis(cohort, reads="nothing", group=None, by="visit").subject is None
+    assert len(on_axis(cohort, "visit", reads="nothing", needs_levels=True).design.axes[0].visits.levels) == 4
+    assert on_axis(cohort, reads="nothing", group=None, by="visit").design.subject is None
 
 
 def test_the_subject_is_the_residuals_group_before_the_largest(cohort):
     formula, request = "y ~ (1 | arm) + (1 | id)", AxisRequest("shape", (), "arm", None, "nothing", False, True)
-    design = build_design(formula, cohort, axes=[request])
-    assert design.subject is design.axes[0].group is design.random[0].group
-    assert build_design(formula, cohort).subject.name == "id"
-    assert build_design(formula, cohort, subject="visit").subject.name == "visit"
+    design = design_of(formula, cohort, axes=[request])
+    assert design.subject is design.axes[0].group is design.groups[0].factor
+    assert design_of(formula, cohort).subject.name == "id"
+    assert design_of(formula, cohort, subject="visit").subject.name == "visit"
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 import pandas as pd
 import pytest
+from design.summaries import summary_of
 
 from sparselmm import InputError
-from sparselmm.design.encoding import build_design
 
 
-def build(y, outcome, n=None):
+def summarise(y, outcome, n=None):
     data = {"y": y} if n is None else {"y": y, "n": n}
-    return build_design("y ~ 1", data, outcome=outcome, trials=None if n is None else "n")
+    return summary_of("y ~ 1", data, outcome=outcome, trials=None if n is None else "n")
 
 
 @pytest.mark.parametrize(
@@ -20,13 +20,13 @@ def build(y, outcome, n=None):
     ],
 )
 def test_the_event_is_the_later_label(y, event):
-    design = build(y, "successes")
-    assert design.response.tolist() == [0, 1, 1]
-    assert f"The event is y = {event}," in design.notes[0]
+    summary = summarise(y, "successes")
+    assert summary.design.response.tolist() == [0, 1, 1]
+    assert f"The event is y = {event}," in summary.metadata.notes[0]
 
 
 def test_no_trials_is_no_row():
-    design = build([1, 0, 2.0000000000001], "successes", [3, 0, 4])
+    design = summarise([1, 0, 2.0000000000001], "successes", [3, 0, 4]).design
     assert (design.response.tolist(), design.trials.tolist()) == ([1, 2], [3, 4])
     assert design.rows.left_out == {"no trials": 1}
 
@@ -51,4 +51,4 @@ def test_no_trials_is_no_row():
 )
 def test_refusals(y, outcome, n, message):
     with pytest.raises(InputError, match=message):
-        build(y, outcome, n)
+        summarise(y, outcome, n)

@@ -6,34 +6,38 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from design.summaries import design_of, specification_of
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sparselmm import InputError
 from sparselmm.design.axes import AxisRequest
-from sparselmm.design.encoding import build_design, encode_rows
+from sparselmm.design.encoding import Wanted, encode_new_rows
 from sparselmm.storage.schema import read_recipe, write_recipe
 
 
-def reloaded(recipe, context=None):
-    return read_recipe(write_recipe(recipe), context)
+def reloaded(specification, context=None):
+    return read_recipe(write_recipe(specification), context)
 
 
 def test_the_callers_names_are_kept_as_the_fit_saw_them(cohort):
     context = {"shift": 3, "bounds": [2, 9], "half": lambda x: x / 2, "unused": cohort}
-    recipe = build_design("y ~ half(x + shift) + np.clip(x, *bounds)", cohort, context=context).specification
+    specification = specification_of("y ~ half(x + shift) + np.clip(x, *bounds)", cohort, context=context)
     context["bounds"][1] = 0
-    assert set(recipe.borrowed.values) == {"shift", "bounds", "half"}
-    assert encode_rows(recipe, {"x": [11], "shift": [50]}, context={"shift": 70}).x.tolist() == [[1, 7, 9]]
+    assert set(specification.borrowed.values) == {"shift", "bounds", "half"}
+    assert encode_new_rows(specification, {"x": [11], "shift": [50]}, Wanted(), context={"shift": 70}).x.tolist() == [
+        [1, 7, 9]
+    ]
 
 
-@pytest.mark.parametrize("copy", [reloaded, lambda recipe: pickle.loads(pickle.dumps(recipe))])
+@pytest.mark.parametrize("copy", [reloaded, lambda specification: pickle.loads(pickle.dumps(specification))])
 def test_what_cannot_be_stored_must_be_passed_again(cohort, copy):
     context = {"log": lambda x, base: np.log(x) / base, "constants": math}
-    recipe = copy(build_design("y ~ log(x, 2) + (0 + I(x * constants.pi) | id)", cohort, context=context).specification)
+    specification = copy(specification_of("y ~ log(x, 2) + (0 + I(x * constants.pi) | id)", cohort, context=context))
     with pytest.raises(InputError, match=r"uses 'log'.*context="):  # never the transform of that name
-        encode_rows(recipe, cohort, context=None if recipe.trusted else context)  # nor, for a file, a later caller's
-    recipe = recipe if recipe.trusted else reloaded(recipe, context)
-    assert_allclose(encode_rows(recipe, cohort, context=context).x[:, 1], np.log(cohort.x) / 2)
+        # Nor, for a file, a later caller's.
+        encode_new_rows(specification, cohort, Wanted(), context=None if specification.trusted else context)
+    specification = specification if specification.trusted else reloaded(specification, context)
+    assert_allclose(encode_new_rows(specification, cohort, Wanted(), context=context).x[:, 1], np.log(cohort.x) / 2)
 
 
 @pytest.mark.parametrize(
@@ -48,19 +52,19 @@ def test_what_cannot_be_stored_must_be_passed_again(cohort, copy):
         "center(x * (arm != '\"'))",
     ],
 )
-def test_a_saved_recipe_encodes_as_the_fit_did(cohort, terms):
+def test_a_saved_specification_encodes_as_the_fit_did(cohort, terms):
     cohort["date"] = pd.Timestamp("2020-03-01", tz="America/New_York") + pd.to_timedelta(cohort.week, "D")
     axes = [AxisRequest("shape", (name,), "id", "arm", "lags", False, True) for name in ("visit", "date")]
     context = {"knots": np.array([8.0, 15.0]), "cut": 2}
-    design = build_design(f"y ~ {terms} + (visit | id)", cohort, axes=axes, dispersion="~ arm", context=context)
-    recipe = reloaded(design.specification)
-    new = encode_rows(recipe, cohort[-2:], random=[0], axes=True)
-    assert_allclose(new.x, design.fixed.matrix[-2:], atol=1e-14)
-    assert_array_equal(new.groups[0][1], [[1, 0, 1, 0], [1, 0, 0, 1]])
+    design = design_of(f"y ~ {terms} + (visit | id)", cohort, axes=axes, dispersion="~ arm", context=context)
+    specification = reloaded(design.specification)
+    new = encode_new_rows(specification, cohort[-2:], Wanted(groups=[0], residual=True))
+    assert_allclose(new.x, design.x[-2:], atol=1e-14)
+    assert_array_equal(new.groups[0].z, [[1, 0, 1, 0], [1, 0, 0, 1]])
     assert [axis.coordinates[:, 0].tolist() for axis in new.axes] == [[2, 3], [12, 100]]
     assert new.dispersion.tolist() == [[1], [1]]
-    assert write_recipe(recipe) == write_recipe(design.specification)
-    assert "2020-06-09" not in write_recipe(recipe)  # the date of a visit
+    assert write_recipe(specification) == write_recipe(design.specification)
+    assert "2020-06-09" not in write_recipe(specification)  # the date of a visit
 
 
 @pytest.mark.parametrize(
@@ -83,21 +87,19 @@ def test_a_saved_recipe_encodes_as_the_fit_did(cohort, terms):
 def test_levels_keep_their_types(cohort, levels):
     levels = pd.Index(levels)
     cohort["level"] = pd.Categorical.from_codes(np.arange(24) % len(levels), levels)
-    recipe = reloaded(build_design("y ~ 0 + level", cohort).specification)
-    assert recipe.learnt.levels["level"].tolist() == levels.tolist()
-    assert recipe.learnt.levels["level"].inferred_type == levels.inferred_type
-    assert_array_equal(encode_rows(recipe, {"level": levels[::-1]}).x, np.eye(len(levels))[::-1])
+    specification = reloaded(specification_of("y ~ 0 + level", cohort))
+    assert specification.learnt.levels["level"].tolist() == levels.tolist()
+    assert specification.learnt.levels["level"].inferred_type == levels.inferred_type
+    assert_array_equal(encode_new_rows(specification, {"level": levels[::-1]}, Wanted()).x, np.eye(len(levels))[::-1])
 
 
-def test_a_recipe_holds_no_subjects_label_or_value(cohort):
+def test_a_specification_holds_no_subjects_label_or_value(cohort):
     cohort["id"] = pd.Categorical("patient" + cohort.id.astype(str))
     context = {"look_up": lambda who, table: who.map(table).astype(float), "ages": dict.fromkeys(cohort.id, 1.0)}
     axis = AxisRequest("shape", ("x",), "id", None, "distances", False, True)
     terms = "scale(x, center=week) + arm + (1 | arm/id) + (1 | factor(id))"
-    assert b"patient" not in pickle.dumps(build_design(f"y ~ {terms}", cohort, axes=[axis]).specification)
-    text = write_recipe(
-        build_design(f"y ~ look_up(id, ages) + {terms}", cohort, axes=[axis], context=context).specification
-    )
+    assert b"patient" not in pickle.dumps(specification_of(f"y ~ {terms}", cohort, axes=[axis]))
+    text = write_recipe(specification_of(f"y ~ look_up(id, ages) + {terms}", cohort, axes=[axis], context=context))
     assert "patient" not in text
     assert not json.loads(text)["recipe"]["Recipe"]["learnt"]["Learnt"]["transform_states"]["mapping"]
 
@@ -124,22 +126,22 @@ def test_a_recipe_holds_no_subjects_label_or_value(cohort):
     ],
 )
 def test_a_saved_formula_runs_no_other_code(cohort, tmp_path, code):
-    saved = json.loads(write_recipe(build_design("y ~ x + (0 + x | id)", cohort).specification))
+    saved = json.loads(write_recipe(specification_of("y ~ x + (0 + x | id)", cohort)))
     code = code.replace("PATH", repr(str(tmp_path / "written")))
     saved["recipe"]["Recipe"] |= {"formula_text": f"y ~ x + (0 + {code} | id)", "trusted": True}
-    recipe = read_recipe(json.dumps(saved), {})
-    assert len(encode_rows(recipe, cohort).x) == 24  # refused only where it is needed
+    specification = read_recipe(json.dumps(saved), {})
+    assert len(encode_new_rows(specification, cohort, Wanted()).x) == 24  # refused only where it is needed
     with pytest.raises(InputError, match=r"runs no code.*context=.*precompute"):
-        encode_rows(recipe, cohort, random=[0])
+        encode_new_rows(specification, cohort, Wanted(groups=[0]))
     assert not list(tmp_path.iterdir())
 
 
 def test_text_in_a_saved_formula_stays_text(cohort, capsys):
     name = "print('ran')"
     cohort[name] = cohort.arm
-    design = build_design(f"y ~ `{name}` + center(x * (arm != '\" + print(1) + \"'))", cohort)
+    design = design_of(f"y ~ `{name}` + center(x * (arm != '\" + print(1) + \"'))", cohort)
     assert_allclose(
-        encode_rows(reloaded(design.specification), cohort).x,
+        encode_new_rows(reloaded(design.specification), cohort, Wanted()).x,
         np.c_[np.ones(24), cohort.arm == "B", cohort.x - cohort.x.mean()],
     )
     assert not capsys.readouterr().out
