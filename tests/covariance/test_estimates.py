@@ -63,8 +63,8 @@ def dense_maximum(responses, days, covariance, start):
     """The highest likelihood of a line over `days`, for independent rows of `responses`, and where it is."""
     x = np.column_stack([np.ones(len(days)), days])
 
-    def deviance(free):
-        v = covariance(free)
+    def deviance(unconstrained):
+        v = covariance(unconstrained)
         if np.linalg.eigvalsh(v)[0] <= 0:
             return np.inf
         inverse = np.linalg.inv(v)
@@ -113,16 +113,18 @@ def integrated_ou(variance, reach):
 )
 def test_against_a_dense_likelihood(sleep, formula, residual, covariance, start):
     responses = sleep["Reaction"].to_numpy().reshape(18, 10)
-    loglik, logarithms = dense_maximum(responses, DAYS, lambda free: covariance(*np.exp(free)), np.log(start))
+    loglik, logarithms = dense_maximum(
+        responses, DAYS, lambda unconstrained: covariance(*np.exp(unconstrained)), np.log(start)
+    )
     fit = sparselmm.fit(f"Reaction ~ Days {formula}", sleep, residual=residual, method="ml")
     assert fit.loglik == pytest.approx(loglik, abs=1e-6)
     assert_allclose(fit.covariance_parameters().estimate, np.exp(logarithms), rtol=1e-3)
 
 
 def test_toeplitz_counts_in_the_common_divisor_and_leaves_an_unseen_lag_unknown(sleep):
-    def covariance(free):
-        two, six, eight = free[1:]
-        return np.exp(free[0]) * np.array([[1, two, eight], [two, 1, six], [eight, six, 1]])
+    def covariance(unconstrained):
+        two, six, eight = unconstrained[1:]
+        return np.exp(unconstrained[0]) * np.array([[1, two, eight], [two, 1, six], [eight, six, 1]])
 
     some = sleep[sleep["Days"].isin([0, 2, 8])]
     loglik, best = dense_maximum(some["Reaction"].to_numpy().reshape(18, 3), [0, 2, 8], covariance, [7, 0.5, 0.3, 0.2])

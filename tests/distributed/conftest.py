@@ -7,8 +7,8 @@ import xarray as xr
 
 
 @pytest.fixture(autouse=True)
-def small_pilot(monkeypatch):
-    """With a sample of a few subjects, only the witnesses can make the pilot valid."""
+def small_sample(monkeypatch):
+    """With few subjects drawn at random, the sample has every level only through its representative rows."""
     monkeypatch.setattr("sparselmm.distributed.sample.SAMPLE_ROWS", 60)
     with dask.config.set(scheduler="sync"):
         yield

@@ -1,4 +1,4 @@
-"""What shows in one row of many, which is no extreme and which the pilot lacks."""
+"""What shows in one row of many, which is no extreme and which the sample lacks."""
 
 import dask.dataframe as dd
 import numpy as np

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from fitting.models import MODELS, fitted
+from models import MODELS, fitted
 from numpy.testing import assert_allclose
 
 PAIR = np.eye(3)[1:]

@@ -5,7 +5,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import xarray as xr
-from fitting.models import MODELS
+from models import MODELS
 from numpy.testing import assert_allclose
 from scipy import linalg, special
 

@@ -9,7 +9,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import xarray as xr
-from fitting.models import MODELS
+from models import MODELS
 from storage.saved import OVERRIDES, assert_alike, assert_same_tables, reloaded, trial
 
 import sparselmm

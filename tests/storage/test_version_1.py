@@ -9,8 +9,8 @@ from zipfile import ZipFile
 import numpy as np
 import pandas as pd
 import pytest
-from fitting.models import assert_effects, assert_maximum
-from generalised import textbook
+import textbook
+from models import assert_effects, assert_maximum
 from numpy.testing import assert_allclose
 from oracle import (
     Covariance,

@@ -1,0 +1,93 @@
+"""The paths that only larger data take: several chunks, a search on a sample, and the factors of crossed terms."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from models import MODELS, assert_derivatives, assert_effects, assert_maximum, assert_same_fit, fitted, model
+from numpy.testing import assert_allclose
+from oracle import Random, diagonal, gaps, known, same, scalar, unstructured
+from scipy import optimize
+
+import sparselmm
+from sparselmm.engine.observations import Observations
+from sparselmm.linalg.bordered import Bordered
+from sparselmm.linalg.takahashi import Takahashi
+
+
+def spy(monkeypatch, owner, name):
+    """The results of every call of a method."""
+    results, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: (results.append(original(*args)), results[-1])[1])
+    return results
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "independent, nested",
+        "independent by, slope",
+        "power, inside",
+        "second order, none",
+        "shared, slash",
+    ],
+)
+def test_data_divided_into_chunks(name, solver, monkeypatch):
+    whole, divide, chunks = fitted(name, "reml", solver)[0], Observations.divide, []
+    monkeypatch.setattr(Observations, "divide", lambda self, _: chunks.extend(divide(self, 55)) or iter(chunks))
+    fit = MODELS[name].fit(solver=solver)
+    oracle = MODELS[name].oracle(fit)
+    assert len(chunks) > 2
+    assert_allclose(fit.loglik, oracle.loglik)
+    assert_maximum(oracle)
+    assert_effects(fit, oracle)
+    assert_derivatives(fit, oracle)
+    assert_same_fit(fit, whole)
+    assert_allclose(fit.residuals("normalized"), whole.residuals("normalized"), atol=1e-5)
+
+
+@pytest.mark.parametrize("rho", [0.6, -0.6])
+def test_a_search_that_begins_on_a_sample(rho, solver, monkeypatch):
+    subjects, visits = 5000, np.array([0, 2, 4, 5])  # only the last gap tells the sign of rho
+
+    def V(theta):
+        return theta[0] + theta[1] * theta[2] ** abs(visits[:, None] - visits)
+
+    def deviance(theta):
+        inverse = np.linalg.inv(V(theta))
+        r = y - (y @ inverse).sum() / (subjects * inverse.sum())
+        return subjects * np.linalg.slogdet(2 * np.pi * V(theta))[1] + np.vdot(r @ inverse, r)
+
+    y = np.random.default_rng(0).multivariate_normal(np.ones(4), V([1, 2, rho]), subjects, method="cholesky")
+    best = optimize.minimize(deviance, [1, 2, rho], method="Nelder-Mead", options={"xatol": 1e-7, "fatol": 1e-8})
+    samples = spy(monkeypatch, Observations, "sample")
+    data = {"y": y.ravel(), "id": np.repeat(np.arange(subjects), 4), "v": np.tile(visits, subjects)}
+    fit = sparselmm.fit("y ~ 1 + (1 | id)", data, residual="ar1(v | id)", method="ml", solver=solver)
+    assert len(samples[0]) < fit.n_obs / 2
+    assert_allclose(fit.loglik, -best.fun / 2, rtol=0, atol=1e-6)
+    assert_allclose(fit.covariance_parameters().estimate, best.x, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("method", "serial"), [(Bordered, False), (Takahashi, True)])
+def test_many_crossed_effects(method, serial, solver, monkeypatch):
+    random, n = np.random.default_rng(2), 1080
+    id, v = np.divmod(np.arange(n), 3)
+    d = pd.DataFrame(
+        {"id": id, "t": v + random.random(n), "x": random.normal(size=n), "rater": random.integers(30, size=n)}
+    )
+    d["run"], one = np.arange(n), np.ones(n)
+    terms = {"id": Random(id, [one, d.x], unstructured(3, 0.5, 2)), "rater": Random(d.rater, [one], diagonal(1))}
+    # Errors that are correlated from one subject to the next leave no separate blocks to eliminate first.
+    errors = (
+        ("ar1(run, rho=0.5)", scalar(1) * known(0.5 ** gaps(d.run)))
+        if serial
+        else (None, scalar(1) * known(same(d.run)))
+    )
+    stated = model(d, ("(1 + x | id) + (1 | rater)", terms), errors)
+    factors = spy(monkeypatch, method, "factorise")
+    fit = stated.fit(solver=solver)
+    oracle = stated.oracle(fit)
+    assert factors
+    assert_allclose(fit.loglik, oracle.loglik, rtol=1e-10)
+    assert_allclose(fit.coef_covariance, oracle.coef_covariance)
+    assert_maximum(oracle)
+    assert_effects(fit, oracle)
