@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := build/oldest
-PARALLEL := -n auto --dist worksteal
+PARALLEL := -n auto --dist loadgroup
 BENCH = $(BIN)/python -m benchmarks $(WORKLOADS) $(if $(SCALE),--scale $(SCALE))
 
 .PHONY: setup demo test test-oldest lint docs bench bench-scaling

@@ -5,9 +5,26 @@ import pandas as pd
 import pytest
 import xarray as xr
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `--dist loadgroup`, tests that share a cached fit go to one worker: by their model, or else their file."""
+    for item in items:
+        name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
+        by_model = name in getattr(item.module, "MODELS", ()) and hasattr(item.module, "fitted")
+        item.add_marker(pytest.mark.xdist_group(name if by_model else item.nodeid.partition("::")[0]))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_blas_thread():
+    """The dense formulas are too small to gain from threads, whose waiting would take the other workers' cores."""
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 @pytest.fixture(params=["cholmod", "superlu"], scope="session")

@@ -28,6 +28,7 @@ from oracle import (
 import sparselmm
 from sparselmm import CovarianceStructure, register
 from sparselmm.covariance import Correlation, Interval, Length, Variance
+from sparselmm.linalg.solvers import choose_solver
 
 
 @register("stable")
@@ -286,9 +287,13 @@ def _table():
 MODELS = _table()
 
 
+def fitted(name, method="reml", solver=None):
+    """A fit, and the oracle at its estimates. Each process makes it once: see the grouping in conftest.py."""
+    return _fitted(name, method, choose_solver(solver))
+
+
 @cache
-def fitted(name, method, solver):
-    """A fit, and the oracle at its estimates."""
+def _fitted(name, method, solver):
     fit = MODELS[name].fit(method=method, solver=solver)
     return fit, MODELS[name].oracle(fit)
 

@@ -1,13 +1,14 @@
-"""Every Python block of the manual and the README runs, and so does every example."""
+"""Every Python block of the manual and the README runs, and so does every example.
 
-import os
+Each has a process of its own, since it may register a structure, start a cluster or write files.
+"""
+
 import re
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+from forks import run
 
 import sparselmm
 
@@ -26,14 +27,6 @@ def code_of(page):
     return code
 
 
-def run(script, folder):
-    """In a process of its own, since a page may register a structure, start a cluster or write files."""
-    environment = os.environ | {"MPLBACKEND": "agg", "OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"}
-    command = [sys.executable, "-W", "error::RuntimeWarning", script]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, encoding="utf-8", timeout=300)
-    assert done.returncode == 0, done.stderr
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path):
     script = tmp_path / f"{page.stem}_page.py"  # dask.py would shadow the package
@@ -44,6 +37,13 @@ def test_page(page, tmp_path):
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.name)
 def test_example(script, tmp_path):
     run(script, tmp_path)
+
+
+def test_a_runtime_warning_fails_a_page_at_its_line(tmp_path):
+    page = tmp_path / "faulty.md"
+    page.write_text("# Title\n\n```python\nimport numpy as np\n```\n\nText.\n\n```python\nnp.log(0)\n```\n")
+    with pytest.raises(AssertionError, match=r'(?s)faulty_page.py", line 10,.*RuntimeWarning'):
+        test_page(page, tmp_path)
 
 
 def test_the_reference_has_every_public_name():

@@ -1,12 +1,12 @@
 """Every result of a fit against the textbook's dense formulas."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 from models import MODELS, assert_effects, assert_maximum, fitted
 from numpy.testing import assert_allclose
 from scipy import stats
+
+from sparselmm.linalg.solvers import choose_solver
 
 every_model = pytest.mark.parametrize("name", MODELS)
 BY_ML = [name for name in MODELS if name.endswith((", slope", "exchangeable, none", "power, crossed"))]
@@ -18,27 +18,32 @@ def tolerance(name):
     return 1e-4 if "vast" in name else 1e-8
 
 
-@cache
-def curvature(name, method):
-    oracle = fitted(name, method, "superlu")[1]
-    return oracle.observed_information, oracle.satterthwaite
-
-
 @both_methods
-def test_likelihood_and_fixed_effects(name, method, solver):
-    fit, oracle = fitted(name, method, solver)
+def test_likelihood_and_fixed_effects(name, method):
+    fit, oracle = fitted(name, method)
     (n, p), k = oracle.X.shape, len(oracle.theta)
-    assert (fit.converged, fit.solver, fit.n_obs, fit.n_covariance_parameters) == (True, solver, n, k)
+    assert (fit.converged, fit.solver, fit.n_obs, fit.n_covariance_parameters) == (True, choose_solver(None), n, k)
     assert_allclose(fit.loglik, oracle.loglik, rtol=1e-10)
     assert_allclose([fit.aic, fit.bic], np.array([2, np.log(n)]) * (p + k) - 2 * oracle.loglik)
     assert_allclose(fit.coef, oracle.coef, rtol=tolerance(name))
     assert_allclose(fit.coef_covariance, oracle.coef_covariance, rtol=tolerance(name), atol=1e-12)
 
 
+@every_model
+def test_superlu_finds_the_same_maximum(name):
+    fit, oracle = fitted(name, solver="superlu")
+    assert (fit.converged, fit.singular, fit.solver) == (True, False, "superlu")
+    assert_allclose(fit.loglik, oracle.loglik, rtol=1e-10)
+    assert_allclose(fit.coef, oracle.coef, rtol=tolerance(name))
+    assert_allclose(fit.coef_covariance, oracle.coef_covariance, rtol=tolerance(name), atol=1e-12)
+    assert_maximum(oracle)
+    assert_effects(fit, oracle, 10 * tolerance(name))
+
+
 @both_methods
-def test_the_fit_is_a_maximum_with_the_right_curvature(name, method, solver):
-    fit, oracle = fitted(name, method, solver)
-    information, df = curvature(name, method)
+def test_the_fit_is_a_maximum_with_the_right_curvature(name, method):
+    fit, oracle = fitted(name, method)
+    information, df = oracle.observed_information, oracle.satterthwaite
     assert not fit.singular
     assert_maximum(oracle)
     assert np.linalg.eigvalsh(information)[0] > 0
@@ -52,8 +57,8 @@ def test_the_fit_is_a_maximum_with_the_right_curvature(name, method, solver):
 
 
 @pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.covariance.random])
-def test_random_effects_and_each_levels_line(name, solver):
-    fit, oracle = fitted(name, "reml", solver)
+def test_random_effects_and_each_levels_line(name):
+    fit, oracle = fitted(name)
     assert_effects(fit, oracle, 10 * tolerance(name))
     for group, term in oracle.covariance.random.items():
         G = fit.random_covariance(group)
@@ -70,8 +75,8 @@ def test_random_effects_and_each_levels_line(name, solver):
 
 
 @every_model
-def test_results_per_row(name, solver):
-    fit, oracle = fitted(name, "reml", solver)
+def test_results_per_row(name):
+    fit, oracle = fitted(name)
     data, order, atol = MODELS[name].data, MODELS[name].order, tolerance(name)
     assert_allclose(fit.fitted(), data.y - oracle.residuals, atol=atol)
     assert_allclose(fit.residuals(), oracle.residuals, atol=atol)
@@ -86,8 +91,8 @@ def test_results_per_row(name, solver):
 
 
 @every_model
-def test_marginal_covariance(name, solver):
-    fit, oracle = fitted(name, "reml", solver)
+def test_marginal_covariance(name):
+    fit, oracle = fitted(name)
     data = MODELS[name].data
     for subject in (0, 5):
         found, rows = fit.marginal_covariance(subject), np.flatnonzero(data.id == subject)
@@ -120,8 +125,8 @@ def test_marginal_covariance(name, solver):
         ),
     ],
 )
-def test_the_residual_structure_holds_the_estimates_under_their_names(name, labels, read, solver):
-    fit, oracle = fitted(name, "reml", solver)
+def test_the_residual_structure_holds_the_estimates_under_their_names(name, labels, read):
+    fit, oracle = fitted(name)
     assert_allclose(read(fit.residual_structure), oracle.theta[-len(labels) :])
     assert all(map(str.endswith, fit.covariance_parameters().parameter.values[-len(labels) :], labels))
 

@@ -5,12 +5,12 @@ from models import MODELS, assert_derivatives, fitted
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_restricted(name, solver):
-    assert_derivatives(*fitted(name, "reml", solver))
+def test_restricted(name):
+    assert_derivatives(*fitted(name))
 
 
 @pytest.mark.parametrize(
     "name", [name for name in MODELS if name.endswith((", slope", "exchangeable, none", "power, crossed"))]
 )
-def test_unrestricted(name, solver):
-    assert_derivatives(*fitted(name, "ml", solver))
+def test_unrestricted(name):
+    assert_derivatives(*fitted(name, "ml"))

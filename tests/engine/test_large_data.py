@@ -31,10 +31,10 @@ def spy(monkeypatch, owner, name):
         "shared, slash",
     ],
 )
-def test_data_divided_into_chunks(name, solver, monkeypatch):
-    whole, divide, chunks = fitted(name, "reml", solver)[0], Observations.divide, []
+def test_data_divided_into_chunks(name, monkeypatch):
+    whole, divide, chunks = fitted(name)[0], Observations.divide, []
     monkeypatch.setattr(Observations, "divide", lambda self, _: chunks.extend(divide(self, 55)) or iter(chunks))
-    fit = MODELS[name].fit(solver=solver)
+    fit = MODELS[name].fit()
     oracle = MODELS[name].oracle(fit)
     assert len(chunks) > 2
     assert_allclose(fit.loglik, oracle.loglik)
@@ -46,7 +46,7 @@ def test_data_divided_into_chunks(name, solver, monkeypatch):
 
 
 @pytest.mark.parametrize("rho", [0.6, -0.6])
-def test_a_search_that_begins_on_a_sample(rho, solver, monkeypatch):
+def test_a_search_that_begins_on_a_sample(rho, monkeypatch):
     subjects, visits = 5000, np.array([0, 2, 4, 5])  # only the last gap tells the sign of rho
 
     def V(theta):
@@ -61,14 +61,14 @@ def test_a_search_that_begins_on_a_sample(rho, solver, monkeypatch):
     best = optimize.minimize(deviance, [1, 2, rho], method="Nelder-Mead", options={"xatol": 1e-7, "fatol": 1e-8})
     samples = spy(monkeypatch, Observations, "sample")
     data = {"y": y.ravel(), "id": np.repeat(np.arange(subjects), 4), "v": np.tile(visits, subjects)}
-    fit = sparselmm.fit("y ~ 1 + (1 | id)", data, residual="ar1(v | id)", method="ml", solver=solver)
+    fit = sparselmm.fit("y ~ 1 + (1 | id)", data, residual="ar1(v | id)", method="ml")
     assert len(samples[0]) < fit.n_obs / 2
     assert_allclose(fit.loglik, -best.fun / 2, rtol=0, atol=1e-6)
     assert_allclose(fit.covariance_parameters().estimate, best.x, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("method", "serial"), [(Bordered, False), (Takahashi, True)])
-def test_many_crossed_effects(method, serial, solver, monkeypatch):
+def test_many_crossed_effects(method, serial, monkeypatch):
     random, n = np.random.default_rng(2), 1080
     id, v = np.divmod(np.arange(n), 3)
     d = pd.DataFrame(
@@ -84,7 +84,7 @@ def test_many_crossed_effects(method, serial, solver, monkeypatch):
     )
     stated = model(d, ("(1 + x | id) + (1 | rater)", terms), errors)
     factors = spy(monkeypatch, method, "factorise")
-    fit = stated.fit(solver=solver)
+    fit = stated.fit()
     oracle = stated.oracle(fit)
     assert factors
     assert_allclose(fit.loglik, oracle.loglik, rtol=1e-10)

@@ -79,7 +79,7 @@ def test_holding_a_parameter_at_its_limit_loses_the_quantile(terms, residual, na
 
 
 def test_a_variance_shown_at_the_origin_of_the_dispersion():
-    fit, oracle = fitted("independent, dispersion", "reml", None)
+    fit, oracle = fitted("independent, dispersion")
     for limit in limits(fit).loc["residual: variance"]:
 
         def loss(rest, limit=limit):

@@ -54,7 +54,7 @@ def kenward_roger(oracle, information):
     ],
 )
 def test_satterthwaite_and_kenward_roger(name, information):
-    fit, oracle = fitted(name, "reml", None)
+    fit, oracle = fitted(name)
     adjusted, df, test = kenward_roger(oracle, information)
     assert_allclose(fit.fixed_effects(information=information).df, df, 2e-4)
     found = fit.fixed_effects(df="kenward_roger", information=information)
@@ -65,7 +65,7 @@ def test_satterthwaite_and_kenward_roger(name, information):
 
 
 def test_expected_information_under_ml():
-    fit, oracle = fitted("power, slope", "ml", None)
+    fit, oracle = fitted("power, slope", "ml")
     slopes = oracle.inverse @ oracle.covariance.derivatives(oracle.theta)
     variances = np.linalg.inv(np.einsum("iab,jba->ij", slopes, slopes) / 2).diagonal()
     assert_allclose(fit.covariance_parameters(information="expected").std_error ** 2, variances, 1e-4)
@@ -100,7 +100,7 @@ def sandwich(oracle, clusters, power):
     ],
 )
 def test_sandwiches(name, cluster, column, covariance, power):
-    fit, oracle = fitted(name, "reml", None)
+    fit, oracle = fitted(name)
     variances, df = sandwich(oracle, MODELS[name].data[column].values, power)
     found = fit.fixed_effects(covariance=covariance, cluster=cluster)
     assert found.attrs["cluster"] == column
@@ -109,7 +109,7 @@ def test_sandwiches(name, cluster, column, covariance, power):
 
 
 def test_the_jackknife_leaves_out_each_cluster_in_turn():
-    fit, oracle = fitted("power, slope", "reml", None)
+    fit, oracle = fitted("power, slope")
     subjects, changes = MODELS["power, slope"].data.id.values, []
     for kept in (subjects != label for label in np.unique(subjects)):
         weighted = np.linalg.solve(oracle.V[np.ix_(kept, kept)], oracle.X[kept]).T
@@ -119,7 +119,7 @@ def test_the_jackknife_leaves_out_each_cluster_in_turn():
 
 @pytest.mark.parametrize("name", ["power, weights", "shared, dispersion"])
 def test_shares_of_variance(name):
-    fit, oracle = fitted(name, "reml", None)
+    fit, oracle = fitted(name)
     matrices, R = oracle.covariance.parts(oracle.theta)
     groups = {name: term.spread(matrices[name]).diagonal().mean() for name, term in oracle.covariance.random.items()}
     fixed, total = np.var(oracle.X @ oracle.coef, ddof=1), oracle.V.diagonal().mean()

@@ -1,9 +1,10 @@
 import pickle
+from functools import cache
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import sparse
+from scipy import linalg, sparse
 
 from sparselmm.errors import InputError
 from sparselmm.linalg.blocks import BlockCholesky
@@ -37,6 +38,17 @@ def designs():
     }
 
 
+@cache
+def dense_algebra(name):
+    """The log-determinant, three right-hand sides with their solutions, and the inverse on the matrix's pattern."""
+    matrix, _ = effects_matrix(*designs()[name][1:])
+    root = linalg.cholesky(matrix.toarray(), lower=True)
+    inverse_root, _ = linalg.lapack.dtrtri(root, lower=True)
+    inverse = inverse_root.T @ inverse_root
+    rhs = np.random.default_rng(2).normal(size=(len(inverse), 3))
+    return 2 * np.log(root.diagonal()).sum(), rhs, inverse @ rhs, inverse[matrix.row, matrix.col]
+
+
 @pytest.mark.parametrize("name", designs())
 def test_each_method_agrees_with_dense_algebra(name, solver):
     method, groups, slopes = designs()[name]
@@ -46,12 +58,11 @@ def test_each_method_agrees_with_dense_algebra(name, solver):
     # Refilling must not keep anything from an earlier factor, not even where that one had zeros.
     assert_allclose(pattern.factorise(1.0 * (matrix.row == matrix.col)).inverse(), matrix.row == matrix.col)
     factor = pickle.loads(pickle.dumps(pattern)).factorise(matrix.data)
-    inverse = np.linalg.inv(matrix.toarray())
-    rhs = np.random.default_rng(2).normal(size=(len(inverse), 3))
-    assert_allclose(factor.logdet, np.linalg.slogdet(matrix.toarray())[1])
-    assert_allclose(factor.solve(rhs), inverse @ rhs, atol=1e-11)
-    assert_allclose(factor.solve(rhs[:, :1]), inverse @ rhs[:, :1], atol=1e-11)
-    assert_allclose(factor.inverse(), inverse[matrix.row, matrix.col], atol=1e-11)
+    logdet, rhs, solved, inverse = dense_algebra(name)
+    assert_allclose(factor.logdet, logdet)
+    assert_allclose(factor.solve(rhs), solved, atol=1e-11)
+    assert_allclose(factor.solve(rhs[:, :1]), solved[:, :1], atol=1e-11)
+    assert_allclose(factor.inverse(), inverse, atol=1e-11)
 
 
 @pytest.mark.parametrize("size", [1, 4, 150])

@@ -16,29 +16,29 @@ DATA = MODELS["power, slope"].data
 FEW = {"id": np.repeat(range(4), 6), "v": np.tile(range(6), 4), "y": np.random.default_rng(0).normal(size=24)}
 
 
-def test_the_chain_skips_what_is_not_identified_and_stops_at_the_first_success(solver):
+def test_the_chain_skips_what_is_not_identified_and_stops_at_the_first_success():
     chain = ["compound_symmetry(v | id)", "spatial_power(t | id)", "ar1(v | id)"]
-    fit = MODELS["power, slope"].fit(residual=chain, solver=solver)
+    fit = MODELS["power, slope"].fit(residual=chain)
     assert [attempt[:2] for attempt in fit.attempts] == [(chain[0], "not identified"), (chain[1], "converged")]
     assert "id: var(Intercept)" in fit.attempts[0].reason
     assert f"{chain[0]} was tried first" in str(fit)
-    assert_same_fit(fit, fitted("power, slope", "reml", solver)[0])
+    assert_same_fit(fit, fitted("power, slope")[0])
 
 
-def test_the_chain_skips_what_does_not_converge(solver):
-    fit = sparselmm.fit("y ~ 1", FEW, residual=["unstructured(v | id)", "independent()"], solver=solver)
+def test_the_chain_skips_what_does_not_converge():
+    fit = sparselmm.fit("y ~ 1", FEW, residual=["unstructured(v | id)", "independent()"])
     assert [attempt.outcome for attempt in fit.attempts] == ["not converged", "converged"]
     assert_allclose(fit.residual_structure.variance, FEW["y"].var(ddof=1))
 
 
-def test_a_chain_that_fails_gives_every_reason(solver):
+def test_a_chain_that_fails_gives_every_reason():
     with pytest.raises(IdentifiabilityError, match=r"(?s)compound_symmetry.*trade off.*unstructured.*trade off"):
-        MODELS["power, slope"].fit(residual=["compound_symmetry(v | id)", "unstructured(v | id)"], solver=solver)
+        MODELS["power, slope"].fit(residual=["compound_symmetry(v | id)", "unstructured(v | id)"])
 
 
-def test_a_chain_keeps_the_last_iterate_whatever_follows_it(solver):
+def test_a_chain_keeps_the_last_iterate_whatever_follows_it():
     with pytest.raises(ConvergenceError) as error:
-        sparselmm.fit("y ~ 1", FEW, residual=["unstructured(v | id)", "independent() + independent()"], solver=solver)
+        sparselmm.fit("y ~ 1", FEW, residual=["unstructured(v | id)", "independent() + independent()"])
     assert not error.value.fit.converged
 
 
@@ -57,13 +57,13 @@ def test_a_response_that_the_random_effects_fit_exactly_has_no_maximum(residual,
         sparselmm.fit("y ~ t + (1 | id)", DATA.assign(y=np.sin(DATA.id) + DATA.t), residual=residual, solver=solver)
 
 
-def test_dense_blocks_too_large_are_refused_before_they_are_allocated(solver):
+def test_dense_blocks_too_large_are_refused_before_they_are_allocated():
     random = np.random.default_rng(0)
     data = {"y": random.normal(size=200_000), "t": np.arange(200_000) / 3}
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match=r"200,000 rows.*GiB.*spatial_power"):
-            sparselmm.fit("y ~ 1", data, residual="stable(t)", solver=solver)
+            sparselmm.fit("y ~ 1", data, residual="stable(t)")
         assert tracemalloc.get_traced_memory()[1] < 2**27
     finally:
         tracemalloc.stop()
@@ -109,11 +109,11 @@ def test_refused_options(options, message):
 )
 def test_refused_requests(call, message):
     with pytest.raises(InputError, match=message):
-        call(fitted("power, crossed", "reml", "superlu")[0])
+        call(fitted("power, crossed")[0])
 
 
 def test_a_fits_confidence_is_the_default_of_its_tables():
-    fit, plain = MODELS["power, slope"].fit(confidence=0.5), fitted("power, slope", "reml", "superlu")[0]
+    fit, plain = MODELS["power, slope"].fit(confidence=0.5), fitted("power, slope")[0]
     for table in (sparselmm.Fit.fixed_effects, sparselmm.Fit.covariance_parameters):
         assert_allclose(table(fit).upper, table(plain, confidence=0.5).upper, rtol=1e-4)
         assert (table(fit).upper < table(fit, confidence=0.95).upper).all()

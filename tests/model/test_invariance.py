@@ -21,22 +21,22 @@ ON_TIMES = ["independent, slope", "power, slope", "dense, slope", "power, disper
 names, seeds, few = st.sampled_from(SOME), st.integers(0, 2**16), settings(max_examples=4)
 
 
-def refit(name, data, solver, **options):
+def refit(name, data, **options):
     stated = MODELS[name]
-    return sparselmm.fit(stated.formula, data, solver=solver, **stated.options | options)
+    return sparselmm.fit(stated.formula, data, **stated.options | options)
 
 
-def original(name, solver):
-    return fitted(name, "reml", solver)[0]
+def original(name, solver=None):
+    return fitted(name, solver=solver)[0]
 
 
 @few
 @given(name=names, seed=seeds, index=st.sampled_from(["kept", "duplicated", "text"]))
-def test_row_order_and_index(name, seed, index, solver):
+def test_row_order_and_index(name, seed, index):
     data = MODELS[name].data.sample(frac=1, random_state=seed)
     rows = data.index.values
     data.index = {"kept": rows, "duplicated": rows // 7, "text": rows.astype(str)}[index]
-    fit, expected = refit(name, data, solver), original(name, solver)
+    fit, expected = refit(name, data), original(name)
     assert_same_fit(fit, expected)
     for kind in ("response", "normalized"):
         assert_allclose(fit.residuals(kind), expected.residuals(kind).values[rows], atol=1e-5)
@@ -45,9 +45,9 @@ def test_row_order_and_index(name, seed, index, solver):
 @pytest.mark.parametrize(("scale", "shift"), [(1e-8, 0), (1e8, 0), (1, 1e9)])
 @settings(max_examples=2)
 @given(name=st.sampled_from([*SOME, "unstructured, rater", "shared, dispersion", "product, site"]))
-def test_units_of_the_response(name, scale, shift, solver):
-    data, expected = MODELS[name].data, original(name, solver)
-    fit = refit(name, data.assign(y=scale * data.y + shift), solver)
+def test_units_of_the_response(name, scale, shift):
+    data, expected = MODELS[name].data, original(name)
+    fit = refit(name, data.assign(y=scale * data.y + shift))
     assert not fit.singular
     assert_allclose(fit.loglik + (fit.n_obs - 3) * np.log(scale), expected.loglik, rtol=0, atol=1e-4)
     assert_allclose((fit.coef - [shift, 0, 0]) / scale, expected.coef, atol=1e-5)
@@ -60,9 +60,9 @@ def test_units_of_the_response(name, scale, shift, solver):
 @pytest.mark.parametrize(("scale", "origin"), [(3e7, 0), (1e-4, 0), (1, 2020), (86400, 1.6e9), (-1, -50)])
 @settings(max_examples=2)
 @given(name=st.sampled_from(ON_TIMES))
-def test_units_and_origin_of_time(name, scale, origin, solver):
-    data, expected = MODELS[name].data, original(name, solver)
-    fit = refit(name, data.assign(t=scale * data.t + origin), solver)
+def test_units_and_origin_of_time(name, scale, origin):
+    data, expected = MODELS[name].data, original(name)
+    fit = refit(name, data.assign(t=scale * data.t + origin))
     found, table = fit.fixed_effects().sel(term=["t", "x"]), expected.fixed_effects().sel(term=["t", "x"])
     assert not fit.singular
     assert_allclose(fit.loglik + np.log(abs(scale)), expected.loglik, rtol=0, atol=1e-6)
@@ -73,10 +73,10 @@ def test_units_and_origin_of_time(name, scale, origin, solver):
 
 
 @pytest.mark.parametrize("scale", [86400, 3e7, 3e10])
-def test_the_error_of_a_correlation_per_small_unit_of_time(scale, solver):
-    data, per_year = MODELS["power, none"].data, original("power, none", solver)
+def test_the_error_of_a_correlation_per_small_unit_of_time(scale):
+    data, per_year = MODELS["power, none"].data, original("power, none")
     rho = per_year.covariance_parameters().sel(parameter="residual: rho")
-    found = refit("power, none", data.assign(t=scale * data.t), solver).covariance_parameters()
+    found = refit("power, none", data.assign(t=scale * data.t)).covariance_parameters()
     expected = rho.estimate ** (1 / scale - 1) / scale * rho.std_error
     assert_allclose(found.std_error.sel(parameter="residual: rho"), expected, rtol=0.01)
 
@@ -92,9 +92,9 @@ RELABEL = {
 @pytest.mark.parametrize("kind", RELABEL)
 @settings(max_examples=2)
 @given(name=st.sampled_from(SOME[:4]), codes=st.permutations(range(32)).map(np.array))
-def test_subject_labels(name, codes, kind, solver):
-    data, expected, labels = MODELS[name].data, original(name, solver), np.asarray(RELABEL[kind](codes))
-    fit = refit(name, data.assign(id=RELABEL[kind](codes[data.id])), solver)
+def test_subject_labels(name, codes, kind):
+    data, expected, labels = MODELS[name].data, original(name), np.asarray(RELABEL[kind](codes))
+    fit = refit(name, data.assign(id=RELABEL[kind](codes[data.id])))
     assert_same_fit(fit, expected)
     effects = fit.random_effects("id").sel(id=labels).to_dataarray()
     assert_allclose(effects, expected.random_effects("id").sortby("id").to_dataarray(), atol=1e-5)
@@ -106,9 +106,9 @@ def test_subject_labels(name, codes, kind, solver):
     name=st.sampled_from(["independent, partly crossed", "power, partly crossed"]),
     terms=st.permutations(["t", "x", "(1 | id)", "(x + 1 | ward)", "(1 | rater)"]),
 )
-def test_term_order(name, terms, solver):
-    stated, expected = MODELS[name], original(name, solver)
-    fit = sparselmm.fit("y ~ " + " + ".join(terms), stated.data, solver=solver, **stated.options)
+def test_term_order(name, terms):
+    stated, expected = MODELS[name], original(name)
+    fit = sparselmm.fit("y ~ " + " + ".join(terms), stated.data, **stated.options)
     for result in (
         sparselmm.Fit.fixed_effects,
         sparselmm.Fit.covariance_parameters,
@@ -131,9 +131,9 @@ CONTAINERS = {
 @pytest.mark.parametrize("container", CONTAINERS)
 @settings(max_examples=2)
 @given(name=names)
-def test_containers(name, container, solver):
-    data, expected = MODELS[name].data, original(name, solver)
-    fit = refit(name, CONTAINERS[container](data), solver)
+def test_containers(name, container):
+    data, expected = MODELS[name].data, original(name)
+    fit = refit(name, CONTAINERS[container](data))
     assert_same_fit(fit, expected)
     found = fit.fitted()
     if "grid" in container:
@@ -147,23 +147,23 @@ def test_containers(name, container, solver):
 def test_a_refit_from_its_own_estimates_on_either_solver(name, solver):
     start = original(name, "superlu")
     assert_same_fit(original(name, solver), start)
-    assert_same_fit(refit(name, MODELS[name].data, solver, start=start), start)
+    assert_same_fit(refit(name, MODELS[name].data, solver=solver, start=start), start)
 
 
 @few
 @given(name=names, other=st.sampled_from(list(MODELS)))
-def test_a_start_from_another_model(name, other, solver):
-    assert_same_fit(refit(name, MODELS[name].data, solver, start=original(other, solver)), original(name, solver))
+def test_a_start_from_another_model(name, other):
+    assert_same_fit(refit(name, MODELS[name].data, start=original(other)), original(name))
 
 
 @pytest.mark.parametrize(
     ("name", "change"),
     [("independent, slope", "y * 1e-8"), ("power, slope", "y * 1e8"), ("independent, slope", "x + sin(1e3 * t)")],
 )
-def test_a_start_from_other_data(name, change, solver):
+def test_a_start_from_other_data(name, change):
     data = MODELS[name].data
-    start = refit(name, data.assign(y=data.eval(change)), solver)
-    assert_same_fit(refit(name, data, solver, start=start), original(name, solver))
+    start = refit(name, data.assign(y=data.eval(change)))
+    assert_same_fit(refit(name, data, start=start), original(name))
 
 
 def results(fit):
@@ -186,11 +186,11 @@ def assert_same_results(found, expected):
         ("power, dispersion", "grid"),
     ],
 )
-def test_the_callers_data_and_the_fit_are_independent(name, container, solver):
+def test_the_callers_data_and_the_fit_are_independent(name, container):
     data = CONTAINERS[container](MODELS[name].data.sort_values(["id", "v"], ignore_index=True))
     before = copy.deepcopy(data)
-    expected = copy.deepcopy(results(refit(name, data, solver)))
-    fit = refit(name, data, solver)
+    expected = copy.deepcopy(results(refit(name, data)))
+    fit = refit(name, data)
     for column in list(data):
         np.testing.assert_array_equal(data[column], before[column])
         if container == "pandas":

@@ -185,9 +185,9 @@ def test_a_shape_of_zero_is_the_random_intercept_again(solver):
 
 
 @pytest.mark.parametrize("residual", ["unstructured(v | id)", "compound_symmetry(v | id)"])
-def test_paired_data_give_the_paired_t_test(residual, solver):
+def test_paired_data_give_the_paired_t_test(residual):
     data = exactly(np.array([[1, -0.6], [-0.6, 2]]), 12)
-    found = sparselmm.fit("y ~ v", data, residual=residual, solver=solver).fixed_effects().sel(term="v")
+    found = sparselmm.fit("y ~ v", data, residual=residual).fixed_effects().sel(term="v")
     assert_allclose([found.std_error, found.df], [np.sqrt(4.2 / 12), 11], rtol=1e-5)
 
 
@@ -203,17 +203,17 @@ def test_paired_data_give_the_paired_t_test(residual, solver):
         ("y ~ t", "ar1(outcome | id:occasion, nugget=True)", ["rho", "nugget"], "residual: variance"),
     ],
 )
-def test_parameters_that_trade_off_are_named(formula, residual, named, spared, solver):
+def test_parameters_that_trade_off_are_named(formula, residual, named, spared):
     data = COHORT.assign(row=COHORT.index, twin=100 - COHORT.id)
     with pytest.raises(IdentifiabilityError) as error:
-        sparselmm.fit(formula, data, residual=residual, solver=solver)
+        sparselmm.fit(formula, data, residual=residual)
     assert all(name in str(error.value) for name in named)
     assert spared not in str(error.value)
 
 
-def test_two_visits_never_seen_together(solver):
+def test_two_visits_never_seen_together():
     data = exactly(0.5 + np.eye(3), 40).query("v != 2 * (id % 2)")
-    fit = sparselmm.fit("y ~ 1", data, residual="unstructured(v | id)", solver=solver)
+    fit = sparselmm.fit("y ~ 1", data, residual="unstructured(v | id)")
     table = fit.covariance_parameters()
     assert table.parameter[table.estimate.isnull()].values.tolist() == ["residual: cov(0, 2)"]
     assert np.argwhere(np.isnan(fit.residual_structure.matrix.values)).tolist() == [[0, 2], [2, 0]]
@@ -229,30 +229,30 @@ def test_two_visits_never_seen_together(solver):
     assert_allclose(table.std_error, np.sqrt(np.linalg.inv(oracle.observed_information).diagonal()), rtol=1e-3)
 
 
-def test_two_random_effects_never_seen_together(solver):
-    fit = sparselmm.fit("y ~ t + (0 + factor(arm) | id)", COHORT, solver=solver)
-    assert_same_fit(fit, sparselmm.fit("y ~ t + diagonal(0 + factor(arm) | id)", COHORT, solver=solver))
+def test_two_random_effects_never_seen_together():
+    fit = sparselmm.fit("y ~ t + (0 + factor(arm) | id)", COHORT)
+    assert_same_fit(fit, sparselmm.fit("y ~ t + diagonal(0 + factor(arm) | id)", COHORT))
     assert np.isnan(fit.random_covariance().values).tolist() == [[False, True], [True, False]]
     # A subject's effect in the other arm would be predicted through the unknown covariance.
     other = fit.random_effects().estimate.sel(id=2, term="factor(arm)[1]")
     assert np.isnan(other) or other == 0
 
 
-def test_an_unattended_visit_counts_as_a_lag_and_has_no_variance(solver):
+def test_an_unattended_visit_counts_as_a_lag_and_has_no_variance():
     data = COHORT.query("v != 2").reset_index(drop=True)
     data["visit"] = pd.Categorical.from_codes(data.v, list("fedcba"), ordered=True)
     R = power(data.v, 0.5) * scales(data.v - (data.v > 2), 1, 2, 1, 2, 1) * known(same(data.id))
     stated = model(data, ("", {}), ("ar1(visit | id, heterogeneous=True)", R))
-    fit = stated.fit(solver=solver)
+    fit = stated.fit()
     assert fit.residual_structure.variance.visit.values.tolist() == list("fecba")
     assert_allclose(fit.loglik, stated.oracle(fit).loglik)
     assert_maximum(stated.oracle(fit))
 
 
 @pytest.mark.parametrize("residual", ["spatial_power(t | id)", "ar1(v | id)", "unstructured(v | id)", "stable(t | id)"])
-def test_duplicate_times_are_refused_with_the_cure(residual, solver):
+def test_duplicate_times_are_refused_with_the_cure(residual):
     with pytest.raises(InputError, match=r"two rows.*nugget=True.*independent"):
-        sparselmm.fit("y ~ t", pd.concat([COHORT, COHORT[:1].assign(y=0.0)]), residual=residual, solver=solver)
+        sparselmm.fit("y ~ t", pd.concat([COHORT, COHORT[:1].assign(y=0.0)]), residual=residual)
 
 
 @pytest.mark.parametrize("name", ["nugget", "sum"])
@@ -264,24 +264,24 @@ def test_measurement_error_allows_duplicate_times(name, solver):
     assert_maximum(stated.oracle(fit))
 
 
-def test_a_weight_of_zero_or_a_missing_value_removes_the_row(solver):
+def test_a_weight_of_zero_or_a_missing_value_removes_the_row():
     stated = MODELS["power, weights"]
     gone = (stated.data.id == 3) | (stated.data.index % 9 == 0)
-    expected = sparselmm.fit(stated.formula, stated.data[~gone], solver=solver, **stated.options)
+    expected = sparselmm.fit(stated.formula, stated.data[~gone], **stated.options)
     for change in ({"w": stated.data.w.mask(gone, 0)}, {"t": stated.data.t.mask(gone)}):
-        fit = sparselmm.fit(stated.formula, stated.data.assign(**change), solver=solver, **stated.options)
+        fit = sparselmm.fit(stated.formula, stated.data.assign(**change), **stated.options)
         assert fit.n_obs == (~gone).sum()
         assert_same_fit(fit, expected)
         assert (np.isnan(fit.fitted().values) == gone).all()
 
 
-def test_nothing_left_to_estimate(solver):
+def test_nothing_left_to_estimate():
     stated = model(
         COHORT,
         ("diagonal(1 | id, variance=2)", {"id": Random(COHORT.id, [np.ones(len(COHORT))], known(2 * np.eye(1)))}),
         ("spatial_power(t | id, variance=3, rho=0.5)", known(3 * power(COHORT.t, 0)([0.5]) * same(COHORT.id))),
     )
-    fit = stated.fit(solver=solver)
+    fit = stated.fit()
     assert fit.n_covariance_parameters == 0
     assert_allclose(fit.loglik, stated.oracle(fit).loglik)
     assert_effects(fit, stated.oracle(fit))

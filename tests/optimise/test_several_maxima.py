@@ -63,10 +63,10 @@ def dense_peaks(data, X, covariance, *starts):
     [("+ (1 | id)", None), ("", "compound_symmetry(1 | id)"), ("+ (1 | id)", "ar1(v | id, rho=0)")],
 )
 @pytest.mark.parametrize("spread", [0.2, 0.01])
-def test_a_slope_between_subjects_and_another_within(terms, residual, spread, solver):
+def test_a_slope_between_subjects_and_another_within(terms, residual, spread):
     data = confounded(spread=spread)
     loglik, coefficients = higher_peak(data)
-    fit = sparselmm.fit(f"y ~ x {terms}", data, residual=residual, method="ml", solver=solver)
+    fit = sparselmm.fit(f"y ~ x {terms}", data, residual=residual, method="ml")
     assert_allclose(fit.loglik, loglik, rtol=0, atol=1e-5)
     assert_allclose(fit.coef, coefficients, atol=1e-4)
     assert not fit.singular  # the variance is large, and has not run away

@@ -24,7 +24,7 @@ def held_out(name):
 def split_fit(name):
     new, absent = held_out(name)
     model = MODELS[name]
-    fit = replace(model, data=model.data[~absent]).fit(solver="superlu" if "crossed" in name else None)
+    fit = replace(model, data=model.data[~absent]).fit(solver="superlu" if name == "power, crossed" else None)
     return model, fit, new, ~absent, np.nan_to_num(fit.covariance_parameters().estimate.values)
 
 
