@@ -4,7 +4,12 @@
 set -euo pipefail
 python=${1:-python3}
 
-install() { .venv/bin/python -m pip install --quiet --disable-pip-version-check --editable "$1"; }
+install() { .venv/bin/uv pip install --quiet --python .venv --editable "$1"; }
+
+# uv leaves bytecode to the first import. Where Python may not store it, every import would compile anew.
+if [ -n "${PYTHONDONTWRITEBYTECODE:-}" ]; then
+    export UV_COMPILE_BYTECODE=1
+fi
 
 scripts/system-packages.sh
 if prefix=$(brew --prefix 2>/dev/null); then
@@ -16,7 +21,10 @@ if [ ! -x .venv/bin/pip ]; then
         { echo "sparselmm needs Python 3.11 or later. Name one: make PYTHON=python3.12" >&2; exit 1; }
     "$python" -m venv .venv
 fi
-echo "Installing into .venv, which takes about two minutes."
+echo "Installing into .venv, which takes a minute or two."
+if [ ! -x .venv/bin/uv ]; then
+    .venv/bin/python -m pip install --quiet --disable-pip-version-check uv
+fi
 install ".[dev]"
 
 # On its own, so that only this step may fail. Tried in any case: SuiteSparse may be there already.
