@@ -25,6 +25,11 @@ from sparselmm.families.family import Family, GeneralisedFamily
 from sparselmm.messages import few
 from sparselmm.partitions import concatenated, lies_within
 
+# Limits on the share of the residual variance with which a grouping starts.
+_LEAST_SHARE = 0.02  # with one effect
+_LEAST_SHARE_OF_SEVERAL = 0.3  # with several effects, of which the estimate sees only the intercept
+_MOST_SHARE = 0.9  # of one grouping, and of all together
+
 
 @dataclass(frozen=True)
 class Model:
@@ -34,7 +39,7 @@ class Model:
     family: Family
     residual: Residual | None  # as it was stated; None where the family has no R
     restricted: bool  # by REML
-    covariance: CovarianceModel  # in a fit, at the estimates; and so is the family
+    covariance: CovarianceModel  # in a fit, this and the family are at the estimates
     route: Route
     basis: Basis
     facts: tuple[Mapping[str, Any], ...]  # of each residual term: those of its `Context` that a parameter asked for
@@ -54,12 +59,15 @@ class Model:
         """
         transform = self.basis.transform
         x = concatenated([design.x for design in designs])
-        groupings = tuple(_grouping(designs, at, own.standardiser) for at, own in enumerate(self.covariance.effects))
+        groupings = tuple(
+            _grouping(designs, index, effects.standardiser) for index, effects in enumerate(self.covariance.effects)
+        )
         if self.residual is None:
             y = concatenated([design.response for design in designs])
             offset = None if designs[0].offset is None else _column(designs, "offset")
             trials = np.ones(len(y)) if designs[0].trials is None else _column(designs, "trials")
-            return Observations(x, y, transform, groupings, (Coordinates(x[:, :0]),), None, offset, trials)
+            no_coordinates = Coordinates(x[:, :0])
+            return Observations(x, y, transform, groupings, (no_coordinates,), None, offset, trials)
 
         y = concatenated([design.target for design in designs])
         coordinate_sets, blocks = self._residual_coordinates(self.residual, designs)
@@ -72,6 +80,7 @@ class Model:
     def _residual_coordinates(
         self, residual: Residual, designs: Sequence[Design]
     ) -> tuple[tuple[Coordinates, ...], Ints | None]:
+        """R's sets of coordinates and its blocks, as `residual_rows` gives them."""
         placed = [design for design in designs if design.axes]
         term_data = [residual_data(axes) for axes in zip(*(design.axes for design in placed), strict=True)]
         weights = None if placed[0].weights is None else _column(placed, "weights")
@@ -80,11 +89,12 @@ class Model:
         coordinate_sets, blocks = residual_rows(residual, term_data, weights, dispersion)
         if len(placed) == len(designs):
             return coordinate_sets, blocks
-        # Each row without a place gets a block of its own, at the first row's coordinates.
-        unplaced = len(designs[-1])
-        places = np.r_[: sum(map(len, placed)), np.zeros(unplaced, np.intp)]
-        blocks = None if blocks is None else np.r_[blocks, blocks.max() + 1 + np.arange(unplaced)]
-        return tuple(coordinates.take(places) for coordinates in coordinate_sets), blocks
+        # Each row without coordinates gets a block of its own, and borrows those of the first row.
+        n_placed, n_unplaced = sum(map(len, placed)), len(designs[-1])
+        rows = np.r_[np.arange(n_placed), np.zeros(n_unplaced, np.intp)]
+        if blocks is not None:
+            blocks = np.r_[blocks, blocks.max() + 1 + np.arange(n_unplaced)]
+        return tuple(coordinates.take(rows) for coordinates in coordinate_sets), blocks
 
     def chunks(self, observations: Observations) -> ChunksInMemory:
         return ChunksInMemory.of(observations, self.covariance, self.route)
@@ -113,14 +123,18 @@ class Starts(NamedTuple):
 
 
 def working_basis(metadata: DesignMetadata, family: Family) -> Basis:
-    """Under a link, a column with a mean square of one has a coefficient of order one."""
-    return Basis(metadata.r_factor / (np.sqrt(metadata.n_obs) if isinstance(family, GeneralisedFamily) else 1))
+    """The basis of X's columns in which the engine works.
+
+    They are orthonormal, or under a link have a mean square of one, so that their coefficients are of order one.
+    """
+    length = np.sqrt(metadata.n_obs) if isinstance(family, GeneralisedFamily) else 1
+    return Basis(metadata.r_factor / length)
 
 
 def bind_covariance(
     metadata: DesignMetadata, family: Family, residual: Residual | None, starts: Starts
 ) -> tuple[CovarianceModel, tuple[Mapping[str, Any], ...]]:
-    """V as a function of its parameters, which are G's and then R's or the family's; and the facts that R's took."""
+    """V as a function of its parameters, which are G's and then R's or the family's; and the model's `facts`."""
     binder = Binder()
     effects = tuple(
         bind_random(binder, list(_stated_terms(group)), group.r_factor, share, starts.total)
@@ -129,7 +143,8 @@ def bind_covariance(
     if residual is None:
         return with_family(binder.slots, effects, family), ()
 
-    specification, contexts = metadata.specification, []
+    specification = metadata.specification
+    contexts = []
     for index, (levels, known) in enumerate(zip(specification.axis_levels, metadata.spacing, strict=True)):
         coordinates = None if starts.sample is None else residual_data([starts.sample.axes[index]]).coordinates
         visits = () if levels.visits is None else tuple(map(str, levels.visits))
@@ -138,13 +153,14 @@ def bind_covariance(
     weighted = specification.weights is not None
     bound = bind_residual(binder, residual, contexts, strata, weighted, metadata.dispersion, starts.residual)
     parameters = Parameters(tuple(binder.slots), bound.centring)
-    return CovarianceModel(parameters, effects, bound.kernel, bound.owners), tuple(one.used for one in contexts)
+    facts = tuple(context.used for context in contexts)
+    return CovarianceModel(parameters, effects, bound.kernel, bound.owners), facts
 
 
 def with_family(
     slots: Sequence[Slot], effects: tuple[RandomCovariance, ...], family: Family, mean_square: float = 1.0
 ) -> CovarianceModel:
-    """For a family with no R: G's `slots`, then its own parameters, which the response's `mean_square` scales."""
+    """The covariance of a family with no R: G's `slots`, then the family's, which scale with y's `mean_square`."""
     binder, context = Binder(), Context()
     binder.slots.extend(slots)
     for name, kind in family.parameters.items():
@@ -156,11 +172,13 @@ def with_family(
 
 def rebind(model: Model, metadata: DesignMetadata, design: Design) -> Model:
     """The same model and route for another response, with the starts and scales that suit that one."""
-    basis, covariance = working_basis(metadata, model.family), model.covariance
+    basis = working_basis(metadata, model.family)
+    covariance = model.covariance
     starts = Starts.of(design, model.family, basis)
     if covariance.effects and covariance.effects[0].constant is not None and design.weights is None:
         # A linear G beside σ² has only variances, and takes nothing from the response but their two sizes.
-        (effects,), typical = covariance.effects, covariance.parameters.typical
+        (effects,) = covariance.effects
+        typical = covariance.parameters.typical
         factors = np.full(len(typical), starts.groups[0] / effects.at(typical).matrix.trace())
         factors[-1] = starts.residual / typical[-1]
         parameters = covariance.parameters.rescaled(factors)
@@ -172,11 +190,13 @@ def rebind(model: Model, metadata: DesignMetadata, design: Design) -> Model:
 
 
 def _stated_terms(group: GroupMetadata) -> Iterator[StatedTerm]:
+    """A grouping's random terms, each with its structure looked up and checked against its columns."""
     for number, term in enumerate(group.terms, 1):
         stated = place(lookup(term.structure), term.options, {})
         if stated.coordinates or stated.group:
             raise InputError(f"After the group of a random term come only options such as rho=0.3: {term.options}")
-        structure, ordered = stated.structure, needs(stated.structure, 1).reads in ("lags", "distances")
+        structure = stated.structure
+        ordered = needs(structure, 1).reads in ("lags", "distances")
         contrasts = any("[T." in column for column in term.columns) and not structure.basis_free
         if "Intercept" in term.columns and (ordered or (contrasts and structure.bandwidth != 0)):
             raise InputError(
@@ -190,29 +210,37 @@ def _stated_terms(group: GroupMetadata) -> Iterator[StatedTerm]:
                 "none. Make that column an ordered category."
             )
         positions = np.arange(len(term.columns)) if term.positions is None else term.positions
-        yield StatedTerm(stated.structure, group.name + f" (term {number})" * (number > 1), term.columns, positions)
+        owner = group.name if number == 1 else f"{group.name} (term {number})"
+        yield StatedTerm(structure, owner, term.columns, positions)
 
 
 def _variance_shares(groups: Sequence[Group], residuals: Floats) -> list[float]:
-    """Moment estimates of the variance that each group explains, and last of what is left."""
-    total, within, shares = float(residuals @ residuals) / len(residuals), [], []
+    """Moment estimates of the variance that each grouping explains, and last of what is left."""
+    total = float(residuals @ residuals) / len(residuals)
+    correlations = []  # of two residuals within a level
     for group in groups:
-        counts, sums = np.bincount(group.factor.codes), np.bincount(group.factor.codes, residuals)
-        within.append((sums @ sums / total - len(residuals)) / max(counts @ (counts - 1), 1))
-    for group, correlation in zip(groups, within, strict=True):
-        # The correlation within a level includes that of any level around it.
-        around = [
+        counts = np.bincount(group.factor.codes)
+        sums = np.bincount(group.factor.codes, residuals)
+        pairs = counts @ (counts - 1)
+        correlations.append((sums @ sums / total - len(residuals)) / max(pairs, 1))
+
+    shares = []
+    for group, correlation in zip(groups, correlations, strict=True):
+        # The correlation within a level includes that of any level in which it is nested.
+        outer = [
             theirs
-            for other, theirs in zip(groups, within, strict=True)
+            for other, theirs in zip(groups, correlations, strict=True)
             if other is not group and lies_within(group.factor.codes, other.factor.codes)
         ]
-        least = 0.02 if len(group.columns) == 1 else 0.3
-        shares.append(float(min(max(correlation - max(around, default=0), least), 0.9)))
-    shrink = min(0.9 / max(sum(shares), 0.1), 1)
+        own = correlation - max(outer, default=0)
+        least = _LEAST_SHARE if len(group.columns) == 1 else _LEAST_SHARE_OF_SEVERAL
+        shares.append(float(min(max(own, least), _MOST_SHARE)))
+    shrink = _MOST_SHARE / sum(shares) if sum(shares) > _MOST_SHARE else 1
     return [total * share * shrink for share in shares] + [total * (1 - sum(shares) * shrink)]
 
 
 def _grouping(designs: Sequence[Design], index: int, standardiser: Floats) -> GroupingFactor:
+    """One grouping over all the designs. If the last lacks it, each of its rows gets a new level and a Z of zero."""
     given = [design.groups[index] for design in designs if index in design.groups]
     codes = align([group.factor for group in given])
     values = [group.z for group in given]
@@ -225,5 +253,9 @@ def _grouping(designs: Sequence[Design], index: int, standardiser: Floats) -> Gr
 
 
 def _column(designs: Sequence[Design], name: str) -> Floats:
-    """Ones where a design lacks it."""
-    return concatenated([np.ones(len(one)) if (own := getattr(one, name)) is None else own for one in designs])
+    """One array of each design, end to end, with ones where a design lacks it."""
+    arrays = []
+    for design in designs:
+        array = getattr(design, name)
+        arrays.append(np.ones(len(design)) if array is None else array)
+    return concatenated(arrays)

@@ -27,8 +27,8 @@ from sparselmm.model.binding import Model, Starts, bind_covariance, rebind, work
 from sparselmm.model.checks import (
     fault_anywhere,
     identified_parameters,
-    refuse,
     refuse_constant_visits,
+    refuse_fault,
     refuse_faulty_effects,
     refuse_unusable_rows,
     spot_check,
@@ -49,15 +49,15 @@ from sparselmm.optimise.newton import inverse_root
 from sparselmm.optimise.search import search
 
 _FOR_A_RATE = "For a rate, give the count as the response, and add offset(log(exposure)) to the formula."
-_INSTEAD = {
+_INSTEAD = {  # advice for an option that does not apply, by option and family
     ("weights", "binomial"): (
         "For a proportion, give the number of successes as the response, and name their totals with trials=."
     ),
     ("weights", "poisson"): _FOR_A_RATE,
     ("weights", "negative_binomial"): _FOR_A_RATE,
 }
-_RUNAWAY_GROWTH = 100  # times its start, which is at least a fiftieth of the response's variance
-_RUNAWAY_ERROR = 30  # times the estimate; a variance that a single level informs has about 1.4
+_RUNAWAY_GROWTH = 100  # times a variance's start, which is at least a fiftieth of the response's variance
+_RUNAWAY_ERROR = 30  # a standard error, in estimates; a variance that a single level informs has about 1.4
 SINGULAR = "The fit is singular"
 
 
@@ -82,20 +82,24 @@ class FitRequest:
                 f"method must be 'reml' or 'ml', not {method!r}. Degrees of freedom are chosen with df=, "
                 "and the quadrature with nodes=."
             )
-        if isinstance(weights := columns["weights"], str) and re.match(r"var(Ident|Power|Exp|Fixed|Comb)\(", weights):
+        weights = columns["weights"]
+        if isinstance(weights, str) and re.match(r"var(Ident|Power|Exp|Fixed|Comb)\(", weights):
             raise InputError(
                 'weights= names a column of precisions. Write dispersion="~ arm" for nlme\'s varIdent, '
                 '"~ x" for varExp, and "~ log(x)" for varPower.'
             )
         gaussian = isinstance(chosen, GaussianFamily)
         restricted = gaussian if method is None else method.lower() == "reml"
-        if foreign := _foreign_options(chosen, restricted, columns | {"residual": residual, "nodes": nodes}):
+        foreign = _foreign_options(chosen, restricted, columns | {"residual": residual, "nodes": nodes})
+        if foreign:
             cure = _INSTEAD.get((foreign[0], family), "Leave it out, or change the family.")
             raise InputError(f"{foreign[0]} does not apply with family={family!r}. {cure}")
         chain = list(residual) if isinstance(residual, list | tuple) else [residual]
         if not chain:
             raise InputError("residual=[] leaves nothing to try. List one or more covariances, or leave it out.")
-        residuals = [as_residual("independent()" if one is None else one) if gaussian else None for one in chain]
+        residuals: list[Residual | None] = [None] * len(chain)
+        if gaussian:
+            residuals = [as_residual("independent()" if stated is None else stated) for stated in chain]
         return cls(formula, tuple(residuals), chosen, restricted, nodes, columns)
 
     def variables(
@@ -120,6 +124,7 @@ class FitRequest:
 
 
 def choose_family(name: Any, link: Any) -> Family:
+    """The named family with the named link, by default its first."""
     require_choice("family", name, FAMILIES)
     links = {one.name: one for one in FAMILIES[name].links}
     if link is not None:
@@ -128,7 +133,7 @@ def choose_family(name: Any, link: Any) -> Family:
 
 
 def _foreign_options(family: Family, restricted: bool, given: Mapping[str, Any]) -> list[str]:
-    """Those that were given, and mean nothing with this family."""
+    """The options that were given, and mean nothing with this family."""
     gaussian = isinstance(family, GaussianFamily)
     names = ["nodes"] if gaussian else ["residual", "dispersion", "weights"]
     foreign = [name for name in names if given[name] is not None]
@@ -143,12 +148,14 @@ def bind(request: FitRequest, residual: Residual | None, data: Data, solver: str
     """The model for one residual covariance of the chain, with its route chosen."""
     summary, family = data.summary, request.family
     basis = working_basis(summary.metadata, family)
-    covariance, facts = bind_covariance(summary.metadata, family, residual, Starts.of(summary.design, family, basis))
+    starts = Starts.of(summary.design, family, basis)
+    covariance, facts = bind_covariance(summary.metadata, family, residual, starts)
     covariance, route = choose_route(covariance, residual, summary.shapes, False, solver)
     model = Model(summary.metadata, family, residual, request.restricted, covariance, route, basis, facts)
     if all(axis.stationary for axis in model.specification.axis_requests):
         return model
 
+    # A process that starts from zero may give some rows no variance, and the route depends on that.
     zero_variance_rows = data.total(partial(_rows_without_variance, model))
     covariance, route = choose_route(covariance, residual, summary.shapes, bool(zero_variance_rows), solver)
     if zero_variance_rows and covariance.absorbed is None:
@@ -160,9 +167,10 @@ def bind(request: FitRequest, residual: Residual | None, data: Data, solver: str
 
 
 def _rows_without_variance(model: Model, design: Design) -> list[str]:
-    """Their description, if R has any at its start, as a process has at time zero."""
+    """A description of the rows to which R gives no variance at its starting values; empty if there are none."""
     start = model.covariance.residual.at(model.covariance.parameters.typical)
-    rows = np.flatnonzero(variances(start, model.observations(design).coordinate_sets, np.arange(len(design))) == 0)
+    diagonal = variances(start, model.observations(design).coordinate_sets, np.arange(len(design)))
+    rows = np.flatnonzero(diagonal == 0)
     return [design.rows.describe(rows)] if len(rows) else []
 
 
@@ -174,14 +182,13 @@ def check(model: Model, data: Data, observations: Observations) -> None:
         if data.summary.design.has_response:
             refuse_constant_visits(model, data)
         bandwidth = model.route.operator.bandwidth
-        found = spot_check(
-            start.residual, observations.coordinate_sets, observations.blocks, observations.order, bandwidth
-        )
-        refuse(str(model.residual), found, "at its starting values")
+        found = spot_check(start.residual, observations, bandwidth)
+        refuse_fault(str(model.residual), found, "at its starting values")
     refuse_faulty_effects(model.metadata, start, "at its starting values")
 
 
 def estimate(request: FitRequest, residual: Residual | None, data: Data, settings: Settings) -> Found:
+    """Bind, check and maximise the model with one residual covariance of the chain."""
     model = bind(request, residual, data, settings.solver)
     observations = model.observations(data.summary.design)
     check(model, data, observations)
@@ -193,7 +200,7 @@ def estimate(request: FitRequest, residual: Residual | None, data: Data, setting
 
 
 def estimate_again(fit: FittedModel, data: DataInMemory, nodes: int | None, settings: Settings) -> Found:
-    """For another response on a fit's own rows. What does not depend on the response is not done again."""
+    """`estimate` for another response on a fit's own rows. What does not depend on the response is reused."""
     design = data.summary.design
     model = rebind(fit.model, data.summary.metadata, design)
     if isinstance(model.family, GeneralisedFamily):
@@ -208,10 +215,12 @@ def estimate_again(fit: FittedModel, data: DataInMemory, nodes: int | None, sett
 def _maximise_gaussian(
     model: Model, rows: FittedRows, at_hand: Observations, identified: NDArray[np.bool_], settings: Settings
 ) -> Found:
-    """`at_hand` are the observations that are in memory, from which a sample may be taken."""
+    """Search for the maximum, first on a sample of `at_hand`, the observations in memory, if there are many rows."""
     covariance, parameters = model.covariance, model.covariance.parameters
-    likelihood, sample = GaussianLikelihood(rows.chunks, covariance, model.restricted), None
-    if (some := at_hand.sample(parameters, rows.chunks.rows)) is not None:
+    likelihood = GaussianLikelihood(rows.chunks, covariance, model.restricted)
+    sample = None
+    some = at_hand.sample(parameters, rows.chunks.rows)
+    if some is not None:
         # For a mere start the least-squares residual serves. A correlation's maxima may each have their own β.
         some = some.with_full_rank() if parameters.searched.any() else some.without_x()
         sample = GaussianLikelihood(model.chunks(some), covariance, model.restricted)
@@ -232,10 +241,12 @@ def _refuse_faulty_estimates(model: Model, chunks: ChunkedData) -> None:
     kernel, bandwidth = model.covariance.residual, model.route.operator.bandwidth
 
     def fault_in(chunk: Chunk) -> str | None:
-        return fault_anywhere(kernel, chunk.observations.coordinate_sets, chunk.observations.blocks, bandwidth)
+        return fault_anywhere(kernel, chunk.observations, bandwidth)
 
-    if any(not type(one.structure).__module__.startswith("sparselmm.") for one in model.residual.terms()):
-        refuse(str(model.residual), next(filter(None, chunks.map(fault_in)), None), "at the estimates")
+    all_built_in = all(type(term.structure).__module__.startswith("sparselmm.") for term in model.residual.terms())
+    if not all_built_in:
+        first_fault = next(filter(None, chunks.map(fault_in)), None)
+        refuse_fault(str(model.residual), first_fault, "at the estimates")
     refuse_faulty_effects(model.metadata, model.covariance, "at the estimates")
 
 
@@ -258,7 +269,8 @@ def conclude(found: Found) -> tuple[Model, Estimates]:
         quadrature_error=found.quadrature_error,
         factorisations=found.rows.chunks.factorisations(),
     )
-    notes = [note for note in model.metadata.notes if not note.startswith(SINGULAR)]  # a refit's model has its fit's
+    # The model of a refit arrives with the note of the original fit.
+    notes = [note for note in model.metadata.notes if not note.startswith(SINGULAR)]
     if runaway and estimates.converged:
         quoted = " and ".join(f"'{name}'" for name in runaway)
         notes.insert(
@@ -271,21 +283,24 @@ def conclude(found: Found) -> tuple[Model, Estimates]:
 
 
 def _runaway(point: Any, large: NDArray[np.bool_]) -> list[str]:
-    """Of the variances that are far above the response's own, those along which the likelihood has levelled off."""
+    """The labels of the `large` variances along which the likelihood has levelled off."""
     if not large.any():
         return []
     size = len(point.constrained)
     information = point.average_information[:size, :size]
     scales = np.sqrt(information.diagonal().clip(np.finfo(float).tiny))
-    errors = np.linalg.norm(inverse_root(information / scales / scales[:, None]), axis=1) / scales
+    equilibrated = information / scales / scales[:, None]
+    std_errors = np.linalg.norm(inverse_root(equilibrated), axis=1) / scales
+    levelled_off = std_errors > _RUNAWAY_ERROR * point.constrained
     labels = point.model.parameters.labels
-    return [labels[index] for index in np.flatnonzero(large & (errors > _RUNAWAY_ERROR * point.constrained))]
+    return [labels[index] for index in np.flatnonzero(large & levelled_off)]
 
 
 def _mean_noise(covariance: CovarianceModel, chunks: ChunkedData) -> float:
     """The mean of R's diagonal, beside which a random effect's variance may count as zero. With no R it is 1."""
 
     def total(chunk: Chunk) -> tuple[float]:
-        return (variances(covariance.residual, chunk.observations.coordinate_sets, np.arange(len(chunk.rows))).sum(),)
+        diagonal = variances(covariance.residual, chunk.observations.coordinate_sets, np.arange(len(chunk.rows)))
+        return (diagonal.sum(),)
 
     return float(chunks.sum(total)[0] / chunks.rows)

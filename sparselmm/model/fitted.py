@@ -39,11 +39,11 @@ class Attempt(NamedTuple):
 
 @dataclass(frozen=True)
 class QuadratureError:
-    """How far the next larger rule would move things; or where there is none, how far the last one did."""
+    """How far the next larger rule would move the fit; or where there is none, how far the last one did."""
 
     estimates: float  # in standard errors
     loglik: float
-    enough: bool
+    enough: bool  # both are too small to matter
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,11 @@ class Estimates:
 
     @property
     def known(self) -> Floats:
-        """The covariance parameters, with NaN for those that nothing informs."""
+        """The covariance parameters, with NaN for those that are not identified."""
         return np.where(self.identified, self.constrained, np.nan)
 
     def once(self, key: Hashable, derive: Callable[[], _Result]) -> _Result:
+        """A derived result, which is computed on first use and then kept."""
         if key not in self.derived:
             with np.errstate(all="ignore"):
                 self.derived[key] = derive()
@@ -128,7 +129,7 @@ class FittedRows(Protocol):
         """Whole subjects, among whom every level of every factor occurs. In memory it is all the rows."""
 
     def in_memory(self) -> "RowsInMemory":
-        """For what needs all the rows at once. It raises where they are in partitions."""
+        """All the rows at once. It raises where they are in partitions."""
 
     def total(self, function: Callable[[Design], _Result]) -> _Result:
         """The sum of the function's values on tables of whole subjects."""
@@ -140,7 +141,7 @@ class FittedRows(Protocol):
         """A result for each row, from a function of a fit whose rows are in memory."""
 
     def per_level(self, fit: FittedModel, function: Callable[[FittedModel], xr.Dataset]) -> xr.Dataset:
-        """The same for each level of a group."""
+        """A result for each level of a group, from a function of a fit whose rows are in memory."""
 
     def around(self, fit: FittedModel, new: Any) -> FittedModel:
         """The fit with at least those rows in memory with which the new rows covary."""
@@ -151,6 +152,8 @@ class FittedRows(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class RowsInMemory:
+    """The `FittedRows` of a table that fits in memory."""
+
     design: Design
     observations: Observations
     chunks: ChunksInMemory
@@ -176,7 +179,8 @@ class RowsInMemory:
         if lies_within(clusters, self.observations.components):
             return self.chunks
         # Clusters that are coarser than the subjects need the rows laid out anew, and all sandwiches share that.
-        if (key := ("clustered", name)) not in self.derived:
+        key = ("clustered", name)
+        if key not in self.derived:
             self.derived[key] = fit.model.chunks(replace(self.observations, clusters=clusters))
         return self.derived[key]
 
@@ -203,11 +207,13 @@ class Data(Protocol):
         """The sum of the function's values on tables of whole subjects."""
 
     def rows(self, model: Model, at_hand: Observations) -> FittedRows:
-        """Laid out for a model. `at_hand` are its observations of the summary's own design."""
+        """The rows, laid out for a model. `at_hand` are its observations of the summary's own design."""
 
 
 @dataclass(frozen=True)
 class DataInMemory:
+    """The `Data` of a table that fits in memory."""
+
     summary: TableSummary
 
     def total(self, function: Callable[[Design], _Result]) -> _Result:
@@ -217,8 +223,9 @@ class DataInMemory:
         return RowsInMemory(self.summary.design, at_hand, model.chunks(at_hand))
 
     def with_response(self, values: Floats) -> "DataInMemory":
-        """For other values of the response over the used rows, as numbers. The design's columns keep the old ones."""
-        metadata, design = self.summary.metadata, replace(self.summary.design, response=values)
+        """The same data with other values of the response, (n,). The design's table keeps the old ones."""
+        metadata = self.summary.metadata
+        design = replace(self.summary.design, response=values)
         if metadata.specification.outcome == "measurements":
             r_factor = with_other_response(metadata.r_factor, design.x, design.target, design.response_name)
             metadata = replace(metadata, r_factor=r_factor)
@@ -234,6 +241,7 @@ class Settings:
     tick: Callable[[], object] = lambda: None  # called at each evaluation
 
     def given(self, parameters: Parameters) -> Floats | None:
+        """The unconstrained parameters that the earlier fit suggests, if there is one."""
         return None if self.start is None else parameters.start_from(self.start)
 
 
@@ -279,18 +287,21 @@ def beta_of(fit: FittedModel) -> Floats:
 
 
 def loglik_of(fit: FittedModel) -> float:
-    """With all its constants, for X's own columns."""
-    return fit.estimates.loglik - fit.model.restricted * fit.model.basis.logdet
+    """The log-likelihood with all its constants. The restricted one depends on X's basis, and is for X's own."""
+    if fit.model.restricted:
+        return fit.estimates.loglik - fit.model.basis.logdet
+    return fit.estimates.loglik
 
 
 def count_parameters(fit: FittedModel) -> int:
-    """The fixed effects, and the covariance parameters that were estimated."""
+    """The number of fixed effects and of covariance parameters that were estimated."""
     return len(fit.estimates.coefficients) + int(fit.estimates.identified.sum())
 
 
 def criteria_of(fit: FittedModel) -> tuple[float, float]:
     """AIC and BIC."""
-    deviance, count = -2 * loglik_of(fit), count_parameters(fit)
+    deviance = -2 * loglik_of(fit)
+    count = count_parameters(fit)
     return deviance + 2 * count, float(deviance + np.log(fit.model.metadata.n_obs) * count)
 
 
@@ -314,7 +325,7 @@ def covariance_used(fit: FittedModel) -> dict[str, str]:
 
 
 def fingerprint_of(fit: FittedModel) -> int:
-    """Of the columns that a fit read, over its used rows."""
+    """A hash of the columns that a fit read, over its used rows."""
 
     def derive() -> int:
         return combined([rows_of(fit).total(lambda design: fingerprint(design.table))])

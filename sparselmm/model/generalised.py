@@ -30,7 +30,7 @@ from sparselmm.families.family import GeneralisedFamily
 from sparselmm.model.binding import Model, Starts, bind_covariance, with_family
 from sparselmm.model.checks import identified_parameters, refuse_faulty_effects
 from sparselmm.model.fitted import Data, DataInMemory, FittedRows, Found, Settings
-from sparselmm.model.glm import plain_fit
+from sparselmm.model.glm import fit_glm
 from sparselmm.model.nodes import FIRST_NODES, add_nodes
 from sparselmm.model.separation import (
     is_binary,
@@ -47,6 +47,11 @@ from sparselmm.optimise.search import search
 
 _NEARLY_ALL = 0.95  # of the levels; an approximate fit may miss the order of a few close rows
 _HIGHER = 1e-6  # by which a simpler family's maximum must lead, to be climbed from
+
+# The log-likelihood's rounding error: a floor, and what each row and each unit of a count or of its trials adds.
+_ROUNDING_FLOOR = 1e-11
+_ROUNDING_PER_ROW = 1e-13
+_ROUNDING_PER_COUNT = 2e-15
 
 
 @dataclass(frozen=True)
@@ -65,20 +70,21 @@ class _Layout:
 
 
 def maximise_generalised(model: Model, data: Data, nodes: int | None, settings: Settings) -> Found:
-    """With these quadrature nodes for each effect; by default, as many as make the estimates stand still."""
+    """The maximum with `nodes` quadrature nodes for each effect; by default, enough that more change nothing."""
     family, metadata = model.family, model.metadata
     assert isinstance(family, GeneralisedFamily)
     if family.parameters and metadata.n_obs == len(metadata.columns):
         raise InputError(f"A {family.name} fit needs more rows than columns. Drop terms, or use family='poisson'.")
     first_nodes = _first_nodes(nodes, [len(group.columns) for group in metadata.groups])
     layout = _Layout.of(replace(model, covariance=_of_g_alone(model.covariance)), data)
-    identified = np.r_[_informed(layout, family), np.ones(len(family.parameters), bool)]
+    identified = np.r_[_identified_in_g(layout, family), np.ones(len(family.parameters), bool)]
     layout, beta = _start(layout, family, data)
     refuse_constant_levels(layout.rows.chunks, layout.model.covariance, family, metadata)
 
-    maximum, quadrature_error = _highest(layout, family, beta, first_nodes, settings), None
+    maximum = _highest(layout, family, beta, first_nodes, settings)
     if maximum is None:
         raise InputError("The likelihood overflows at the starting values. Check that any offset is a logarithm.")
+    quadrature_error = None
     if nodes is None and first_nodes > 1:
         maximum, quadrature_error = add_nodes(maximum, settings.tick)
         refuse_unsettled_separation(maximum.point, quadrature_error, metadata)
@@ -91,7 +97,7 @@ def maximise_generalised(model: Model, data: Data, nodes: int | None, settings: 
 
 
 def _of_g_alone(covariance: CovarianceModel) -> CovarianceModel:
-    """Without the family's parameters, which each family that is tried adds for itself."""
+    """The covariance model without the family's parameters, which each family that is tried adds for itself."""
     size = covariance.effects[-1].span.stop if covariance.effects else 0
     slots = tuple(slot for slot in covariance.parameters.slots if slot.span.stop <= size)
     return replace(covariance, parameters=Parameters(slots))
@@ -119,11 +125,12 @@ def _refuse_separation_within(point: GeneralisedPoint, model: Model, data: Data,
 
 
 def _within_reach_of_quadrature(group: GroupMetadata, rows: Group) -> Iterator[tuple[GroupMetadata, Group]]:
-    """All of a grouping's effects. Of too many: the first, usually the intercept, alone and beside each other one."""
+    """The grouping itself; or if it has too many effects, the first (usually the intercept), alone and in each pair."""
     if len(group.columns) <= MOST_DIMENSIONS:
         yield group, rows
         return
-    for some in [[0], *([0, other] for other in range(1, len(group.columns)))]:
+    pairs = [[0, other] for other in range(1, len(group.columns))]
+    for some in [[0], *pairs]:
         columns = tuple(group.columns[index] for index in some)
         term = RandomTerm("unstructured", "", columns, np.arange(len(some)))
         r_factor = r_factor_of(group.r_factor[:, some])
@@ -133,25 +140,26 @@ def _within_reach_of_quadrature(group: GroupMetadata, rows: Group) -> Iterator[t
 def _highest(
     layout: _Layout, family: GeneralisedFamily, beta: Floats, nodes: int, settings: Settings
 ) -> Maximum[GeneralisedPoint] | None:
+    """The highest maximum found under one rule; None if the likelihood overflows at every start."""
     whole = generalised_likelihood(layout.rows.chunks, layout.model.covariance, family, beta, nodes)
     sample = None if layout.sample is None else replace(whole, chunks=layout.sample)
     found = search(whole, sample, settings.given(whole.parameters), settings.tick)
-    if found is None or (simpler := family.simpler()) is None:
+    simpler = family.simpler()
+    if found is None or simpler is None:
         return found
     # A family's own dispersion competes with the random effects, so there may be a higher maximum without it.
     rival = _highest(layout, simpler, beta, nodes, settings)
     if rival is None or rival.point.value < found.point.value + _HIGHER:
         return found
-    start = np.insert(
-        rival.point.unconstrained, layout.model.covariance.parameters.size, np.zeros(len(family.parameters))
-    )
+    after_g = layout.model.covariance.parameters.size
+    start = np.insert(rival.point.unconstrained, after_g, np.zeros(len(family.parameters)))
     return search(whole, None, start, settings.tick)
 
 
 def generalised_likelihood(
     chunks: ChunkedData, covariance: CovarianceModel, family: GeneralisedFamily, beta: Floats, nodes: int
 ) -> GeneralisedLikelihood:
-    """Its parameters are G's, then the family's, then β, which starts at `beta`."""
+    """The likelihood whose parameters are G's, then the family's, then β, which starts at `beta`."""
 
     def sums(chunk: Chunk) -> tuple[float, float]:
         y, trials = outcomes(chunk)
@@ -160,7 +168,7 @@ def generalised_likelihood(
     squares, counts = chunks.sum(sums)
     slots = _of_g_alone(covariance).parameters.slots
     model = with_family(slots, covariance.effects, family, squares / chunks.rows)
-    rounding = 1e-11 + 1e-13 * chunks.rows + 2e-15 * counts
+    rounding = _ROUNDING_FLOOR + _ROUNDING_PER_ROW * chunks.rows + _ROUNDING_PER_COUNT * counts
     return GeneralisedLikelihood(chunks, model, family, _with_coefficients(model.parameters, beta), nodes, rounding)
 
 
@@ -172,6 +180,7 @@ def _with_coefficients(parameters: Parameters, start: Floats) -> Parameters:
 
 
 def _first_nodes(nodes: Any, widths: list[int]) -> int:
+    """The nodes for each effect in the first rule, where 1 is Laplace. `widths` counts each grouping's effects."""
     possible = len(widths) == 1 and widths[0] <= MOST_DIMENSIONS
     if nodes is None:
         return FIRST_NODES if possible else 1
@@ -179,17 +188,20 @@ def _first_nodes(nodes: Any, widths: list[int]) -> int:
         raise InputError("nodes does not apply: with no random term there is no integral. Leave it out.")
     most = MOST_NODES[widths[0] - 1] if possible else 1
     if not isinstance(nodes, Integral) or isinstance(nodes, bool) or not 1 <= int(nodes) <= most:
+        if possible:
+            raise InputError(f"nodes must be a whole number from 1 to {most} for this model, not {nodes!r}.")
         raise InputError(
-            f"nodes must be a whole number from 1 to {most} for this model, not {nodes!r}."
-            if possible
-            else f"Quadrature needs one grouping factor with at most {MOST_DIMENSIONS} effects for each level, so "
+            f"Quadrature needs one grouping factor with at most {MOST_DIMENSIONS} effects for each level, so "
             f"nodes={nodes!r} does not apply. Leave it out, for the Laplace approximation."
         )
     return int(nodes)
 
 
-def _informed(layout: _Layout, family: GeneralisedFamily) -> NDArray[np.bool_]:
-    """G is identified where ZGZᵀ is. A row with two outcomes shows no variance, so it must be beside a free one."""
+def _identified_in_g(layout: _Layout, family: GeneralisedFamily) -> NDArray[np.bool_]:
+    """Which of G's parameters are identified, which they are where ZGZᵀ is.
+
+    A row with two outcomes shows nothing of its own variance, so there ZGZᵀ is tested beside an unknown σ²I.
+    """
     covariance, chunks = layout.model.covariance, layout.rows.chunks
     size = covariance.parameters.size
     if is_binary(chunks, family):
@@ -201,21 +213,26 @@ def _informed(layout: _Layout, family: GeneralisedFamily) -> NDArray[np.bool_]:
 
 
 def _start(layout: _Layout, family: GeneralisedFamily, data: Data) -> tuple[_Layout, Floats]:
-    """β without the random effects, and the layout in which to go on from it."""
-    model, chunks, size = layout.model, layout.rows.chunks, len(layout.model.metadata.columns)
+    """The layout in which to search, and β from the model without its random effects. It refuses separation."""
+    model, chunks = layout.model, layout.rows.chunks
+    size = len(model.metadata.columns)
     parameters = _with_coefficients(model.covariance.parameters, np.zeros(size))
-    if (some := layout.at_hand.sample(parameters, chunks.rows)) is not None:
+    some = layout.at_hand.sample(parameters, chunks.rows)
+    if some is not None:
         sample = model.chunks(some)
-        # More rows cannot bring separation to those that pin β down.
-        if (found := plain_fit(sample, family, size)).well_determined:
+        found = fit_glm(sample, family, size)
+        if found.well_determined:  # more rows cannot bring separation to those that pin β down
             return replace(layout, sample=sample), found.beta
-    if (found := plain_fit(chunks, family, size)).well_determined:
+
+    found = fit_glm(chunks, family, size)
+    if found.well_determined:
         return layout, found.beta
     r_factor = model.basis.r_factor.copy()
     if columns := separating_columns(chunks, family, r_factor[:-1, :-1]):
         refuse_separation(model.metadata, columns)
+
     # Outlying rows that are fitted perfectly have set X's scale. It should be that of the rows that inform β.
-    axes, errors, _ = np.linalg.svd(found.root)
-    squeeze = np.linalg.qr((axes / np.maximum(errors, 1)).T)[1]
-    r_factor[:-1] = squeeze @ r_factor[:-1]
-    return _Layout.of(replace(model, basis=Basis(r_factor)), data), squeeze @ found.beta
+    axes, std_errors, _ = np.linalg.svd(found.covariance_root)
+    rescaling = np.linalg.qr((axes / np.maximum(std_errors, 1)).T).R
+    r_factor[:-1] = rescaling @ r_factor[:-1]
+    return _Layout.of(replace(model, basis=Basis(r_factor)), data), rescaling @ found.beta

@@ -1,4 +1,4 @@
-"""How many quadrature nodes make the estimates stand still."""
+"""The choice of how many quadrature nodes to use: enough that more would not move the estimates."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +19,13 @@ _SIZES = [
     (FIRST_NODES, 9, 13, 19, 27, MOST_NODES[2]),
 ]
 
+# A rule is large enough if the next one moves the fit by less than these.
+_ESTIMATES_TOLERANCE = 2e-4  # in standard errors
+_LOGLIK_TOLERANCE = 2e-5
+_LOGLIK_TOLERANCE_PER_ROW = 1e-9  # added to that
+
+_LEAST_CURVATURE = 1e-2  # a flatter direction counts as having this curvature
+
 
 def add_nodes(
     found: Maximum[GeneralisedPoint], tick: Callable[[], object]
@@ -33,22 +40,29 @@ def add_nodes(
 
     place = 0
     while place < len(sizes) - 1 and found.converged:
-        point, change = found.point, None
+        point = found.point
+        change = None
         # Values alone find a rule that looks large enough, so that few rules need a search of their own.
         while place < len(sizes) - 1:
             larger = with_rule(place + 1)
             change = _change(point, larger, found)
             if change.enough:
                 break
-            point, place = larger, place + 1
+            point = larger
+            place += 1
         if point is found.point:
             return found, change
         found = refine(point.likelihood, replace(found, point=point), tick)
-    return found, _change(with_rule(place - 1), found.point, found) if found.converged else None
+    if not found.converged:
+        return found, None
+    return found, _change(with_rule(place - 1), found.point, found)
 
 
 def _change(point: GeneralisedPoint, larger: GeneralisedPoint, found: Maximum[GeneralisedPoint]) -> QuadratureError:
+    """How two rules differ at one point. A change g in the gradient moves the maximum √(gᵀH⁻¹g) standard errors."""
     values, axes = np.linalg.eigh(found.curvature)
-    estimates = float(np.linalg.norm((larger.gradient - point.gradient) @ axes / np.sqrt(np.abs(values).clip(1e-2))))
+    shift = (larger.gradient - point.gradient) @ axes / np.sqrt(np.abs(values).clip(_LEAST_CURVATURE))
+    estimates = float(np.linalg.norm(shift))
     loglik = abs(larger.value - point.value)
-    return QuadratureError(estimates, loglik, estimates < 2e-4 and loglik < 2e-5 + 1e-9 * point.likelihood.rows)
+    loglik_tolerance = _LOGLIK_TOLERANCE + _LOGLIK_TOLERANCE_PER_ROW * point.likelihood.rows
+    return QuadratureError(estimates, loglik, estimates < _ESTIMATES_TOLERANCE and loglik < loglik_tolerance)
