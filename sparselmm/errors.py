@@ -28,9 +28,11 @@ class ConvergenceError(SparseLMMError):
 def closest(name: Any, known: Collection[str]) -> str | None:
     """The known name that is most like this one, whatever their case and outer spaces."""
     folded = {label.strip().casefold(): label for label in known}
-    return next((folded[match] for match in get_close_matches(str(name).strip().casefold(), folded, 1)), None)
+    matches = get_close_matches(str(name).strip().casefold(), folded, 1)
+    return folded[matches[0]] if matches else None
 
 
 def did_you_mean(name: Any, known: Collection[str]) -> str:
     """A sentence to append to a message; empty where nothing is close."""
-    return f" Did you mean {match!r}?" if (match := closest(name, known)) else ""
+    match = closest(name, known)
+    return f" Did you mean {match!r}?" if match else ""

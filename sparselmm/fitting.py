@@ -18,6 +18,7 @@ from sparselmm.model.estimation import FitRequest, conclude, estimate, estimate_
 from sparselmm.model.fitted import Attempt, Data, DataInMemory, Options, Settings, parameter_values
 from sparselmm.results import Fit
 
+# The options of `fit`, by what they concern.
 _MODEL = ("residual", "method", "family", "link", "nodes")
 _COLUMNS = ("dispersion", "weights", "trials", "subject", "visit", "cluster")
 _TESTS = ("df", "information", "covariance", "cluster", "confidence")
@@ -105,7 +106,8 @@ def fit(
         "start": start,
         "solver": solver,
     }
-    fitter, context = Fitter.of(formula, given | unknown), capture_context(1)
+    fitter = Fitter.of(formula, given | unknown)
+    context = capture_context(1)
     with one_thread(), progress_bar("Fitting", "evaluations", progress) as bar:
         if is_lazy(data):
             from sparselmm.distributed.data import read_lazily  # Dask is optional, and slow to import
@@ -116,6 +118,8 @@ def fit(
 
 @dataclass(frozen=True)
 class Fitter:
+    """A formula with its checked options, ready to be fitted to one response or to many."""
+
     request: FitRequest
     options: Options
     solver: str
@@ -126,7 +130,8 @@ class Fitter:
         if unknown := [name for name in given if name not in _KNOWN]:
             guess = advice_on_option(unknown[0]) or did_you_mean(unknown[0], _KNOWN)
             raise InputError(f"There is no option {unknown[0]!r}.{guess} The options are {', '.join(_KNOWN)}.")
-        if not isinstance(start := given.get("start"), Fit | None):
+        start = given.get("start")
+        if not isinstance(start, Fit | None):
             raise InputError(f"start takes an earlier Fit, not a {type(start).__name__}.")
         given = dict.fromkeys(_KNOWN) | {"family": "gaussian"} | dict(given)
         request = FitRequest.checked(formula, **{name: given[name] for name in (*_MODEL, *_COLUMNS)})
@@ -134,7 +139,7 @@ class Fitter:
         return cls(request, options, choose_solver(given["solver"]), parameter_values(start) if start else None)
 
     def fit(self, chain: Sequence[Data], tick: Callable[[], object] = lambda: None, like: Fit | None = None) -> Fit:
-        """With the first residual covariance that is identified and converges.
+        """The fit with the first residual covariance that is identified and converges.
 
         `chain` has the data as each of them reads them. `like` fitted another response to the same rows.
         """
@@ -153,11 +158,14 @@ class Fitter:
             except IdentifiabilityError as error:
                 attempts.append(Attempt(name, "not identified", str(error)))
                 continue
-            attempts.append(
-                Attempt(name, "converged") if estimates.converged else Attempt(name, "not converged", _NO_MAXIMUM)
-            )
+            if estimates.converged:
+                attempts.append(Attempt(name, "converged"))
+            else:
+                attempts.append(Attempt(name, "not converged", _NO_MAXIMUM))
             result = Fit(model, estimates, found.rows, found.maximum, self.options, tuple(attempts))
             if estimates.converged:
                 return result
         reasons = "\n".join(f"{one.residual}: {one.reason}" if len(attempts) > 1 else one.reason for one in attempts)
-        raise IdentifiabilityError(reasons) if result is None else ConvergenceError(reasons, result)
+        if result is None:
+            raise IdentifiabilityError(reasons)
+        raise ConvergenceError(reasons, result)

@@ -20,10 +20,12 @@ def labelled(values: Floats, name: str | None, coordinates: Mapping[str, Any]) -
 
 
 def square(values: Floats, name: str | None, dim: str, labels: Any) -> xr.DataArray:
+    """A square matrix, over the dimensions `dim` and `dim_2`."""
     return labelled(values, name, {dim: labels, f"{dim}_2": labels})
 
 
 def table(columns: Mapping[str, Floats], coordinates: Mapping[str, Any], **attributes: Any) -> xr.Dataset:
+    """A Dataset with a copy of each column, over one dimension for each of the coordinates."""
     dims = tuple(coordinates)
     coords = {dim: np.array(labels) for dim, labels in coordinates.items()}
     return xr.Dataset({name: (dims, np.array(values)) for name, values in columns.items()}, coords, attributes)

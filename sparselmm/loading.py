@@ -28,10 +28,11 @@ def load(path: files.Location, data: Any = None, *, context: Mapping[str, Any] |
     """
     if not isinstance(context, Mapping | None):
         raise InputError('context= maps the names in the formula to your functions, as in context={"half": half}.')
-    model = files.read(path := files.checked_path(path))
+    path = files.checked_path(path)
+    saved = files.read(path)
     try:
         with np.errstate(all="ignore"):
-            found = read_fit(model, data, context)
+            found = read_fit(saved, data, context)
     except InputError:
         raise
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:

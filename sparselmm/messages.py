@@ -11,9 +11,12 @@ from tqdm import tqdm
 
 from sparselmm.errors import InputError, closest, did_you_mean
 
-FEW = 4
+FEW = 4  # labels that a message lists
+_MOST_NAMES = 12  # that a message offers as the ones to choose from
+_BAR_DELAY = 2  # seconds of work before a progress bar appears
 
 _IN_THE_FORMULA = 'Random effects are terms of the formula, as in "y ~ time + (1 + time | id)".'
+# For other packages' options: what to write here.
 _OPTIONS = {
     ("reml",): 'Write method="reml" or method="ml".',
     ("random", "groups", "re_formula", "vc_formula"): _IN_THE_FORMULA,
@@ -34,7 +37,7 @@ _OPTIONS = {
     ("control", "optimizer"): "The optimiser has no settings.",
 }
 _EACH_VARIANCE = ", heterogeneous=True"
-# The structure here, and its options.
+# For other packages' names of a structure: its name here, and the options that it needs.
 _STRUCTURES = {
     ("us", "un", "corsymm"): ("unstructured", ""),
     ("cs", "homcs", "corcompsymm"): ("compound_symmetry", ""),
@@ -72,6 +75,7 @@ def listing(words: Iterable[str], total: int, limit: int = FEW) -> str:
 
 
 def few(labels: Collection[Any], limit: int = FEW) -> str:
+    """The first few labels, and how many are not shown."""
     return listing(map(show, labels), len(labels), limit)
 
 
@@ -79,16 +83,17 @@ def nearest(name: Any, known: Collection[str]) -> str:
     """Advice for a name that is not among the known ones."""
     related = [label for label in known if label in str(name) or str(name) in label]
     guess = did_you_mean(name, known) or (did_you_mean(related[0], known) if related else "")
-    return guess.strip() or f"There are: {few(known, 12) or 'none'}."
+    return guess.strip() or f"There are: {few(known, _MOST_NAMES) or 'none'}."
 
 
 def no_such_column(name: Any, available: Collection[str]) -> InputError:
+    """The error for a column that the data lack, with the likeliest cause."""
     # In Python code `log(body.mass)` asks for `body`.
     match = next((column for column in available if column.startswith(f"{name}.")), closest(name, available))
     if any(str(name) in re.split(r'[;,|\t"]', column) for column in available):
         advice = f"It is part of a longer name, in {few(available)}: read the file again with its own separator."
     elif match is None:
-        advice = f"Their named columns are: {few(available, 12) or 'none'}."
+        advice = f"Their named columns are: {few(available, _MOST_NAMES) or 'none'}."
     elif match != match.strip():
         advice = f"Did you mean {match!r}? Strip the spaces from the columns' names."
     else:
@@ -136,8 +141,10 @@ def advice_on_structure(name: str) -> str:
 def progress_bar(
     doing: str, unit: str, wanted: bool, items: Iterable[Any] | None = None, total: int | None = None
 ) -> "tqdm[Any]":
-    """It appears after two seconds, on a terminal or in a notebook. A file or a pipe gets none."""
-    return tqdm(items, doing, total, unit=f" {unit}", delay=2, leave=False, disable=not (wanted and _is_watched()))
+    """A bar that appears after a delay, on a terminal or in a notebook. A file or a pipe gets none."""
+    return tqdm(
+        items, doing, total, unit=f" {unit}", delay=_BAR_DELAY, leave=False, disable=not (wanted and _is_watched())
+    )
 
 
 def _is_watched() -> bool:

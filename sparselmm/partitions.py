@@ -11,15 +11,19 @@ from scipy.sparse.csgraph import connected_components
 from sparselmm.arrays import Floats, Ints
 
 _GLANCE = 1024  # rows, among which a counterexample usually shows
+_GLANCE_FROM = 8 * _GLANCE  # rows, above which it pays to glance first
+_SPARSE_CODES = 4  # possible codes for each row, above which they are sorted and not looked up in a table
+_BATCH_ENTRIES = 2**20  # in the covariance matrices of one batch of blocks
 
 
 def renumber(codes: Ints) -> tuple[Ints, Ints]:
     """The distinct codes in order, and each row's place among them."""
     low, high = int(codes.min()), int(codes.max())
-    if high - low > 4 * len(codes):
+    if high - low > _SPARSE_CODES * len(codes):
         return np.unique(codes, return_inverse=True)
     present = np.zeros(high - low + 1, bool)
-    present[shifted := codes - low] = True
+    shifted = codes - low
+    present[shifted] = True
     return np.flatnonzero(present) + low, (np.cumsum(present) - 1)[shifted]
 
 
@@ -39,7 +43,8 @@ def equal_blocks(blocks: Ints) -> Iterator[Ints]:
     order = np.lexsort((blocks, sizes))
     distinct, starts = np.unique(sizes[order], return_index=True)
     for size, rows in zip(distinct, np.split(order, starts[1:]), strict=True):
-        rows, step = rows.reshape(-1, size), max(2**20 // size**2, 1)
+        rows = rows.reshape(-1, size)
+        step = max(_BATCH_ENTRIES // size**2, 1)
         yield from np.split(rows, range(step, len(rows), step))
 
 
@@ -47,7 +52,7 @@ def lies_within(inner: Ints, outer: Ints) -> bool:
     """Whether the rows of each inner group share an outer group."""
     if inner is outer:
         return True
-    if len(inner) > 8 * _GLANCE and not lies_within(inner[:_GLANCE], outer[:_GLANCE]):
+    if len(inner) > _GLANCE_FROM and not lies_within(inner[:_GLANCE], outer[:_GLANCE]):
         return False
     container = np.empty(inner.max() + 1, outer.dtype)
     container[inner] = outer
@@ -55,16 +60,20 @@ def lies_within(inner: Ints, outer: Ints) -> bool:
 
 
 def meet(first: Ints, second: Ints) -> Ints:
-    """Rows that are together in both partitions."""
-    return first if first is second else renumber(first.astype(np.int64) * (int(second.max()) + 1) + second)[1]
+    """The partition in which rows are together if they are in both of these."""
+    if first is second:
+        return first
+    pairs = first.astype(np.int64) * (int(second.max()) + 1) + second
+    return renumber(pairs)[1]
 
 
 def join(first: Ints, second: Ints) -> Ints:
-    """Rows that a chain of groups from either partition connects."""
+    """The partition in which rows are together if a chain of groups from either of these connects them."""
     if lies_within(first, second):
         return second
     if lies_within(second, first):
         return first
+    # The graph's nodes are the groups of both partitions, and each row is an edge.
     offset = int(first.max()) + 1
     size = offset + int(second.max()) + 1
     graph = sparse.coo_array((np.ones(len(first)), (first, second.astype(np.int64) + offset)), shape=(size, size))
@@ -72,6 +81,7 @@ def join(first: Ints, second: Ints) -> Ints:
 
 
 def concatenated(arrays: Sequence[Ints | Floats]) -> np.ndarray:
+    """The arrays end to end. A single one is not copied."""
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 

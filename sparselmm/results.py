@@ -81,7 +81,7 @@ class Fit(FittedModel):
 
     @property
     def n_covariance_parameters(self) -> int:
-        """Those of G and R that were estimated: not held fixed, and informed by some pair of rows."""
+        """The parameters of G and R that were estimated: not held fixed, and informed by some pair of rows."""
         return int(self.estimates.identified.sum())
 
     @property
@@ -178,7 +178,7 @@ class Fit(FittedModel):
     def covariance_parameters(
         self, *, interval: str = "wald", information: str | None = None, confidence: float | None = None
     ) -> xr.Dataset:
-        """The same table for the parameters of G and R, over `parameter`. Each interval stays in its range.
+        """A table like `fixed_effects` for G's and R's parameters, over `parameter`. Each interval stays in its range.
 
         `interval` is `"wald"`, on a scale that stretches the range, or `"profile"`, which refits several times for
         each parameter. The other columns are Wald's either way.
@@ -261,7 +261,7 @@ class Fit(FittedModel):
     def forecast(
         self, new: Any, history: Any = None, noise: bool = True, joint: bool = False, *, confidence: float | None = None
     ) -> xr.Dataset:
-        """The same for new responses, given the observed ones through all of V, with β's uncertainty included.
+        """As `predict`, for new responses given the observed ones through all of V, with β's uncertainty included.
 
         `history` holds rows with responses. It may bring new subjects, and replaces the fitted rows of those that it
         names. `noise=False` leaves out measurement error, and `joint=True` adds the `covariance` of the forecasts.

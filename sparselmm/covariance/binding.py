@@ -1,4 +1,7 @@
-"""What a structure asks of the data, found by watching it work, so that its author need declare nothing."""
+"""Binding: stated structures become kernels, whose parameters suit the data and have their places in one vector.
+
+`needs` finds what a structure asks of the data, `Binder` binds one structure, and `bind_residual` all of R.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,20 +43,22 @@ from sparselmm.covariance.structure import (
 from sparselmm.errors import InputError
 from sparselmm.partitions import join, lies_within, meet
 
-_SHIFTS = (0.0, -0.3, 0.3)  # of the free parameters, from each start
-
 MOST_PARAMETERS = 2500
 
+_SHIFTS = (0.0, -0.3, 0.3)  # of the unconstrained parameters from each start, at which a structure is watched
 _CALIBRATION_ROWS = 500  # on which the size of a start is measured
 
 
 @dataclass(frozen=True)
 class Needs:
+    """What a structure asks of the data."""
+
     reads: Reads
-    levels: bool
+    levels: bool  # whether it tells the visits apart
 
 
 def needs(structure: CovarianceStructure, dimensions: int) -> Needs:
+    """What a structure asks of the data, found by watching it work, so that its author need declare nothing."""
     settings = tuple((name, getattr(structure, name)) for name in declared(type(structure), Setting))
     found = _watch(type(structure), settings, max(dimensions, 1))
     if option(structure, "heterogeneous"):
@@ -62,23 +67,30 @@ def needs(structure: CovarianceStructure, dimensions: int) -> Needs:
 
 
 @lru_cache(256)
-def _watch(family: type[CovarianceStructure], settings: tuple[tuple[str, Any], ...], dimensions: int) -> Needs:
+def _watch(structure_type: type[CovarianceStructure], settings: tuple[tuple[str, Any], ...], dimensions: int) -> Needs:
+    """Evaluate a structure on a few made-up points, and see which of their arrays it has read."""
     level = np.arange(3)
     coordinates = Coordinates(np.repeat(1.0 + level[:, None], dimensions, axis=1), level)
-    context, structure = Context(coordinates, ("1", "2", "3")), family(**dict(settings))
-    kinds = {name: kind.adapted(context, structure, 1.0) for name, kind in declared(family, Kind).items()}
+    context = Context(coordinates, ("1", "2", "3"))
+    structure = structure_type(**dict(settings))
+    kinds = {name: kind.adapted(context, structure, 1.0) for name, kind in declared(structure_type, Kind).items()}
     # Two blocks of three rows, so that a result with its axes mixed up has the wrong shape.
     points = Points(np.stack([coordinates.values] * 2), np.stack([level] * 2))
     with np.errstate(all="ignore"):
         # A formula may take a short cut at some values, such as a correlation of zero, so no one value will do.
-        for start, shift in product(range(max((len(kind.starts()) for kind in kinds.values()), default=1)), _SHIFTS):
-            frees = {name: kind.starts()[start % len(kind.starts())] + shift for name, kind in kinds.items()}
-            values = {name: kind.value(kind.constrained(frees[name])[0]) for name, kind in kinds.items()}
+        most_starts = max((len(kind.starts()) for kind in kinds.values()), default=1)
+        for index, shift in product(range(most_starts), _SHIFTS):
+            values = {}
+            for name, kind in kinds.items():
+                starts = kind.starts()
+                constrained, _ = kind.constrained(starts[index % len(starts)] + shift)
+                values[name] = kind.value(constrained)
             evaluate(structure.replace(**values), points)
-    used = vars(points)
+
+    used = vars(points)  # an array is cached there once it is read
     levels = "level" in used or any(kind.needs_levels for kind in kinds.values())
-    if family.reads in get_args(Reads):
-        return Needs(cast(Reads, family.reads), levels or family.reads == "labels")
+    if structure_type.reads in get_args(Reads):
+        return Needs(cast(Reads, structure_type.reads), levels or structure_type.reads == "labels")
     if "lag" in used:
         return Needs("lags", levels)
     if "distance" in used or "coordinates" in used:
@@ -102,6 +114,8 @@ UNIT = Scale(None, relative=True)
 
 @dataclass
 class Binder:
+    """Binds one structure after another, and collects the slots of the parameters that are to be estimated."""
+
     slots: list[Slot] = field(default_factory=list)
     carriers: list[Slot] = field(default_factory=list)  # the variances that are in the response's units
     scalable: bool = True  # whether scaling the carriers together scales the whole covariance
@@ -114,9 +128,13 @@ class Binder:
     def leaf(
         self, structure: CovarianceStructure, coordinate_set: int, context: Context, owner: str, scale: Scale
     ) -> Leaf:
-        given, fixed, slots = vars(structure), {}, []
-        variances = [name for name, kind in declared(type(structure), Kind).items() if kind.is_variance]
-        for name, kind in declared(type(structure), Kind).items():
+        """A structure without its options, as a kernel. Each parameter that it does not hold fixed gets a slot."""
+        given = vars(structure)
+        kinds = declared(type(structure), Kind)
+        variances = [name for name, kind in kinds.items() if kind.is_variance]
+        fixed = {}
+        slots = []
+        for name, kind in kinds.items():
             if name in given:
                 is_option = isinstance(structure, Nugget | LevelScale)  # users never name those
                 label = name if is_option else f"{name_of(type(structure))}'s {name}"
@@ -126,8 +144,9 @@ class Binder:
             kind = kind.adapted(context, structure, None if held else scale.variance or 1.0)
             if kind.is_variance and scale.variance is not None:
                 self._sized.append(kind)
-            slots.append(Slot(owner, name, kind, slice(self.size, self.size + kind.size)))
-            self.slots.append(slots[-1])
+            slot = Slot(owner, name, kind, slice(self.size, self.size + kind.size))
+            slots.append(slot)
+            self.slots.append(slot)
         if self.size > MOST_PARAMETERS:
             raise InputError(
                 f"The covariance of {owner} brings the model to {self.size:,} parameters, and the limit is "
@@ -135,7 +154,8 @@ class Binder:
             )
         if not scale.relative:
             self.carriers += [slot for slot in slots if slot.kind.is_variance]
-            self.scalable &= bool(variances) and not fixed.keys() & set(variances)
+            if not variances or any(name in fixed for name in variances):
+                self.scalable = False
         return Leaf(structure.replace(**fixed), coordinate_set, tuple(slots))
 
     def _with_options(
@@ -150,7 +170,7 @@ class Binder:
             if any(kind.is_variance and kind.needs_levels for kind in declared(type(structure), Kind).values()):
                 raise InputError(f"{name} already has one variance for each level. Leave out heterogeneous=True.")
             values = dict(vars(structure))
-            variances = LevelScale(**{"variance": values.pop("variance")} if "variance" in values else {})
+            variances = LevelScale(variance=values.pop("variance")) if "variance" in values else LevelScale()
             factors = [
                 self.leaf(type(structure)(**values), coordinate_set, context, owner, UNIT),
                 self.leaf(variances, coordinate_set, context, owner, scale),
@@ -160,9 +180,8 @@ class Binder:
         if nugget is not False:
             if structure.bandwidth == 0:
                 raise InputError(f"{name} has no correlations for a nugget to weaken. Leave out nugget.")
-            factors.append(
-                self.leaf(Nugget() if nugget is True else Nugget(nugget=nugget), coordinate_set, context, owner, UNIT)
-            )
+            weakening = Nugget() if nugget is True else Nugget(nugget=nugget)
+            factors.append(self.leaf(weakening, coordinate_set, context, owner, UNIT))
         return product_of(factors)
 
     def calibrated(
@@ -174,14 +193,18 @@ class Binder:
         scale: Scale,
         measure: Callable[[Kernel], float] | None,
     ) -> Kernel:
-        """A structure with its options, starting at the size asked for whatever its variances mean (per day, say)."""
+        """A structure with its options, starting at the size asked for whatever its variances mean (per day, say).
+
+        `measure` gives a kernel's size, in the units of `scale.variance`.
+        """
         self._sized = []
         kernel = self._with_options(structure, coordinate_set, context, owner, scale)
         if scale.variance is not None and measure is not None:
             with np.errstate(all="ignore"):
                 size = measure(kernel.at(Parameters(tuple(self.slots)).typical))
-            for kind in self._sized if 0 < size < np.inf else ():
-                kind.rescale(scale.variance / size)
+            if 0 < size < np.inf:
+                for kind in self._sized:
+                    kind.rescale(scale.variance / size)
         return kernel
 
 
@@ -192,42 +215,46 @@ def variances(kernel: Kernel, coordinate_sets: list[Coordinates] | tuple[Coordin
 
 @dataclass(frozen=True)
 class ResidualData:
-    """The rows under one placement."""
+    """The rows as one residual term sees them."""
 
     coordinates: Coordinates
-    stratum: Ints | None
+    stratum: Ints | None  # (n,): each row's place among the strata
     strata: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class ResidualCovariance:
+    """R, bound to the data."""
+
     kernel: Kernel
-    owners: tuple[Mapping[Any, str], ...]  # of each placement's parameters, by stratum
+    owners: tuple[Mapping[Any, str], ...]  # of each term's parameters, by stratum
     centring: Centring | None
 
 
 def residual_rows(
     residual: Residual, term_data: Sequence[ResidualData], weights: Floats | None, dispersion: Floats | None
 ) -> tuple[tuple[Coordinates, ...], Ints | None]:
-    """R's sites, and its blocks unless it is diagonal.
+    """R's sets of coordinates, and its blocks unless it is diagonal.
 
-    The sites are those of each placement, of each stratum of each, of the weights, and of the centred dispersion.
+    The sets are in the order in which `bind_residual` numbers them: one for each term, an indicator for each stratum
+    of each term, the weights to the power −½, and the centred columns of the dispersion.
     """
     blocks = residual_blocks(residual, term_data)
-    coordinate_sets = [
-        replace(residual_data.coordinates, group=_finer(residual_data.coordinates.group, blocks))
-        for residual_data in term_data
-    ]
-    members = [
-        residual_data.stratum == code for residual_data in term_data for code in range(len(residual_data.strata))
-    ]
-    coordinate_sets += [Coordinates(np.array(rows, float)[:, None]) for rows in members] + (
-        [] if weights is None else [Coordinates(weights[:, None] ** -0.5)]
-    )
-    return (*coordinate_sets, *([] if dispersion is None else [Coordinates(dispersion)])), blocks
+    coordinate_sets = [replace(data.coordinates, group=_finer(data.coordinates.group, blocks)) for data in term_data]
+    for data in term_data:
+        for code in range(len(data.strata)):
+            indicator = np.array(data.stratum == code, float)
+            coordinate_sets.append(Coordinates(indicator[:, None]))
+    if weights is not None:
+        coordinate_sets.append(Coordinates(weights[:, None] ** -0.5))
+    if dispersion is not None:
+        coordinate_sets.append(Coordinates(dispersion))
+    return tuple(coordinate_sets), blocks
 
 
 class DispersionColumns(NamedTuple):
+    """The columns of the dispersion's formula, with their moments over all the rows."""
+
     names: tuple[str, ...]
     means: Floats
     variances: Floats
@@ -247,17 +274,18 @@ def bind_residual(
     dispersion: DispersionColumns | None,
     variance: float,
 ) -> ResidualCovariance:
-    """R over the sites of `residual_rows`, to start with about this `variance`.
+    """R over the coordinates of `residual_rows`, to start with about this `variance`.
 
     There is a context for each of the residual's terms, and the labels of its `by`, if it has one.
     """
     terms = list(residual.terms())
     owners = _owners(terms, strata)
-    first_sets, later_sets = count(), count(len(contexts))
+    term_sets = count()  # the numbers of the terms' own sets of coordinates
+    later_sets = count(len(contexts))  # and of those that follow them
     measure = _mean_variance(contexts)
 
-    def place(scale: Scale) -> Kernel:
-        index = next(first_sets)
+    def bind_term(scale: Scale) -> Kernel:
+        index = next(term_sets)
         structure, context = terms[index].structure, contexts[index]
         kernels = [
             binder.calibrated(structure, index, context, owner, scale, measure) for owner in owners[index].values()
@@ -266,15 +294,18 @@ def bind_residual(
             return kernels[0]
         return Added([Multiplied([kernel, Leaf(KnownScale(), next(later_sets), ())]) for kernel in kernels])
 
-    binder.carriers, binder.scalable = [], True
-    factors, centring = [_combine(residual, place, Scale(variance))], None
+    binder.carriers = []
+    binder.scalable = True
+    factors = [_combine(residual, bind_term, Scale(variance))]
+    centring = None
     if weighted:
         factors.append(Leaf(KnownScale(), next(later_sets), ()))
     if dispersion is not None:
         context = Context(levels=dispersion.names, known={"variances": dispersion.variances})
         factors.append(binder.leaf(Dispersion(), next(later_sets), context, "residual", UNIT))
         # Uncentred, a calendar year's coefficient and the variance would lie along a ridge.
-        centring = Centring(binder.slots[-1], dispersion.means * binder.scalable, tuple(binder.carriers))
+        means = dispersion.means if binder.scalable else np.zeros_like(dispersion.means)
+        centring = Centring(binder.slots[-1], means, tuple(binder.carriers))
     return ResidualCovariance(product_of(factors), owners, centring)
 
 
@@ -290,23 +321,27 @@ def _mean_variance(contexts: Sequence[Context]) -> Callable[[Kernel], float] | N
     return lambda kernel: float(variances(kernel, coordinate_sets, rows).mean())
 
 
-def _combine(residual: Residual, place: Callable[[Scale], Kernel], scale: Scale) -> Kernel:
-    """A sum shares out its variance, and a product gives all of it to its first factor."""
+def _combine(residual: Residual, bind_term: Callable[[Scale], Kernel], scale: Scale) -> Kernel:
+    """Bind the terms in order. A sum shares out its variance, and a product gives all of it to its first factor."""
     if not isinstance(residual, Combination):
-        return place(scale)
-    first, *later = residual.parts
+        return bind_term(scale)
     if isinstance(residual, Product):
-        return Multiplied([_combine(first, place, scale), *(_combine(part, place, UNIT) for part in later)])
-    share = Scale((scale.variance or len(residual.parts)) / len(residual.parts), scale.relative)
-    scales = [share if scale.variance else scale, *[share] * len(later)]
-    return Added([_combine(part, place, own) for part, own in zip(residual.parts, scales, strict=True)])
+        first_scale, later_scale = scale, UNIT
+    else:
+        size = len(residual.parts)
+        later_scale = Scale((scale.variance or size) / size, scale.relative)
+        first_scale = later_scale if scale.variance else scale
+    first, *later = residual.parts
+    kernels = [_combine(first, bind_term, first_scale), *(_combine(part, bind_term, later_scale) for part in later)]
+    return Multiplied(kernels) if isinstance(residual, Product) else Added(kernels)
 
 
 def residual_bandwidth(residual: Residual) -> int | None:
-    """Of R⁻¹, where it is known."""
+    """The bandwidth of R⁻¹, where it is known."""
     if isinstance(residual, Combination):
         diagonal = [residual_bandwidth(part) == 0 for part in residual.parts]
-        return 0 if (any if isinstance(residual, Product) else all)(diagonal) else None
+        is_diagonal = any(diagonal) if isinstance(residual, Product) else all(diagonal)
+        return 0 if is_diagonal else None
     assert isinstance(residual, ResidualTerm)
     structure = residual.structure
     banded = len(residual.coordinates) == 1 and option(structure, "nugget") is False
@@ -314,13 +349,13 @@ def residual_bandwidth(residual: Residual) -> int | None:
 
 
 def _blocks(residual: Residual, term_data: Iterator[ResidualData]) -> Ints | None:
+    """Rows share a block of a product if they do in every factor, and of a sum if its summands link them."""
     if isinstance(residual, Combination):
-        found = [blocks for part in residual.parts if (blocks := _blocks(part, term_data)) is not None]
-        return (
-            None
-            if residual_bandwidth(residual) == 0
-            else reduce(meet if isinstance(residual, Product) else join, found)
-        )
+        of_parts = [_blocks(part, term_data) for part in residual.parts]  # each takes its own terms' data
+        if residual_bandwidth(residual) == 0:
+            return None
+        combine = meet if isinstance(residual, Product) else join
+        return reduce(combine, [blocks for blocks in of_parts if blocks is not None])
     coordinates = next(term_data).coordinates
     return None if residual_bandwidth(residual) == 0 else coordinates.blocks
 
@@ -331,7 +366,9 @@ def _finer(group: Ints | None, blocks: Ints | None) -> Ints | None:
 
 
 def _owners(terms: Sequence[ResidualTerm], strata: Sequence[tuple[Any, ...]]) -> tuple[dict[Any, str], ...]:
-    names, seen = [], Counter[str]()
+    """For each term and stratum, the name under which its parameters are reported. Without strata the key is None."""
+    names = []
+    seen = Counter[str]()
     for term in terms:
         seen[term.name] += 1
         suffix = f" {seen[term.name]}" if seen[term.name] > 1 else ""

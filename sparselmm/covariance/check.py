@@ -17,6 +17,13 @@ from sparselmm.covariance.structure import CovarianceStructure, Setting, band_fa
 from sparselmm.errors import InputError
 
 _ROUNDING = 1e-7  # relative to a matrix's largest entry
+_STEP = 1e-6  # of the central differences with which exact derivatives are compared
+_DISAGREEMENT = 1e-4  # relative to a derivative's largest entry: the most by which it may be missed
+
+_VARIANCE = 1.7  # at which the variances start; not 1, where a wrong power of one would not show
+_JITTER = 0.3  # the most by which each unconstrained number is moved from its start
+_SCATTER = 2.5  # the standard deviation of unconstrained numbers that are drawn far from the start
+_MIXTURES = 40  # points at which each parameter takes a value from another limit or draw
 
 
 def check_structure(structure: type[CovarianceStructure] | CovarianceStructure, *, dimensions: int = 1) -> None:
@@ -49,13 +56,18 @@ def _stated(structure: type[CovarianceStructure] | CovarianceStructure) -> Covar
     if not isinstance(structure, CovarianceStructure):
         raise InputError(f"check_structure takes a subclass of CovarianceStructure or an instance, not {structure!r}.")
     # An array's length belongs to the user's design, and the options are no part of the class.
-    settings, parameters = (declared(type(structure), what) for what in (Setting, Kind))
-    given = vars(structure).items()
-    return type(structure)(**{k: v for k, v in given if k in settings or (k in parameters and not np.ndim(v))})
+    settings = declared(type(structure), Setting)
+    parameters = declared(type(structure), Kind)
+    kept = {
+        name: value
+        for name, value in vars(structure).items()
+        if name in settings or (name in parameters and not np.ndim(value))
+    }
+    return type(structure)(**kept)
 
 
 def _designs(wants: Needs, dimensions: int) -> Iterator[tuple[str, Floats, Ints]]:
-    """A description, the place of each visit, and the visits of each block in order."""
+    """For each design: a description, the visits' coordinates (visits, d), and each block's visits (blocks, k)."""
     random = np.random.default_rng(0)
 
     def some(visits: int, size: int) -> Ints:
@@ -78,14 +90,18 @@ def _designs(wants: Needs, dimensions: int) -> Iterator[tuple[str, Floats, Ints]
 
 
 def _trials(structure: CovarianceStructure, dimensions: int) -> list["_Trial"]:
-    wants, trials, refusals = needs(structure, dimensions), [], []
+    """The structure bound to each design that its held values allow."""
+    wants = needs(structure, dimensions)
+    trials = []
+    refusals = []
     for name, places, visits in _designs(wants, dimensions if wants.reads == "distances" else 1):
         attended, level = np.unique(visits.ravel(), return_inverse=True)
         rows = np.arange(visits.size).reshape(visits.shape)
-        coordinates, binder = Coordinates(places[visits.ravel()], level), Binder()
+        coordinates = Coordinates(places[visits.ravel()], level)
+        binder = Binder()
         grouped = Coordinates(coordinates.values, level, rows.ravel() // visits.shape[1])
         try:
-            leaf = binder.leaf(structure, 0, Context(grouped, tuple(map(str, attended))), "", Scale(1.7))
+            leaf = binder.leaf(structure, 0, Context(grouped, tuple(map(str, attended))), "", Scale(_VARIANCE))
         except InputError as refusal:  # a held value may suit some designs only, as a negative rho suits whole lags
             refusals.append(refusal)
         else:
@@ -106,26 +122,32 @@ class _Trial:
     rows: Ints
 
     def run(self) -> None:
+        """Make every check near each start, and check for a valid covariance across the parameters' ranges."""
         random = np.random.default_rng(0)
         for start in self.parameters.starts():
-            probe = _Probe(self, start + random.uniform(-0.3, 0.3, len(start)))
+            probe = _Probe(self, start + random.uniform(-_JITTER, _JITTER, len(start)))
             probe.refuse(
-                probe.invalid() or probe.order() or probe.batching() or probe.origin() or probe.band() or probe.slopes()
+                probe.validity_fault()
+                or probe.order_fault()
+                or probe.batching_fault()
+                or probe.origin_fault()
+                or probe.bandwidth_fault()
+                or probe.derivative_fault()
             )
-            probe.refuse(probe.basis())
+            probe.refuse(probe.basis_fault())
         for unconstrained in self._sweep(random):
             probe = _Probe(self, unconstrained)
-            probe.refuse(probe.invalid())
+            probe.refuse(probe.validity_fault())
 
     def _sweep(self, random: np.random.Generator) -> Iterator[Floats]:
-        """Each parameter across its range, then all at once. Free numbers of 0 and ±π/2 are the ranges' limits."""
+        """Each parameter across its range, then all at once. Unconstrained, the ranges' limits are at 0 and ±π/2."""
         starts = self.parameters.starts()
         limits = [np.full(self.parameters.size, limit) for limit in (0, -np.pi / 2, np.pi / 2)]
         scanned = [unconstrained for line in self.parameters.scans(starts[0]) for unconstrained in line]
         yield from (*starts, *scanned, *limits)
-        scattered = starts[0] + random.normal(0, 2.5, (6, self.parameters.size))
+        scattered = starts[0] + random.normal(0, _SCATTER, (6, self.parameters.size))
         pool = np.array([*limits, *limits, *scattered, *scanned[:: len(scanned) // 8 + 1]])
-        for _ in range(40):
+        for _ in range(_MIXTURES):
             yield pool[random.integers(len(pool), size=self.parameters.size), np.arange(self.parameters.size)]
 
 
@@ -139,10 +161,12 @@ class _Probe:
     def refuse(self, found: str | None) -> None:
         if found:
             values = ", ".join(keywords(self._leaf.structure))
-            raise InputError(f"{self._family.__name__} gives {found}. Seen on {self.trial.design}, at {values}.")
+            raise InputError(
+                f"{self._structure_type.__name__} gives {found}. Seen on {self.trial.design}, at {values}."
+            )
 
     @property
-    def _family(self) -> type[CovarianceStructure]:
+    def _structure_type(self) -> type[CovarianceStructure]:
         return type(self.trial.leaf.structure)
 
     @cached_property
@@ -164,26 +188,26 @@ class _Probe:
         return not np.abs(found - expected).max() <= _ROUNDING * np.abs(self._matrices).max()
 
     def _derivatives(self, batch: Batch) -> Floats:
-        """(parameters, blocks, k, k), along the natural form."""
+        """The derivatives along the constrained parameters: (parameters, blocks, k, k)."""
         shape = batch.at(0)[0].shape
         total = np.zeros((self.trial.parameters.size, *shape))
         for index, values in self._leaf.derivatives(batch):
             total[(index, *np.indices(shape))] += values
         return total
 
-    def invalid(self) -> str | None:
+    def validity_fault(self) -> str | None:
         slack = _ROUNDING * np.abs(self._matrices).max() * np.eye(self.trial.rows.shape[1])
         if found := fault(self._matrices + slack):
             return found
         finite = all(np.isfinite(values).all() for _, values in self._leaf.derivatives(self._batch))
         return None if finite else "NaN or infinite derivatives"
 
-    def order(self) -> str | None:
+    def order_fault(self) -> str | None:
         order = np.random.default_rng(0).permutation(self.trial.rows.shape[1])
         differs = self._differs(self._on(self.trial.rows[:, order]), self._matrices[:, order][:, :, order])
         return "covariances that depend on the order of the rows" if differs else None
 
-    def batching(self) -> str | None:
+    def batching_fault(self) -> str | None:
         rows, matrices = self.trial.rows, self._matrices
         if any(self._differs(self._on(block[None]), matrix) for block, matrix in zip(rows, matrices, strict=True)):
             return "covariances that depend on the other blocks in the batch"
@@ -191,46 +215,56 @@ class _Probe:
             return "covariances of two rows that depend on the other rows in their block"
         return None
 
-    def origin(self) -> str | None:
+    def origin_fault(self) -> str | None:
         coordinates = self.trial.coordinates
-        later = Batch(
-            [Coordinates(coordinates.values + 3 * coordinates.values.max(), coordinates.level)], self.trial.rows
-        )
-        if self._family.stationary and self._differs(self._leaf.covariance(later), self._matrices):
+        shifted = Coordinates(coordinates.values + 3 * coordinates.values.max(), coordinates.level)
+        later = Batch([shifted], self.trial.rows)
+        if self._structure_type.stationary and self._differs(self._leaf.covariance(later), self._matrices):
             return "covariances that depend on the origin of time, so it must declare stationary = False"
         return None
 
-    def band(self) -> str | None:
-        bandwidth, coordinates = self._family.bandwidth, self.trial.coordinates
+    def bandwidth_fault(self) -> str | None:
+        bandwidth, coordinates = self._structure_type.bandwidth, self.trial.coordinates
         assert coordinates.level is not None
         repeats = np.any(np.diff(coordinates.level[self.trial.rows]) == 0)
         if bandwidth is None or repeats or (bandwidth and coordinates.values.shape[1] > 1):
             return None
         return band_fault(self._matrices, bandwidth)
 
-    def slopes(self) -> str | None:
-        parameters, offered = self.trial.parameters, self._leaf.structure.derivatives(self._batch.at(0)[0])
-        if unknown := sorted(offered.keys() - declared(self._family, Kind).keys()):
+    def derivative_fault(self) -> str | None:
+        parameters = self.trial.parameters
+        points, _ = self._batch.at(0)
+        offered = self._leaf.structure.derivatives(points)
+        if unknown := sorted(offered.keys() - declared(self._structure_type, Kind).keys()):
             return f"derivatives for {', '.join(unknown)}, which it does not declare as a parameter"
-        exact = np.tensordot(parameters.constrained(self.unconstrained)[1].T, self._derivatives(self._batch), 1)
-        for slot in (slot for slot in parameters.slots if slot.attribute in offered):
-            for step, found in zip(1e-6 * np.eye(parameters.size)[slot.span], exact[slot.span], strict=True):
-                above, below = (_Probe(self.trial, self.unconstrained + sign * step)._matrices for sign in (1, -1))
-                allowed = 1e-4 * np.abs(found).max() + _ROUNDING * np.abs(self._matrices).max()
-                if not np.abs((above - below) / 2e-6 - found).max() <= allowed:
+        _, jacobian = parameters.constrained(self.unconstrained)
+        exact = np.tensordot(jacobian.T, self._derivatives(self._batch), 1)
+        steps = _STEP * np.eye(parameters.size)
+        for slot in parameters.slots:
+            if slot.attribute not in offered:
+                continue
+            for step, found in zip(steps[slot.span], exact[slot.span], strict=True):
+                above = _Probe(self.trial, self.unconstrained + step)._matrices
+                below = _Probe(self.trial, self.unconstrained - step)._matrices
+                allowed = _DISAGREEMENT * np.abs(found).max() + _ROUNDING * np.abs(self._matrices).max()
+                if not np.abs((above - below) / (2 * _STEP) - found).max() <= allowed:
                     return f"derivatives for {slot.attribute} that disagree with differences of covariance()"
         return None
 
-    def basis(self) -> str | None:
+    def basis_fault(self) -> str | None:
         """Recombining the effects by I + εA moves G along AG + GAᵀ, which the parameters must be able to follow."""
-        if not self._family.basis_free or len(self.trial.parameters.slots) < len(declared(self._family, Kind)):
+        if not self._structure_type.basis_free or len(self.trial.parameters.slots) < len(
+            declared(self._structure_type, Kind)
+        ):
             return None
         assert self.trial.coordinates.level is not None
-        levels = Batch([self.trial.coordinates], np.unique(self.trial.coordinates.level, return_index=True)[1][None])
+        _, one_row_per_level = np.unique(self.trial.coordinates.level, return_index=True)
+        levels = Batch([self.trial.coordinates], one_row_per_level[None])
         matrix = self._leaf.covariance(levels)[0]
         half = np.random.default_rng(0).normal(size=matrix.shape) @ matrix
-        wanted, offered = (half + half.T).ravel(), self._derivatives(levels).reshape(-1, matrix.size).T
-        missed = wanted - offered @ np.linalg.lstsq(offered, wanted)[0]
-        if np.abs(missed).max() > 1e-4 * np.abs(wanted).max():
+        wanted = (half + half.T).ravel()
+        offered = self._derivatives(levels).reshape(-1, matrix.size).T
+        unreached = wanted - offered @ np.linalg.lstsq(offered, wanted)[0]
+        if np.abs(unreached).max() > _DISAGREEMENT * np.abs(wanted).max():
             return "a family that changes when the effects are recombined, so it must not declare basis_free"
         return None

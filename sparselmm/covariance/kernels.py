@@ -1,4 +1,4 @@
-"""Structures bound to their sites and to their places in the parameter vector, and sums and products of them.
+"""Kernels: structures bound to their coordinates and their parameters' slots, and sums and products of them.
 
 Every option is a product with one more small structure, so this is all the algebra that there is.
 """
@@ -26,15 +26,24 @@ class Derivative(NamedTuple):
 
 
 class Kernel(Protocol):
-    def at(self, constrained: Floats) -> "Kernel": ...
-    def covariance(self, batch: Batch) -> Floats: ...
-    def derivatives(self, batch: Batch) -> Iterator[Derivative]: ...
+    """A covariance of rows, as a function of the model's constrained parameters."""
+
+    def at(self, constrained: Floats) -> "Kernel":
+        """The kernel at these values of all the model's parameters."""
+
+    def covariance(self, batch: Batch) -> Floats:
+        """The covariance matrix of each block: (blocks, k, k)."""
+
+    def derivatives(self, batch: Batch) -> Iterator[Derivative]:
+        """The derivatives of `covariance`. Those along one parameter add up."""
 
 
 @dataclass(frozen=True)
 class Leaf:
+    """One structure as a kernel."""
+
     structure: CovarianceStructure
-    coordinate_set: int
+    coordinate_set: int  # which of a batch's sets it is evaluated on
     slots: tuple[Slot, ...]
     constrained: Floats | None = None
 
@@ -50,33 +59,51 @@ class Leaf:
         points, together = batch.at(self.coordinate_set)
         exact = self.structure.derivatives(points) if self.slots else {}
         for slot in self.slots:
-            if slot.kind.size:
-                found = self._exact(slot, exact, points) if slot.attribute in exact else self._differenced(slot, points)
-                yield from (Derivative(index, _masked(values, together)) for index, values in found)
+            if not slot.kind.size:
+                continue
+            if slot.attribute in exact:
+                found = self._exact(slot, exact[slot.attribute], points)
+            else:
+                found = self._differenced(slot, points)
+            for index, values in found:
+                yield Derivative(index, _masked(values, together))
 
-    def _exact(self, slot: Slot, exact: Any, points: Points) -> Iterator[Derivative]:
-        given, first, held = exact[slot.attribute], slot.span.start, slot.kind.held
-        if isinstance(given, Entries | list):
-            for entries in given if isinstance(given, list) else [given]:
-                element = np.add(entries.element, np.full(points.shape, -held))
+    def _exact(self, slot: Slot, given: Any, points: Points) -> Iterator[Derivative]:
+        """The derivatives that the structure has `given` for one slot, less those along an element that is held."""
+        first, held = slot.span.start, slot.kind.held
+        if isinstance(given, Entries):
+            given = [given]
+        if isinstance(given, list):
+            for entries in given:
+                element = np.add(entries.element, np.full(points.shape, -held))  # negative where there is no parameter
                 yield Derivative(first + np.maximum(element, 0), np.where(element >= 0, entries.derivative, 0.0))
             return
-        shape = (slot.kind.size + held, *points.shape) if slot.kind.shape else points.shape
-        given = _shaped(given, shape, self.structure, f"derivatives()[{slot.attribute!r}]")
-        yield from map(Derivative._make, enumerate(given[held:] if slot.kind.shape else [given], first))
+        source = f"derivatives()[{slot.attribute!r}]"
+        if not slot.kind.shape:
+            yield Derivative(first, _shaped(given, points.shape, self.structure, source))
+            return
+        by_element = _shaped(given, (slot.kind.size + held, *points.shape), self.structure, source)
+        for index, values in enumerate(by_element[held:], first):
+            yield Derivative(index, values)
 
     def _differenced(self, slot: Slot, points: Points) -> Iterator[Derivative]:
+        """The derivatives for one slot, by finite differences."""
         assert self.constrained is not None
         constrained = self.constrained[slot.span]
-        for element, ends in enumerate(zip(*slot.kind.neighbours(constrained), strict=True)):
-            values = (
-                slot.kind.value(np.where(np.arange(len(constrained)) == element, end, constrained)) for end in ends
-            )
-            below, above = (evaluate(self.structure.replace(**{slot.attribute: value}), points) for value in values)
-            yield Derivative(slot.span.start + element, (above - below) / (ends[1] - ends[0]))
+
+        def covariance_with(element: int, number: float) -> Floats:
+            moved = constrained.copy()
+            moved[element] = number
+            return evaluate(self.structure.replace(**{slot.attribute: slot.kind.value(moved)}), points)
+
+        for element, (low, high) in enumerate(zip(*slot.kind.neighbours(constrained), strict=True)):
+            below = covariance_with(element, low)
+            above = covariance_with(element, high)
+            yield Derivative(slot.span.start + element, (above - below) / (high - low))
 
 
 def evaluate(structure: CovarianceStructure, points: Points) -> Floats:
+    """A structure's covariance on these points, checked for its shape."""
     return _shaped(structure.covariance(points), points.shape, structure, "covariance()")
 
 
@@ -96,6 +123,8 @@ def _masked(values: Floats, together: Any) -> Floats:
 
 @dataclass(frozen=True)
 class Added:
+    """The sum of kernels."""
+
     parts: Sequence[Kernel]
 
     def at(self, constrained: Floats) -> "Added":
@@ -111,6 +140,8 @@ class Added:
 
 @dataclass(frozen=True)
 class Multiplied:
+    """The entry-by-entry product of kernels."""
+
     parts: Sequence[Kernel]
 
     def at(self, constrained: Floats) -> "Multiplied":
@@ -159,7 +190,10 @@ def contract(derivatives: Iterable[Derivative], weights: Floats, size: int) -> F
 
 
 def apply(derivatives: Iterable[Derivative], vectors: Floats, size: int, blocks: Ints | slice = slice(None)) -> Floats:
-    """Each parameter's derivative times a vector per block: (size, blocks, k). `blocks` says which serves which."""
+    """Each parameter's derivative times one vector for each block: (size, blocks, k), from `vectors` (blocks, k).
+
+    `blocks` says which of the derivatives' blocks goes with each vector.
+    """
     total = np.zeros((size, *vectors.shape))
     for index, values in derivatives:
         if isinstance(index, int):
@@ -218,7 +252,7 @@ class Nugget(CovarianceStructure):
 
 
 class _Deviations(Variance):
-    """Variances whose natural form is their square root, along which sᵢ sⱼ has a finite slope even at zero."""
+    """Variances whose constrained form is their square root, along which sᵢ sⱼ has a finite derivative at zero."""
 
     def __init__(self) -> None:
         super().__init__(per="level")
@@ -249,6 +283,7 @@ class LevelScale(CovarianceStructure):
         return _outer(np.sqrt(self.variance)[points.level])
 
     def derivatives(self, points: Points) -> dict[str, Any]:
-        level, scales = points.level, np.sqrt(self.variance)[points.level]
+        level = points.level
+        scales = np.sqrt(self.variance)[level]
         rows, columns = np.s_[:, :, None], np.s_[:, None, :]
         return {"variance": [Entries(level[rows], scales[columns]), Entries(level[columns], scales[rows])]}

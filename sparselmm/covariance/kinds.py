@@ -1,9 +1,9 @@
 """Kinds of parameter: each gives a range, starts, and a scale on which no choice of units matters.
 
-A parameter has three forms. The optimiser moves *free* numbers of order one. Those map to *natural* numbers,
-along which a structure's derivatives are taken. The structure sees the *value*, in the user's units.
+The optimiser moves *unconstrained* numbers of order one. Those map to *constrained* numbers, along which a structure's
+derivatives are taken. The structure sees the *value*, in the user's units, and the user gets it back as *reported*.
 
-Where a limit of the range is a legitimate estimate, the map reaches it at a finite point and with zero slope.
+Where a limit of the range is a legitimate estimate, the map reaches it at a finite point and with zero derivative.
 A maximum on the boundary is then an ordinary maximum, and Newton's method needs no constraints.
 """
 
@@ -21,10 +21,22 @@ from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.points import Context
 from sparselmm.errors import InputError
 
-NEAR = 1e-4  # a free number this close to a boundary may be on it
+NEAR = 1e-4  # an unconstrained number this close to a boundary may be on it
+MOST_LEVELS = 64  # of a `CovarianceMatrix`
+DIFFERENCE_STEP = 5e-6  # relative; about the cube root of the machine's precision, as suits a central difference
 
-MOST_LEVELS = 64
-_REACH = 3.0  # times the start's length: up to here the free numbers are the root's entries
+_VARIANCE_STEP = 1e-5  # the same for a variance
+_SMALL_VARIANCE = 1e-4  # of its start: below this, a variance's step shrinks no further
+# An interval's step is a share of the distance to its nearer limit, kept between two shares of its width.
+_INTERVAL_STEP = 1e-4
+_LEAST_INTERVAL_STEP, _MOST_INTERVAL_STEP = 1e-10, 3e-6
+
+_MOST_EXPONENT = 100  # keeps exponentials finite
+_UNCORRELATED = 40  # ranges apart, at which two rows have a correlation of zero to rounding
+_DISTINCT_LENGTHS = 2.5  # the least ratio at which another starting length is worth a search
+_TINY, _ALL_BUT_ONE = 1e-300, 1 - 1e-16  # limits on |ρ| that keep its range finite and above zero
+_REACH = 3.0  # times the start's length: up to here a matrix's unconstrained numbers are its square root's entries
+_ROUNDING = 1e-10  # of a matrix's largest entry: the asymmetry or negative eigenvalue that a user's matrix may have
 
 
 class Kind(ABC):
@@ -33,7 +45,7 @@ class Kind(ABC):
     is_variance = False  # the covariance is proportional to the parameters of these kinds
     needs_levels = False
     shape: tuple[int, ...] = ()
-    size = 1  # of the free and of the natural form
+    size = 1  # of the unconstrained and of the constrained form
     held = 0  # leading elements that are held at 1, and so are in neither
     lower: float | Floats = -np.inf
     upper: float | Floats = np.inf
@@ -57,37 +69,38 @@ class Kind(ABC):
 
     @abstractmethod
     def starts(self) -> list[Floats]:
-        """Free forms from which to search, the likeliest first."""
+        """Unconstrained forms from which to search, the likeliest first."""
 
     def scan(self) -> list[Floats]:
-        """Free forms across the whole range, at which to look for a maximum that the starts missed."""
+        """Unconstrained forms across the whole range, at which to look for a maximum that the starts missed."""
         return []
 
     def cycle(self, frequency: float) -> Floats | None:
-        """The free form that suits a cycle of this many radians for each step, if this kind can hold one."""
+        """The unconstrained form for a cycle of this many radians for each step, if this kind can hold one."""
         return None
 
     @abstractmethod
     def constrained(self, unconstrained: Floats) -> tuple[Floats, Floats]:
-        """The natural form, and its Jacobian."""
+        """The constrained form, (size,), and its Jacobian, (size, size)."""
 
     @abstractmethod
     def curvature(self, unconstrained: Floats, gradient: Floats) -> Floats:
-        """The Hessian of gradient · natural: the chain rule's second-order term."""
+        """The Hessian of gradient · constrained: the chain rule's second-order term."""
 
     @abstractmethod
     def unconstrained(self, value: Any) -> Floats:
-        """The free form of a value as it is shown."""
+        """The unconstrained form of a reported value."""
 
     @abstractmethod
     def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
-        """Points below and above each natural number, inside the range, between which to take a difference."""
+        """Points below and above each constrained number, inside the range, between which to take a difference."""
 
     @abstractmethod
     def labels(self, name: str) -> list[str]:
-        """A name for each natural number."""
+        """A name for each constrained number."""
 
     def value(self, constrained: Floats) -> Any:
+        """The value that the structure sees."""
         elements = np.concatenate([np.ones(self.held), constrained])
         return elements if self.shape else elements[0]
 
@@ -108,7 +121,7 @@ class Kind(ABC):
         return self.elements(after) - self.elements(before)
 
     def snapped(self, unconstrained: Floats) -> Floats:
-        """The free form, moved onto any boundary that it nearly touches."""
+        """The unconstrained form, moved onto any boundary that it nearly touches."""
         return unconstrained
 
     def checked(self, name: str, value: Any) -> Any:
@@ -144,20 +157,21 @@ class Elementwise(Kind):
 
     @abstractmethod
     def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
-        """The natural form, with its first and second derivatives."""
+        """The constrained form, with its first and second derivatives."""
 
-    def _all_at(self, *frees: float) -> list[Floats]:
-        return [np.full(self.size, unconstrained) for unconstrained in frees]
+    def _all_at(self, *numbers: float) -> list[Floats]:
+        """For each number, the unconstrained form that has it in every element."""
+        return [np.full(self.size, number) for number in numbers]
 
     def constrained(self, unconstrained: Floats) -> tuple[Floats, Floats]:
-        constrained, slope, _ = self._map(unconstrained)
-        return constrained, np.diag(slope)
+        constrained, derivative, _ = self._map(unconstrained)
+        return constrained, np.diag(derivative)
 
     def curvature(self, unconstrained: Floats, gradient: Floats) -> Floats:
         return np.diag(gradient * self._map(unconstrained)[2])
 
     def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
-        return constrained * (1 - 5e-6), constrained * (1 + 5e-6)
+        return constrained * (1 - DIFFERENCE_STEP), constrained * (1 + DIFFERENCE_STEP)
 
     def labels(self, name: str) -> list[str]:
         return [name + suffix for suffix in self._suffixes[self.held :]]
@@ -181,7 +195,7 @@ class Variance(Elementwise):
         self._scale = self._scale * factor
 
     def starts(self) -> list[Floats]:
-        return self._all_at(2 * np.arcsinh(0.5))
+        return self._all_at(2 * np.arcsinh(0.5))  # which `_map` takes to the scale itself
 
     def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
         # A square near zero, which it can then reach; exponential far out, where ridges are straight in logarithms.
@@ -196,7 +210,7 @@ class Variance(Elementwise):
         return 2 * np.arcsinh(np.sqrt(self.elements(value) / self._scale) / 2)
 
     def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
-        step = 1e-5 * np.maximum(constrained, 1e-4 * self._scale)
+        step = _VARIANCE_STEP * np.maximum(constrained, _SMALL_VARIANCE * self._scale)
         return np.maximum(constrained - step, 0), constrained + step
 
     def snapped(self, unconstrained: Floats) -> Floats:
@@ -219,7 +233,7 @@ class Positive(Elementwise):
         return self._all_at(*np.arange(-21, 22, 1.5))
 
     def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
-        constrained = self._scale * np.exp(np.clip(unconstrained, -100, 100))
+        constrained = self._scale * np.exp(np.clip(unconstrained, -_MOST_EXPONENT, _MOST_EXPONENT))
         return constrained, constrained, constrained
 
     def unconstrained(self, value: Any) -> Floats:
@@ -238,13 +252,13 @@ class Length(Positive):
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
         super()._adapt(context, structure, variance)
         self._gaps = context.gaps
-        self._scale = self._gaps.shortest / 40  # so short that no two rows are correlated
+        self._scale = self._gaps.shortest / _UNCORRELATED
 
     def _lengths(self) -> list[float]:
         # A short range competes with a random effect, and a long one with noise: each can be a local maximum.
-        gaps, lengths = self._gaps, [1.5 * self._gaps.typical]
-        for length in (gaps.short / 2, gaps.span):
-            if not 1 / 2.5 < length / lengths[0] < 2.5:
+        lengths = [1.5 * self._gaps.typical]
+        for length in (self._gaps.short / 2, self._gaps.span):
+            if not 1 / _DISTINCT_LENGTHS < length / lengths[0] < _DISTINCT_LENGTHS:
                 lengths.append(length)
         return lengths
 
@@ -279,7 +293,7 @@ class Real(Elementwise):
         return (self.elements(value) - self._start) / self._scale
 
     def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
-        step = 5e-6 * np.maximum(np.abs(constrained), self._scale)
+        step = DIFFERENCE_STEP * np.maximum(np.abs(constrained), self._scale)
         return constrained - step, constrained + step
 
 
@@ -293,7 +307,8 @@ class Interval(Elementwise):
                 "Without a limit, use Positive or Real."
             )
         super().__init__(per)
-        self.lower, self.upper, self._starts = lower, upper, starts or ((lower + upper) / 2,)
+        self.lower, self.upper = lower, upper
+        self._starts = starts or ((lower + upper) / 2,)
 
     def _angle(self, constrained: Any) -> Floats:
         return np.arcsin(np.clip(2 * (constrained - self.lower) / (self.upper - self.lower) - 1, -1, 1))
@@ -315,12 +330,12 @@ class Interval(Elementwise):
         return self._angle(self.elements(value))
 
     def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
-        width, room = self.upper - self.lower, np.minimum(constrained - self.lower, self.upper - constrained)
-        step = np.clip(1e-4 * room, 1e-10 * width, 3e-6 * width)
+        width = self.upper - self.lower
+        room = np.minimum(constrained - self.lower, self.upper - constrained)
+        step = np.clip(_INTERVAL_STEP * room, _LEAST_INTERVAL_STEP * width, _MOST_INTERVAL_STEP * width)
+        below, above = constrained - step, constrained + step
         # Next to a limit the difference is one-sided, since a formula may jump on the limit itself, as 0 ** 0 does.
-        return constrained - step * (constrained - step > self.lower), constrained + step * (
-            constrained + step < self.upper
-        )
+        return np.where(below > self.lower, below, constrained), np.where(above < self.upper, above, constrained)
 
     def snapped(self, unconstrained: Floats) -> Floats:
         return np.where(np.abs(np.cos(unconstrained)) < NEAR, np.sign(np.sin(unconstrained)) * np.pi / 2, unconstrained)
@@ -353,17 +368,20 @@ class PerUnit(float):
         exponent = np.multiply(distance, -1 / abs(self.range))
         # Half of a Markov structure's entries are on a diagonal, and the exponential is most of its cost.
         size = np.exp(exponent, out=np.ones_like(exponent), where=exponent != 0)[()]
-        return size if self.range > 0 else size * (1 - 2 * (np.rint(distance).astype(np.int64) & 1))
+        if self.range > 0:
+            return size
+        is_odd = np.rint(distance).astype(np.int64) & 1
+        return size * (1 - 2 * is_odd)  # (−1) ** distance
 
     def log_slope(self, distance: Any) -> Any:
-        """The derivative of log |rho ** distance| along the range, which is this kind's natural form."""
+        """The derivative of log |rho ** distance| along the range, which is this kind's constrained form."""
         return distance * (1 / self.range / abs(self.range))
 
 
 def _per_unit(value: Any) -> PerUnit:
     if isinstance(value, PerUnit):
         return value
-    size = float(np.clip(abs(value), 1e-300, 1 - 1e-16))
+    size = float(np.clip(abs(value), _TINY, _ALL_BUT_ONE))
     return PerUnit(np.copysign(1 / np.log(size), value))
 
 
@@ -399,13 +417,16 @@ class Decay(Length):
 
     def unconstrained(self, value: Any) -> Floats:
         signed_range = _per_unit(value).range
-        return np.copysign([max(np.log(abs(signed_range) / self._scale), 0)], signed_range if self._signed else 1)
+        size = max(np.log(abs(signed_range) / self._scale), 0)
+        return np.copysign([size], signed_range if self._signed else 1)
 
     def unconstrain(self, constrained: Floats) -> Floats:
         return np.sign(constrained) * np.log(np.abs(constrained) / self._scale)
 
     def change(self, before: PerUnit, after: PerUnit) -> Floats:
-        return np.array([before and before * np.expm1(1 / abs(before.range) - 1 / abs(after.range))])
+        if before == 0:
+            return np.zeros(1)
+        return np.array([before * np.expm1(1 / abs(before.range) - 1 / abs(after.range))])
 
     def checked(self, name: str, value: Any) -> PerUnit:
         super().checked(name, value)
@@ -422,10 +443,10 @@ def congruence(basis: Floats, matrix: Floats) -> Floats:
 
 
 class CovarianceMatrix(Kind):
-    """Any positive semidefinite matrix over the levels. Its natural form is its lower triangle, row by row.
+    """Any positive semidefinite matrix over the levels. Its constrained form is its lower triangle, row by row.
 
-    The free form is the symmetric square root. A Cholesky factor would do in the interior, but on the boundary it
-    has false maxima that depend on the order of the levels. Only a held first variance needs a triangular root.
+    The unconstrained form is the symmetric square root. A Cholesky factor would do in the interior, but on the
+    boundary it has false maxima that depend on the order of the levels. Only a held first variance needs one.
     """
 
     is_variance = True
@@ -433,7 +454,7 @@ class CovarianceMatrix(Kind):
 
     @staticmethod
     def element(first: Ints, second: Ints) -> Ints:
-        """Where the covariance of two levels lies in the natural form."""
+        """Where the covariance of two levels lies in the constrained form."""
         high = np.maximum(first, second)
         return high * (high + 1) // 2 + np.minimum(first, second)
 
@@ -451,11 +472,11 @@ class CovarianceMatrix(Kind):
         self.lower = np.where(self._rows == self._columns, 0, -np.inf)
         deviations = np.sqrt(context.variances * (1 / context.variances[0] if variance is None else variance))
         self._scale = np.outer(deviations, deviations)
-        self._start = self._root_of(context.correlations)
+        self._start = self._unconstrained_of(context.correlations)
 
     @cached_property
     def _directions(self) -> Floats:
-        """The root's derivative along each free number."""
+        """The square root's derivative along each unconstrained number: (size, levels, levels)."""
         directions = np.zeros((self.size, *self.shape))
         directions[np.arange(self.size), self._rows, self._columns] = 1
         return directions if self.held else np.maximum(directions, directions.mT)
@@ -465,36 +486,40 @@ class CovarianceMatrix(Kind):
         return _REACH * len(self._levels) ** 0.5
 
     def _stretched(self, unconstrained: Floats) -> tuple[Floats, Floats | None]:
-        """The root's entries, and their Jacobian unless they are the free numbers themselves.
+        """The square root's entries, and their Jacobian unless they are the unconstrained numbers themselves.
 
         Far out their length grows exponentially, so that a variance 10⁸ times its start is a few steps away.
         """
         length = math.hypot(*unconstrained)
         if length <= self._reach:
             return unconstrained, None
-        beyond, direction = min(length - self._reach, 100), unconstrained / length
-        across, along = (self._reach + np.sinh(beyond)) / length, np.cosh(beyond)
-        return across * unconstrained, across * np.eye(self.size) + (along - across) * np.outer(direction, direction)
+        beyond = min(length - self._reach, _MOST_EXPONENT)
+        direction = unconstrained / length
+        across = (self._reach + np.sinh(beyond)) / length  # the stretch at right angles to that direction
+        along = np.cosh(beyond)
+        jacobian = across * np.eye(self.size) + (along - across) * np.outer(direction, direction)
+        return across * unconstrained, jacobian
 
     def _shrunk(self, entries: Floats) -> Floats:
         """The inverse of `_stretched`."""
         length = math.hypot(*entries)
         return entries if length <= self._reach else entries * (self._reach + np.arcsinh(length - self._reach)) / length
 
-    def _root(self, unconstrained: Floats) -> Floats:
-        root = (self._stretched(unconstrained)[0] @ self._directions.reshape(self.size, self._scale.size)).reshape(
-            self.shape
-        )
-        root[0, 0] += self.held
-        return root
+    def _square_root(self, unconstrained: Floats) -> Floats:
+        """S with SSᵀ the matrix divided by its scale, entry by entry."""
+        entries, _ = self._stretched(unconstrained)
+        square_root = (entries @ self._directions.reshape(self.size, self._scale.size)).reshape(self.shape)
+        square_root[0, 0] += self.held
+        return square_root
 
-    def _root_of(self, relative: Floats) -> Floats:
-        spectrum, axes = lapack.dsyev(relative)[:2]
-        root = (axes * np.sqrt(np.maximum(spectrum, 0))) @ axes.T
+    def _unconstrained_of(self, relative: Floats) -> Floats:
+        """The unconstrained form of a matrix that has been divided by its scale."""
+        spectrum, axes, _ = lapack.dsyev(relative)
+        square_root = (axes * np.sqrt(np.maximum(spectrum, 0))) @ axes.T
         if self.held:
-            root = np.transpose(np.linalg.qr(root)[1])
-            root = root / root[0, 0]
-        return self._shrunk(root[self._rows, self._columns])
+            lower = np.linalg.qr(square_root).R.T
+            square_root = lower / lower[0, 0]
+        return self._shrunk(square_root[self._rows, self._columns])
 
     def rescale(self, factor: float) -> None:
         self._scale = self._scale * factor
@@ -503,13 +528,15 @@ class CovarianceMatrix(Kind):
         return [self._start]
 
     def constrained(self, unconstrained: Floats) -> tuple[Floats, Floats]:
-        root, rows, columns = self._root(unconstrained), self._rows, self._columns
-        half, scale = self._directions @ root.T, self._scale[rows, columns]
-        jacobian, stretch = (
-            (scale * (half[:, rows, columns] + half[:, columns, rows])).T,
-            self._stretched(unconstrained)[1],
-        )
-        return scale * (root @ root.T)[rows, columns], jacobian if stretch is None else jacobian @ stretch
+        rows, columns = self._rows, self._columns
+        square_root = self._square_root(unconstrained)
+        scale = self._scale[rows, columns]
+        half = self._directions @ square_root.T  # d(SSᵀ) is this plus its transpose
+        jacobian = (scale * (half[:, rows, columns] + half[:, columns, rows])).T
+        _, stretch = self._stretched(unconstrained)
+        if stretch is not None:
+            jacobian = jacobian @ stretch
+        return scale * (square_root @ square_root.T)[rows, columns], jacobian
 
     def curvature(self, unconstrained: Floats, gradient: Floats) -> Floats:
         weights = np.zeros(self.shape)
@@ -533,15 +560,14 @@ class CovarianceMatrix(Kind):
 
     def unconstrained(self, value: Any) -> Floats:
         fitted = value if self._basis is None else congruence(np.linalg.inv(self._basis), value)
-        return self._root_of(np.nan_to_num(fitted) / self._scale)
+        return self._unconstrained_of(np.nan_to_num(fitted) / self._scale)
 
     def unconstrain(self, constrained: Floats) -> Floats:
-        return self._root_of(
-            self.value(constrained) / self._scale
-        )  # not by the user's basis, where an origin costs digits
+        # Not by way of the user's basis, where a distant origin costs digits.
+        return self._unconstrained_of(self.value(constrained) / self._scale)
 
     def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
-        step = 5e-6 * self._scale[self._rows, self._columns]
+        step = DIFFERENCE_STEP * self._scale[self._rows, self._columns]
         return constrained - step, constrained + step
 
     def labels(self, name: str) -> list[str]:
@@ -549,16 +575,17 @@ class CovarianceMatrix(Kind):
         return [f"var({self._levels[i]})" if i == j else f"cov({self._levels[j]}, {self._levels[i]})" for i, j in pairs]
 
     def snapped(self, unconstrained: Floats) -> Floats:
-        spectrum, axes, _ = lapack.dsyev(self._root(unconstrained))
+        spectrum, axes, _ = lapack.dsyev(self._square_root(unconstrained))
         small = np.abs(spectrum) < NEAR
         if self.held or not small.any():
             return unconstrained
-        return self._shrunk(((axes * np.where(small, 0, spectrum)) @ axes.T)[self._rows, self._columns])
+        singular = (axes * np.where(small, 0, spectrum)) @ axes.T
+        return self._shrunk(singular[self._rows, self._columns])
 
     def checked(self, name: str, value: Any) -> Floats:
         matrix = super().checked(name, value)
         size = np.abs(matrix).max()
-        if np.abs(matrix - matrix.T).max() > 1e-10 * size or np.linalg.eigvalsh(matrix)[0] < -1e-10 * size:
+        if np.abs(matrix - matrix.T).max() > _ROUNDING * size or np.linalg.eigvalsh(matrix)[0] < -_ROUNDING * size:
             raise InputError(f"{name} must be symmetric and positive semidefinite.")
         return matrix
 

@@ -21,6 +21,14 @@ from sparselmm.covariance.points import Batch, Context, Coordinates
 from sparselmm.covariance.structure import CovarianceStructure, option
 from sparselmm.errors import InputError
 
+# An eigenvalue of G counts as zero below either of these shares.
+_ROUNDING = 1e-14  # of the largest eigenvalue
+_NEGLIGIBLE = 1e-8  # of both the response's variance and the errors'
+
+_EIGENVALUE_FLOOR = 1e-40  # of the response's variance, so that Λ has an inverse
+_ORTHOGONAL = 1e-14  # a smaller entry in the R factor of unit columns is rounding
+_ALIASED = 1e-13  # a smaller diagonal entry there shows a column that the earlier ones span
+
 
 @dataclass(frozen=True)
 class StatedTerm:
@@ -33,15 +41,24 @@ class StatedTerm:
 
 
 class _BoundTerm(NamedTuple):
+    """One random term's covariance, as a kernel on a single block whose rows are the term's effects."""
+
     kernel: Kernel
     batch: Batch
-    to_user: Floats  # from the effects that the structure describes
-    to_standard: Floats
+    to_user: Floats  # takes the effects that the structure describes to the user's
+    to_standard: Floats  # and to the engine's
+
+    @property
+    def matrix(self) -> Floats:
+        """The covariance of the effects that the structure describes."""
+        return self.kernel.covariance(self.batch)[0]
 
 
 @dataclass(frozen=True)
 class RandomCovariance:
-    pieces: tuple[_BoundTerm, ...]
+    """G for the q effects of one grouping. For the user's Z it is block diagonal, with a block for each term."""
+
+    pieces: tuple[_BoundTerm, ...]  # one for each of the grouping's terms
     standardiser: Floats  # the user's Z times this is the engine's; it takes the engine's effects to the user's
     span: slice  # of its parameters
     scale: float  # a rough size of the response's variance
@@ -49,33 +66,32 @@ class RandomCovariance:
     constant: Floats | None = None  # its derivatives, where they are known to be the same everywhere
 
     def at(self, constrained: Floats) -> "RandomCovariance":
-        pieces = tuple(_BoundTerm(piece.kernel.at(constrained), *piece[1:]) for piece in self.pieces)
+        pieces = tuple(term._replace(kernel=term.kernel.at(constrained)) for term in self.pieces)
         return RandomCovariance(pieces, self.standardiser, self.span, self.scale, self.r_factor, self.constant)
 
     @cached_property
     def matrix(self) -> Floats:
-        """G for the engine's Z."""
-        return reduce(np.add, (p.to_standard @ p.kernel.covariance(p.batch)[0] @ p.to_standard.T for p in self.pieces))
+        """G for the engine's Z: (q, q)."""
+        return reduce(np.add, (term.to_standard @ term.matrix @ term.to_standard.T for term in self.pieces))
 
     @property
     def user_matrix(self) -> Floats:
-        return block_diag(
-            *(congruence(piece.to_user, piece.kernel.covariance(piece.batch)[0]) for piece in self.pieces)
-        )
+        """G for the user's Z: (q, q)."""
+        return block_diag(*(congruence(term.to_user, term.matrix) for term in self.pieces))
 
     @cached_property
     def derivatives(self) -> Floats:
-        """Of `matrix`, along each of its parameters."""
+        """The derivatives of `matrix` along each of its parameters: (parameters, q, q)."""
         if self.constant is not None:
             return self.constant
         total = np.zeros((self.span.stop - self.span.start, *self.standardiser.shape))
-        for piece in self.pieces:
-            for index, values in piece.kernel.derivatives(piece.batch):
+        for term in self.pieces:
+            for index, values in term.kernel.derivatives(term.batch):
                 if isinstance(index, int):
-                    total[index - self.span.start] += piece.to_standard @ values[0] @ piece.to_standard.T
-                else:
+                    total[index - self.span.start] += term.to_standard @ values[0] @ term.to_standard.T
+                else:  # each entry has its own parameter
                     own = np.where(index == np.arange(self.span.start, self.span.stop)[:, None, None], values, 0)
-                    total += piece.to_standard @ own @ piece.to_standard.T
+                    total += term.to_standard @ own @ term.to_standard.T
         return total
 
     @cached_property
@@ -87,23 +103,25 @@ class RandomCovariance:
         """Whether some combination of the effects has no variance to speak of, beside errors of variance `noise()`."""
         least, greatest = self.spectrum[0][[0, -1]]
         # The noise takes a pass over the rows, so it is asked for last.
-        return bool(least <= 1e-14 * greatest or (least <= 1e-8 * self.scale and least <= 1e-8 * noise()))
+        return bool(
+            least <= _ROUNDING * greatest or (least <= _NEGLIGIBLE * self.scale and least <= _NEGLIGIBLE * noise())
+        )
 
     @cached_property
     def roots(self) -> tuple[Floats, Floats]:
-        """Λ with G = ΛΛᵀ, and Λ⁻¹.
+        """A square root Λ with G = ΛΛᵀ, and Λ⁻¹.
 
         Eigenvalues are floored far below any that matter. What Λ⁻¹ multiplies is as small as Λ in the same
         directions, and known there to full relative precision, so the product is exact even for a singular G.
         """
         values, axes = self.spectrum
-        lengths = np.sqrt(np.maximum(values, 1e-40 * self.scale))
+        lengths = np.sqrt(np.maximum(values, _EIGENVALUE_FLOOR * self.scale))
         return axes * lengths, (axes / lengths).T
 
 
 @dataclass(frozen=True)
 class Absorbed:
-    """ZGZᵀ as a kernel, for a grouping whose levels are the residual's blocks. Its site's coordinates are Z."""
+    """ZGZᵀ as a kernel, for a grouping whose levels are the residual's blocks. Its coordinates are Z's columns."""
 
     effects: RandomCovariance
     coordinate_set: int
@@ -112,6 +130,7 @@ class Absorbed:
         return Absorbed(self.effects.at(constrained), self.coordinate_set)
 
     def _spread(self, matrix: Floats, batch: Batch) -> Floats:
+        """Z · matrix · Zᵀ for each block."""
         z = batch.at(self.coordinate_set)[0].coordinates
         return (z.reshape(-1, len(matrix)) @ matrix).reshape(z.shape) @ z.mT
 
@@ -125,11 +144,13 @@ class Absorbed:
 
 @dataclass(frozen=True, eq=False)
 class CovarianceModel:
+    """Every G, and R. It can be evaluated once `at` has given it values of the parameters."""
+
     parameters: Parameters  # those of each G, then R's
     effects: tuple[RandomCovariance, ...]  # one for each grouping
     residual: Kernel
     owners: tuple[Mapping[Any, str], ...]  # of the parameters of each structure in R, by stratum
-    absorbed: int | None = None  # the grouping that W takes in, whose Z is then the last of the rows' sites
+    absorbed: int | None = None  # the grouping that W takes in, whose Z is then the last set of coordinates
     constrained: Floats | None = None
     token: UUID = field(default_factory=uuid4, init=False)  # its identity, which holds in another process too
 
@@ -152,7 +173,7 @@ class CovarianceModel:
 
     @property
     def block_kernel(self) -> Kernel:
-        """W."""
+        """W: R, plus ZGZᵀ for any grouping that it absorbs."""
         absorbed = self.absorbed_kernel
         return self.residual if absorbed is None else Added([self.residual, absorbed])
 
@@ -184,33 +205,39 @@ class CovarianceModel:
 
 
 def bind_random(
-    binder: Binder, terms: Sequence[StatedTerm], root: Floats, variance: float, total: float
+    binder: Binder, terms: Sequence[StatedTerm], r_factor: Floats, variance: float, total: float
 ) -> RandomCovariance:
-    """G for all the terms of one grouping, to start by explaining `variance` of `total`. `root` is R of Z / √n = QR."""
-    standardiser, to_standard = _orthonormaliser(root)
-    start, first, pieces = binder.size, 0, []
+    """G for all the terms of one grouping, to start by explaining `variance` of `total`.
+
+    `r_factor`, (q, q), is the R of Z / √n = QR.
+    """
+    standardiser, to_standard = _orthonormaliser(r_factor)
+    first_parameter = binder.size
+    first_column = 0
+    bound = []
     for term in terms:
-        columns = slice(first, first := first + len(term.columns))
-        share = variance * len(term.columns) / len(root)
-        own = standardiser if len(terms) == 1 else _orthonormaliser(root[:, columns])[0]
-        pieces.append(_bind_term(binder, term, root[:, columns], own, to_standard[:, columns], share))
-    return RandomCovariance(tuple(pieces), standardiser, slice(start, binder.size), total, root)
+        columns = slice(first_column, first_column + len(term.columns))
+        first_column = columns.stop
+        share = variance * len(term.columns) / len(r_factor)
+        own = standardiser if len(terms) == 1 else _orthonormaliser(r_factor[:, columns])[0]
+        bound.append(_bind_term(binder, term, r_factor[:, columns], own, to_standard[:, columns], share))
+    return RandomCovariance(tuple(bound), standardiser, slice(first_parameter, binder.size), total, r_factor)
 
 
-def _orthonormaliser(root: Floats) -> tuple[Floats, Floats]:
+def _orthonormaliser(r_factor: Floats) -> tuple[Floats, Floats]:
     """A triangular matrix that makes these columns orthonormal, and its inverse. Aliased ones are only scaled."""
-    lengths = np.linalg.norm(root, axis=0)
+    lengths = np.linalg.norm(r_factor, axis=0)
     lengths = np.where(lengths > 0, lengths, 1)
-    upper = np.asarray(np.linalg.qr(root / lengths, mode="r"))
+    upper = np.asarray(np.linalg.qr(r_factor / lengths, mode="r"))
     # Columns that never meet, such as a factor's, must stay exactly apart: their covariance may be unknown.
-    upper = np.where(np.abs(upper) > 1e-14, upper, 0) * np.sign(np.diag(upper))[:, None]
-    if np.diag(upper).min() < 1e-13:
+    upper = np.where(np.abs(upper) > _ORTHOGONAL, upper, 0) * np.sign(np.diag(upper))[:, None]
+    if np.diag(upper).min() < _ALIASED:
         upper = np.eye(len(lengths))
     return np.linalg.inv(upper) / lengths[:, None], upper * lengths
 
 
 def _bind_term(
-    binder: Binder, term: StatedTerm, root: Floats, standardiser: Floats, to_standard: Floats, variance: float
+    binder: Binder, term: StatedTerm, r_factor: Floats, standardiser: Floats, to_standard: Floats, variance: float
 ) -> _BoundTerm:
     structure, size = term.structure, len(term.columns)
     if option(structure, "by"):
@@ -220,16 +247,15 @@ def _bind_term(
         )
     # A structure over steps counts its levels in the visits' order, which need not be that of Z's columns.
     order = np.argsort(term.positions) if needs(structure, 1).reads == "lags" else np.arange(size)
-    coordinates, levels = (
-        Coordinates(term.positions[:, None].astype(float), np.argsort(order)),
-        tuple(term.columns[i] for i in order),
-    )
+    coordinates = Coordinates(term.positions[:, None].astype(float), np.argsort(order))
+    levels = tuple(term.columns[i] for i in order)
     batch = Batch([coordinates], np.arange(size)[None])
     if structure.basis_free and not vars(structure):
-        basis = standardiser
+        basis = standardiser  # no value is held, so the structure may as well describe orthonormal columns
         context = Context(coordinates, term.columns, basis=basis)
     else:
-        basis, squares = np.eye(size), np.square(root).sum(axis=0)[order]
+        basis = np.eye(size)
+        squares = np.square(r_factor).sum(axis=0)[order]
         context = Context(coordinates, levels, known={"variances": 1 / np.where(squares > 0, squares, 1)})
     to_standard = to_standard @ basis
 

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from sparselmm.arrays import Floats
 from sparselmm.covariance.kinds import Kind
 
-# Factors on a variance's free form, which is about its standard deviation.
-_DWARFING, _DWARFED, _ALL_BUT_ZERO = 2.0, 0.2, 0.1
+# Factors on a variance's unconstrained form, which is about its standard deviation.
+_DWARFING = 2.0
+_DWARFED = 0.2
+_ALL_BUT_ZERO = 0.1
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Centring:
-    """Dispersion is fitted on centred columns. The variances that it scales are shown where those columns are zero."""
+    """Dispersion is fitted on centred columns. The variances that it scales are reported where those are zero."""
 
     coefficients: Slot
     means: Floats
@@ -47,6 +49,11 @@ class Centring:
 
 @dataclass(frozen=True)
 class Parameters:
+    """The k covariance parameters as one vector. It applies each `Kind` to its slot, and proposes starts.
+
+    Starts, scans and cycles are all unconstrained vectors, (k,).
+    """
+
     slots: tuple[Slot, ...]
     centring: Centring | None = None
     margin: Floats | None = None  # the share of the way from its boundary to `typical` that each is kept inside
@@ -57,6 +64,7 @@ class Parameters:
 
     @cached_property
     def _used(self) -> list[Slot]:
+        """The slots that have something to estimate."""
         return [slot for slot in self.slots if slot.kind.size]
 
     @cached_property
@@ -64,13 +72,14 @@ class Parameters:
         return [label for slot in self._used for label in slot.labels]
 
     def _joined(self, pieces: Iterator[Any]) -> Floats:
+        """One vector from a piece for each used slot."""
         vector = np.empty(self.size)
         for slot, piece in zip(self._used, pieces, strict=True):
             vector[slot.span] = piece
         return vector
 
     def constrained(self, unconstrained: Floats) -> tuple[Floats, Floats]:
-        """The natural form and its Jacobian."""
+        """The constrained form, (k,), and its Jacobian, (k, k)."""
         constrained, jacobian = np.empty(self.size), np.zeros((self.size, self.size))
         for slot in self._used:
             constrained[slot.span], jacobian[slot.span, slot.span] = slot.kind.constrained(unconstrained[slot.span])
@@ -82,7 +91,7 @@ class Parameters:
         return self._joined(slot.kind.unconstrain(constrained[slot.span]) for slot in self._used)
 
     def curvature(self, unconstrained: Floats, gradient: Floats) -> Floats:
-        """The chain rule's second-order term, for a gradient along the natural form."""
+        """The chain rule's second-order term, for a gradient along the constrained form."""
         curvature = np.zeros((self.size, self.size))
         for slot in self._used:
             curvature[slot.span, slot.span] = slot.kind.curvature(unconstrained[slot.span], gradient[slot.span])
@@ -90,20 +99,20 @@ class Parameters:
 
     @property
     def typical(self) -> Floats:
-        """The natural form of the likeliest start."""
+        """The constrained form of the likeliest start."""
         return self._joined(slot.kind.constrained(slot.kind.starts()[0])[0] for slot in self._used)
 
     def growth(self, constrained: Floats) -> Floats:
         """Each variance over its likeliest start; zero for the other parameters."""
-
-        def of(slot: Slot) -> Any:
-            kind = slot.kind
-            now, start = (kind.elements(kind.value(point[slot.span])) for point in (constrained, typical))
-            return np.divide(
-                now, start, out=np.zeros(kind.size), where=kind.is_variance & (np.asarray(kind.lower) == 0)
-            )
-
         typical = self.typical
+
+        def of(slot: Slot) -> Floats:
+            kind = slot.kind
+            current = kind.elements(kind.value(constrained[slot.span]))
+            start = kind.elements(kind.value(typical[slot.span]))
+            is_variance = kind.is_variance & (np.asarray(kind.lower) == 0)  # which a matrix's covariances are not
+            return np.divide(current, start, out=np.zeros(kind.size), where=is_variance)
+
         return self._joined(map(of, self._used))
 
     def rescaled(self, factors: Floats) -> "Parameters":
@@ -125,35 +134,41 @@ class Parameters:
         return [_with(unconstrained, slot, start) for slot, own in starts if len(own) > 1 for start in own]
 
     def mixed_starts(self, unconstrained: Floats, most: int) -> list[Floats]:
-        """`unconstrained` with the parameters that have several starts at each combination of them; of too many, the outer ones.
+        """`unconstrained` at each combination of the parameters' starts; of too many, only their first and last.
 
         Two correlations that compete may both have to change sign before the likelihood rises.
         """
         slots = [slot for slot in self._used if len(slot.kind.starts()) > 1]
+        if len(slots) < 2:
+            return []
         choices = [slot.kind.starts() for slot in slots]
         if prod(map(len, choices)) > most:
             choices = [[own[-1], own[0]] for own in choices]
-        combinations = islice(product(*choices), most) if len(slots) > 1 else ()
-        return [_with_each(unconstrained, slots, pieces) for pieces in combinations]
+        return [_with_each(unconstrained, slots, pieces) for pieces in islice(product(*choices), most)]
 
     def cycles(self, frequencies: Floats) -> list[Floats]:
         """The likeliest start with a cycle of each frequency, in all the parameters that can hold one; or none."""
         slots = [slot for slot in self._used if slot.kind.cycle(0) is not None]
+        if not slots:
+            return []
         first = self.starts()[0]
-        return [_with_each(first, slots, [slot.kind.cycle(one) for slot in slots]) for one in frequencies if slots]
+        return [_with_each(first, slots, [slot.kind.cycle(frequency) for slot in slots]) for frequency in frequencies]
 
     def inflated(self, unconstrained: Floats, factor: float) -> Floats:
         """`unconstrained` with every variance multiplied by this factor."""
         larger = factor * self.constrained(unconstrained)[0]
         return self._joined(
-            s.kind.unconstrain(larger[s.span]) if s.kind.is_variance else unconstrained[s.span] for s in self._used
+            slot.kind.unconstrain(larger[slot.span]) if slot.kind.is_variance else unconstrained[slot.span]
+            for slot in self._used
         )
 
     def dwarfing_starts(self, factor: float) -> list[Floats]:
-        """The likeliest start with each term's free form in turn multiplied by this, and the other terms small."""
+        """The likeliest start with each unconstrained variance in turn multiplied by this, and the others small."""
         variances = [slot for slot in self._used if slot.kind.is_variance]
+        if len(variances) < 2:
+            return []
         starts = []
-        for slot in variances if len(variances) > 1 else ():
+        for slot in variances:
             start = self.starts()[0]
             for other in variances:
                 start[other.span] *= factor if other is slot else _DWARFED
@@ -163,11 +178,14 @@ class Parameters:
     def lopsided_starts(self) -> list[Floats]:
         """The likeliest start with each term dwarfing the others, and with each level's variance all but zero."""
         variances = [slot for slot in self._used if slot.kind.is_variance]
-        first, starts = self.starts()[0], self.dwarfing_starts(_DWARFING)
+        first = self.starts()[0]
+        starts = self.dwarfing_starts(_DWARFING)
         for slot in variances:
             if len(slot.kind.shape) == 1 or (len(variances) > 2 and not slot.kind.shape):
-                places = range(slot.span.start, slot.span.stop)
-                starts += [np.where(np.arange(self.size) == place, _ALL_BUT_ZERO, 1) * first for place in places]
+                for index in range(slot.span.start, slot.span.stop):
+                    start = first.copy()
+                    start[index] *= _ALL_BUT_ZERO
+                    starts.append(start)
         return starts
 
     @cached_property
@@ -176,9 +194,10 @@ class Parameters:
         return self._joined(bool(slot.kind.starts()[1:] or slot.kind.scan()) for slot in self._used) > 0
 
     def scans(self, unconstrained: Floats, among: NDArray[np.bool_] | None = None) -> list[list[Floats]]:
-        """Lines through `unconstrained`, each across the range of a parameter that can have several maxima: all, or some."""
+        """A line through `unconstrained` across the range of each parameter that has a scan and is `among` these."""
         slots = [slot for slot in self._used if among is None or among[slot.span].any()]
-        return [[_with(unconstrained, slot, other) for other in line] for slot in slots if (line := slot.kind.scan())]
+        lines = [[_with(unconstrained, slot, point) for point in slot.kind.scan()] for slot in slots]
+        return [line for line in lines if line]
 
     def snapped(self, unconstrained: Floats) -> Floats:
         return self._joined(slot.kind.snapped(unconstrained[slot.span]) for slot in self._used)
@@ -189,23 +208,27 @@ class Parameters:
         for slot in self._used:
             value = values.get(slot.key)
             if value is not None and np.shape(value) == slot.kind.shape:
-                unconstrained = slot.kind.unconstrained(
-                    value / factor if (factor := self._factor(slot, values)) != 1 else value
-                )
+                factor = self._uncentring(slot, values)
+                if factor != 1:  # a division would strip a value of what it remembers, such as a `PerUnit`'s range
+                    value = value / factor
+                unconstrained = slot.kind.unconstrained(value)
                 start[slot.span] = np.where(np.isfinite(unconstrained), unconstrained, start[slot.span])
         return start
 
-    def _factor(self, slot: Slot, values: Mapping[tuple[str, str], Any]) -> float:
+    def _uncentring(self, slot: Slot, values: Mapping[tuple[str, str], Any]) -> float:
+        """The factor exp(−2 x̄ᵀγ) that takes a variance from the dispersion's mean columns x̄ to columns of zero."""
         if self.centring is None or slot not in self.centring.variances:
             return 1
-        found, means = values.get(self.centring.coefficients.key, ()), self.centring.means
-        return np.exp(-2 * (means @ found)) if np.shape(found) == means.shape else 1
+        means = self.centring.means
+        coefficients = values.get(self.centring.coefficients.key, ())
+        return np.exp(-2 * (means @ coefficients)) if np.shape(coefficients) == means.shape else 1
 
     def values(self, constrained: Floats) -> dict[tuple[str, str], Any]:
         """Each parameter's value as the user gets it back, by owner and attribute."""
         values = {slot.key: slot.kind.reported(slot.kind.value(constrained[slot.span])) for slot in self.slots}
-        for slot in self.centring.variances if self.centring else ():
-            values[slot.key] = values[slot.key] * self._factor(slot, values)
+        if self.centring is not None:
+            for slot in self.centring.variances:
+                values[slot.key] = values[slot.key] * self._uncentring(slot, values)
         return values
 
     def reported(self, constrained: Floats) -> Floats:
@@ -218,6 +241,7 @@ class Parameters:
         return self._joined(below for below, _ in ends), self._joined(above for _, above in ends)
 
     def reported_jacobian(self, constrained: Floats) -> Floats:
+        """The Jacobian of `reported` along the constrained parameters, (k, k), by finite differences."""
         below, above = self.neighbours(constrained)
         jacobian = np.empty((self.size, self.size))
         for place, moved in enumerate(np.eye(self.size, dtype=bool)):
@@ -228,8 +252,10 @@ class Parameters:
 
     @property
     def limits(self) -> tuple[Floats, Floats]:
-        """The range of each shown number."""
-        return self._joined(s.kind.lower for s in self._used), self._joined(s.kind.upper for s in self._used)
+        """The range of each reported number."""
+        lower = self._joined(slot.kind.lower for slot in self._used)
+        upper = self._joined(slot.kind.upper for slot in self._used)
+        return lower, upper
 
 
 def _with(unconstrained: Floats, slot: Slot, piece: Floats) -> Floats:

@@ -14,6 +14,11 @@ from scipy.spatial import KDTree
 from sparselmm.arrays import Floats, Ints
 from sparselmm.partitions import sorted_order
 
+_SHORT = 0.05  # the quantile of the gaps that counts as a short one
+_WHOLE = 1e-9  # a gap this close to a whole number is one
+_LONGEST_LAG = 2**62  # which a 64-bit integer can safely hold
+_LEAST_EIGENVALUE = 0.05  # of a guess at a correlation matrix, which keeps it clear of the boundary
+
 _Array = TypeVar("_Array", bound=np.ndarray)
 
 
@@ -74,8 +79,8 @@ class Coordinates:
     """What one structure knows of each row. Rows of different groups are uncorrelated."""
 
     values: Floats  # (rows, d)
-    level: Ints | None = None
-    group: Ints | None = None
+    level: Ints | None = None  # (rows,): the visit
+    group: Ints | None = None  # (rows,)
 
     @property
     def blocks(self) -> Ints:
@@ -87,20 +92,21 @@ class Coordinates:
         return int(np.bincount(self.blocks).max(initial=1))
 
     def take(self, rows: Ints | slice) -> "Coordinates":
-        level, group = (None if column is None else column[rows] for column in (self.level, self.group))
+        level = None if self.level is None else self.level[rows]
+        group = None if self.group is None else self.group[rows]
         return Coordinates(self.values[rows], level, group)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Blocks of one size, as (blocks, k) row numbers into every site."""
+    """Blocks of one size, as (blocks, k) row numbers into every set of coordinates."""
 
     coordinate_sets: Sequence[Coordinates]
     rows: Ints
     _points: dict[int, tuple[Points, Any]] = field(default_factory=dict)
 
     def at(self, coordinate_set: int) -> tuple[Points, NDArray[np.bool_] | None]:
-        """A site's points, and which pairs of them share a group; None where all do."""
+        """The points of one set of coordinates, and which pairs of them share a group; None where all do."""
         if coordinate_set not in self._points:
             here = self.coordinate_sets[coordinate_set].take(self.rows)
             together = None if here.group is None else here.group[:, :, None] == here.group[:, None, :]
@@ -136,16 +142,17 @@ class Gaps:
         if dimensions == 1:
             gaps = np.diff(places[:, 0])[blocks[1:] == blocks[:-1]]
         else:
+            # One more coordinate sets the blocks so far apart that a nearest neighbour is in the same block.
             apart = np.unique(np.column_stack([places, 2 * span * blocks]), axis=0)
             gaps = KDTree(apart).query(apart, [2], distance_upper_bound=1.5 * span)[0]
         gaps = gaps[(gaps > 0) & np.isfinite(gaps)]
-        shortest, short, typical = np.quantile(gaps, [0, 0.05, 0.5])
-        whole = dimensions == 1 and shortest > 0.5 and bool(np.all(np.abs(gaps - np.rint(gaps)) < 1e-9))
-        step = int(np.gcd.reduce(np.rint(gaps).astype(np.int64))) if whole and span < 2**62 else 1
+        shortest, short, typical = np.quantile(gaps, [0, _SHORT, 0.5])
+        whole = dimensions == 1 and shortest > 0.5 and bool(np.all(np.abs(gaps - np.rint(gaps)) < _WHOLE))
+        step = int(np.gcd.reduce(np.rint(gaps).astype(np.int64))) if whole and span < _LONGEST_LAG else 1
         return cls(float(shortest), float(short), float(typical), span, whole, step, round(span), len(gaps))
 
     def __add__(self, other: "Gaps") -> "Gaps":
-        """Exact but for the two quantiles, which only set starts. Those are averaged."""
+        """The sum is exact but for the two quantiles, which only set starts. Those are averaged."""
         if not (self.count and other.count):
             return self if self.count else other
         counts = self.count, other.count
@@ -171,7 +178,7 @@ class Context:
 
     coordinates: Coordinates | None = None
     levels: tuple[str, ...] = ()
-    residuals: Floats | None = None  # of least squares, where the site's rows are observations
+    residuals: Floats | None = None  # of least squares, where the coordinates' rows are observations
     basis: Floats | None = None  # takes effects as they are fitted to effects as the user wrote them
     known: Mapping[str, Any] = field(default_factory=dict)
     used: dict[str, Any] = field(default_factory=dict)  # those that a parameter asked for, which a file must hold
@@ -199,8 +206,9 @@ class Context:
         if self.residuals is None or self.coordinates is None or self.coordinates.level is None:
             return np.ones(len(self.levels))
         squares = self.residuals**2 / np.mean(self.residuals**2)
-        # One row's worth of the pooled variance keeps a level with few rows, or none, away from zero.
-        sums, counts = (np.bincount(self.coordinates.level, weights, len(self.levels)) for weights in (squares, None))
+        # A little of the pooled variance keeps a level with few rows, or none, away from zero.
+        sums = np.bincount(self.coordinates.level, squares, len(self.levels))
+        counts = np.bincount(self.coordinates.level, minlength=len(self.levels))
         return (sums + squares.mean() / max(counts.max(), 1)) / np.maximum(counts, 1)
 
     @cached_property
@@ -211,11 +219,11 @@ class Context:
             return np.eye(size)
         places = (self.coordinates.blocks, self.coordinates.level)
         scaled = self.residuals / np.sqrt(np.mean(self.residuals**2) * self.variances[self.coordinates.level])
-        values, seen = (
-            sparse.csr_array((column, places), shape=(self.coordinates.blocks.max() + 1, size))
-            for column in (scaled, np.ones(len(scaled)))
-        )
-        guess = (values.T @ values).toarray() / ((seen.T @ seen).toarray() + 1)
+        shape = (self.coordinates.blocks.max() + 1, size)
+        values = sparse.csr_array((scaled, places), shape=shape)
+        seen = sparse.csr_array((np.ones(len(scaled)), places), shape=shape)
+        pairs = (seen.T @ seen).toarray()
+        guess = (values.T @ values).toarray() / (pairs + 1)
         np.fill_diagonal(guess, 1)
         spectrum, axes = np.linalg.eigh(guess)
-        return (axes * np.maximum(spectrum, 0.05)) @ axes.T
+        return (axes * np.maximum(spectrum, _LEAST_EIGENVALUE)) @ axes.T

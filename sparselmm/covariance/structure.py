@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, reduce
 from importlib.metadata import entry_points
 from operator import add, mul
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -19,17 +19,18 @@ from sparselmm.covariance.points import Points
 from sparselmm.errors import InputError, did_you_mean
 from sparselmm.messages import advice_on_structure
 
-OPTIONS = {"heterogeneous": False, "nugget": False, "by": None}
-
 Reads = Literal["nothing", "labels", "lags", "distances"]
 
+OPTIONS = {"heterogeneous": False, "nugget": False, "by": None}  # that every structure takes, with their defaults
 ENTRY_POINT_GROUP = "sparselmm.structures"
 
 _EXAMPLE = '"spatial_power(time | id)"'
+_ROUNDING = 1e-9  # of a matrix's largest entry: the asymmetry or negative eigenvalue that a covariance may have
+_DEPENDENT = 1e-6  # of the largest entry: a greater partial covariance contradicts a declared bandwidth
+_ROWS_PAST_BAND = 7  # of a block, whose partial covariances are checked
 
 
-if TYPE_CHECKING:
-    pass
+# ---- Structures ------------------------------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,6 @@ class CovarianceStructure(ABC):
 
     def on(self, where: str, **values: Any) -> "ResidualTerm":
         """This structure as a residual covariance on `"coordinates | group"`."""
-
         if not isinstance(where, str):
             raise InputError(f'on() takes text such as "time | id", not {where!r}.')
         return place(type(self), where, given(self) | values)
@@ -153,8 +153,9 @@ def keywords(structure: CovarianceStructure) -> list[str]:
     ]
 
 
-_Class = TypeVar("_Class", bound=type[CovarianceStructure])
+# ---- Registered names ------------------------------------------------------------------------------------------------
 
+_Class = TypeVar("_Class", bound=type[CovarianceStructure])
 
 _registered: dict[str, type[CovarianceStructure]] = {}
 
@@ -196,8 +197,11 @@ def name_of(structure: type[CovarianceStructure]) -> str:
     return next((name for name, known in _registered.items() if known is structure), structure.__name__)
 
 
+# ---- R as the user states it, in objects or in text ------------------------------------------------------------------
+
+
 class Residual:
-    """`a + b` adds two covariances, and `a * b` multiplies them entry by entry."""
+    """A stated residual covariance. `a + b` adds two, and `a * b` multiplies them entry by entry."""
 
     def terms(self) -> Iterator["ResidualTerm"]:
         raise NotImplementedError
@@ -232,11 +236,17 @@ class ResidualTerm(Residual):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Combination(Residual):
+    """A sum or a product."""
+
     parts: tuple[Any, ...]  # residuals; in a fit's result, their fitted structures
 
     @classmethod
     def of(cls, *parts: Residual) -> Residual:
-        return cls(tuple(inner for part in parts for inner in (part.parts if isinstance(part, cls) else [part])))
+        """The combination of these parts, with any of its own type flattened into it."""
+        flat: list[Residual] = []
+        for part in parts:
+            flat.extend(part.parts if isinstance(part, cls) else [part])
+        return cls(tuple(flat))
 
     def terms(self) -> Iterator[ResidualTerm]:
         for part in self.parts:
@@ -262,7 +272,8 @@ def as_residual(residual: Any) -> Residual:
     if isinstance(residual, Residual) and not (isinstance(residual, Combination) and _is_fitted(residual)):
         return residual
     if isinstance(residual, str):
-        return reduce(add, [reduce(mul, map(_factor, _split(term, "*"))) for term in _split(residual, "+")])
+        summands = [reduce(mul, map(_factor, _split(summand, "*"))) for summand in _split(residual, "+")]
+        return reduce(add, summands)
     raise InputError(
         f"residual takes text such as {_EXAMPLE}, or a structure with its columns such as "
         f'SpatialPower().on("time | id"), not {residual!r}.'
@@ -274,6 +285,7 @@ def _is_fitted(combination: Combination) -> bool:
 
 
 def _factor(text: str) -> Residual:
+    """Read one factor of a product: `name(...)`, or any residual covariance in brackets."""
     call = re.fullmatch(r"(\w*)\s*\((.*)\)", text, re.DOTALL)
     if not call:
         raise InputError(f"Cannot read {text!r} as a covariance. Write name(coordinates | group), as in {_EXAMPLE}.")
@@ -282,10 +294,11 @@ def _factor(text: str) -> Residual:
 
 
 def place(structure: type[CovarianceStructure], text: str, values: Mapping[str, Any]) -> ResidualTerm:
-    """Read `coordinates | group, keyword=value, ...`."""
+    """A structure as a residual term, from the text `coordinates | group, keyword=value, ...` and other `values`."""
     if inspect.isabstract(structure):
         raise InputError(f"{structure.__name__} needs a method covariance(self, points).")
-    values, where = dict(values), []
+    values = dict(values)
+    where = []
     for item in _split(text, ","):
         if keyword := re.fullmatch(r"(\w+)\s*=(?!=)\s*(.*)", item, re.DOTALL):
             if keyword[1] in values:
@@ -302,18 +315,25 @@ def place(structure: type[CovarianceStructure], text: str, values: Mapping[str, 
 
 def _value(name: str, text: str) -> Any:
     """A Python literal, R's spelling of a truth value or a vector, or else a column's name."""
-    truths = {"TRUE": "True", "FALSE": "False"} | ({} if name == "by" else {"T": "True", "F": "False"})
+    truths = {"TRUE": "True", "FALSE": "False"}
+    if name != "by":  # which names a column
+        truths |= {"T": "True", "F": "False"}
+    literal = re.sub(r"^c\s*\((.*)\)$", r"[\1]", truths.get(text, text), flags=re.DOTALL)
     try:
-        return ast.literal_eval(re.sub(r"^c\s*\((.*)\)$", r"[\1]", truths.get(text, text), flags=re.DOTALL))
+        return ast.literal_eval(literal)
     except (ValueError, SyntaxError, TypeError):
         return text
 
 
 def _split(text: str, separator: str) -> list[str]:
     """Split at a character, except inside brackets, quotes or backticks."""
-    pieces, depth = [""], 0
+    pieces = [""]
+    depth = 0
     for token in re.findall(r"`[^`]*`|'[^']*'|\"[^\"]*\"|.", text, re.DOTALL):
-        depth += (token in "([{") - (token in ")]}")
+        if token in "([{":
+            depth += 1
+        elif token in ")]}":
+            depth -= 1
         if depth < 0:
             break
         if token == separator and not depth:
@@ -325,26 +345,29 @@ def _split(text: str, separator: str) -> list[str]:
     return [piece.strip() for piece in pieces]
 
 
+# ---- Faults in what a structure gives --------------------------------------------------------------------------------
+
+
 def fault(blocks: Floats) -> str | None:
-    """Why some of these matrices are not covariances."""
+    """Why some of these matrices, (blocks, k, k), are not covariances; None if all are."""
     if not np.isfinite(blocks).all():
         return "NaN or infinite values"
     sizes = np.abs(blocks).max(axis=(1, 2), keepdims=True)
-    if np.any(np.abs(blocks - blocks.mT) > 1e-9 * sizes):
+    if np.any(np.abs(blocks - blocks.mT) > _ROUNDING * sizes):
         return "a matrix that is not symmetric"
     try:
-        np.linalg.cholesky(blocks + (1e-9 * sizes + np.finfo(float).tiny) * np.eye(blocks.shape[1]))
+        np.linalg.cholesky(blocks + (_ROUNDING * sizes + np.finfo(float).tiny) * np.eye(blocks.shape[1]))
     except np.linalg.LinAlgError:
         return "an indefinite matrix, with a negative eigenvalue"
     return None
 
 
 def band_fault(blocks: Floats, bandwidth: int) -> str | None:
-    """Whether rows further apart than the bandwidth are dependent, given the rows in between."""
-    for last in range(bandwidth + 1, min(blocks.shape[1], bandwidth + 8)):
+    """The fault, if rows further apart than the bandwidth are dependent given the rows in between."""
+    for last in range(bandwidth + 1, min(blocks.shape[1], bandwidth + 1 + _ROWS_PAST_BAND)):
         window, earlier = slice(last - bandwidth, last), slice(last - bandwidth)
-        slopes = np.linalg.pinv(blocks[:, window, window], hermitian=True) @ blocks[:, window, last, None]
-        left = blocks[:, earlier, last, None] - blocks[:, earlier, window] @ slopes
-        if np.abs(left).max() > 1e-6 * np.abs(blocks).max():
+        regression = np.linalg.pinv(blocks[:, window, window], hermitian=True) @ blocks[:, window, last, None]
+        partial_covariances = blocks[:, earlier, last, None] - blocks[:, earlier, window] @ regression
+        if np.abs(partial_covariances).max() > _DEPENDENT * np.abs(blocks).max():
             return f"a matrix whose inverse does not have the declared bandwidth of {bandwidth}"
     return None

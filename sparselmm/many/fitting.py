@@ -26,7 +26,8 @@ from sparselmm.model.fitted import DataInMemory
 from sparselmm.results import Fit
 
 # With spaces, so that no name of the user's is the same.
-_STAND_IN, _NUMBERS = "any response", "numbers of a fit"
+_STAND_IN = "any response"
+_NUMBERS = "numbers of a fit"
 
 
 def fit_many(
@@ -65,19 +66,22 @@ def fit_many(
         record = Standard.of(chain[0].summary.metadata.specification, _parameter_labels(fitter, chain))
     else:
         record = Extracted.of(extract, _fullest_fit(responses, arrays, dims))
-    template, lazy = record.template, any(array.chunks for array in arrays)
+    template = record.template
     along = [name for name, values in dataset.coords.items() if values.dims and set(values.dims) <= set(dims)]
     has_chain = len(fitter.request.residuals) > 1
     added = {"status", RESIDUAL_USED} if has_chain else {"status"}
     require_unused(dict.fromkeys([*dims, *along]), {*template.dims, *template.variables, *added})
     require_unused(template.variables, added)
+
     width = sum(variable.size for variable in template.values())
+    lazy = any(array.chunks for array in arrays)
+    whole_responses = [
+        array.chunk(dict.fromkeys(own, -1)) if array.chunks else array
+        for array, own in zip(arrays, responses.varying.values(), strict=True)
+    ]
     numbers, status, used = xr.apply_ufunc(
         partial(_fit_block, responses, record, width, progress and not lazy),
-        *(
-            array.chunk(dict.fromkeys(own, -1)) if array.chunks else array
-            for array, own in zip(arrays, responses.varying.values(), strict=True)
-        ),
+        *whole_responses,
         input_core_dims=list(responses.varying.values()),
         output_core_dims=[[_NUMBERS], [], []],
         dask="parallelized",
@@ -95,15 +99,17 @@ def fit_many(
 
 
 def _dimensions(formula: str, dataset: Any, over: Any) -> list[Hashable]:
+    """The dimensions that `over` names, checked against those of the response."""
     if not isinstance(dataset, xr.Dataset) or not isinstance(formula, str):
         raise InputError("fit_many takes a formula and an xarray Dataset, whose response has a dimension for `over`.")
-    dims, response = list(over) if isinstance(over, list | tuple) else [over], parse_formula(formula).response
-    if not (names := [name for name in response.names if name in dataset]):
+    dims = list(over) if isinstance(over, list | tuple) else [over]
+    response = parse_formula(formula).response
+    names = [name for name in response.names if name in dataset]
+    if not names:
         raise no_such_column(next(iter(response.names), response.label), list(map(str, dataset.variables)))
     has = {dim: None for name in names for dim in dataset[name].dims}
-    if not (
-        all(isinstance(dim, Hashable) and dim in has for dim in dims) and 0 < len(set(dims)) == len(dims) < len(has)
-    ):
+    all_known = all(isinstance(dim, Hashable) and dim in has for dim in dims)
+    if not (all_known and 0 < len(set(dims)) == len(dims) < len(has)):
         raise InputError(
             f"over={over!r} must name some but not all of the dimensions of {response.label!r}: {few(list(has))}."
         )
@@ -113,8 +119,13 @@ def _dimensions(formula: str, dataset: Any, over: Any) -> list[Hashable]:
 def _survey(
     fitter: Fitter, dataset: xr.Dataset, dims: list[Hashable], context: Mapping[str, Any] | None
 ) -> tuple[list[DataInMemory], Responses]:
-    """The designs of a response with nothing missing, for which no real one is read: a mistake shows at once."""
-    request, random, formula = fitter.request, np.random.default_rng(0), parse_formula(fitter.request.formula)
+    """The fallback chain's data for a stand-in response with nothing missing, and what all the responses share.
+
+    No real response is read for this, so a mistake in the model shows at once.
+    """
+    request = fitter.request
+    formula = parse_formula(request.formula)
+    random = np.random.default_rng(0)
     varying = {
         str(name): tuple(dim for dim in variable.dims if dim not in dims)
         for name, variable in dataset.variables.items()
@@ -137,6 +148,7 @@ def _survey(
     values = random.normal(size=shape) if isinstance(request.family, GaussianFamily) else np.resize([0, 1], shape)
     trial = shared.assign(stand_ins | {_STAND_IN: (tuple(rows), values)})
     chain = replace(request, formula=with_response(request.formula, _STAND_IN)).read(trial, context)
+
     designs = [data.summary.design for data in chain]
     used = [*formula.response.names, *(name for design in designs for name in design.specification.kinds)]
     borrowed = {name: value for design in designs for name, value in design.specification.borrowed.values.items()}
@@ -152,7 +164,7 @@ def _survey(
 
 
 def _parameter_labels(fitter: Fitter, chain: list[DataInMemory]) -> list[str]:
-    """Those that a fit would have, under any covariance of the chain."""
+    """The labels of the covariance parameters that a fit would have, under any covariance of the chain."""
     labels = []
     for data, residual in zip(chain, fitter.request.residuals, strict=True):
         model = bind(fitter.request, residual, data, fitter.solver)
@@ -170,14 +182,14 @@ def _stand_in(variable: xr.DataArray, shape: list[int], is_factor: bool, random:
 
 def _fullest_fit(responses: Responses, arrays: list[xr.DataArray], dims: list[Hashable]) -> Fit:
     """The fit from which `extract` shows its labels: of the first responses, the fullest that can be fitted."""
-    head = {
-        dim: slice(arrays[0].chunksizes[dim][0] if arrays[0].chunks and dim in arrays[0].dims else None) for dim in dims
-    }
+    response = arrays[0]
+    head = dict.fromkeys(dims, slice(None))
+    if response.chunks:  # only its first chunk is read
+        head |= {dim: slice(response.chunksizes[dim][0]) for dim in dims if dim in response.dims}
     blocks = _aligned([array.isel(head, missing_dims="ignore") for array in arrays], dims)
     failure = None
-    for index in np.argsort(
-        xr.DataArray(blocks[0]).isnull().values.reshape(len(blocks[0]), -1).sum(axis=1), kind="stable"
-    ):
+    n_missing = xr.DataArray(blocks[0]).isnull().values.reshape(len(blocks[0]), -1).sum(axis=1)
+    for index in np.argsort(n_missing, kind="stable"):
         try:
             return responses.fresh().fit([block[index] for block in blocks], whole=True)
         except SparseLMMError as error:
@@ -198,12 +210,15 @@ def _aligned(arrays: list[xr.DataArray], dims: list[Hashable]) -> list[NDArray[A
 def _fit_block(
     responses: Responses, record: Standard | Extracted, width: int, progress: bool, *arrays: NDArray[Any]
 ) -> tuple[Floats, NDArray[np.object_], NDArray[np.object_]]:
+    """For each response of one block: its record's `width` numbers, its status, and the residual covariance used."""
     ranks = [array.ndim - len(own) for array, own in zip(arrays, responses.varying.values(), strict=True)]
     shape = np.broadcast_shapes(*(array.shape[:rank] for array, rank in zip(arrays, ranks, strict=True)))
     arrays = tuple(
         np.broadcast_to(array, shape + array.shape[rank:]) for array, rank in zip(arrays, ranks, strict=True)
     )
-    numbers, status, responses = np.full((*shape, width), np.nan), np.full(shape, "ok", object), responses.fresh()
+    responses = responses.fresh()
+    numbers = np.full((*shape, width), np.nan)
+    status = np.full(shape, "ok", object)
     used = np.full(shape, "", object)
     for index in progress_bar("Fitting", "responses", progress, np.ndindex(shape), status.size):
         try:

@@ -17,15 +17,15 @@ from sparselmm.results import Fit
 
 @dataclass(frozen=True)
 class Standard:
-    """The fixed effects' table, the covariance parameters, and the plain values."""
+    """The default record: the fixed effects' table, the covariance parameters, `loglik`, `n_obs` and `singular`."""
 
-    terms: Mapping[str, int]
-    parameters: Mapping[str, int]
+    terms: Mapping[str, int]  # each one's place
+    parameters: Mapping[str, int]  # likewise
     references: Mapping[str, Any]  # each factor's first level
 
     @classmethod
     def of(cls, specification: ModelSpecification, parameters: list[str]) -> "Standard":
-        """From a recipe learnt on every row."""
+        """From the specification of a response with no missing row, and the covariance parameters' labels."""
         terms = {name: place for place, name in enumerate(specification.row_space.columns)}
         return cls(terms, {name: place for place, name in enumerate(parameters)}, _references(specification))
 
@@ -44,11 +44,14 @@ class Standard:
                     "effects are measured from. Fit it on its own."
                 )
         table = np.full((len(WaldTable._fields), len(self.terms)), np.nan)
-        inference, terms = wald_inference(fit, chosen_options(fit)), fit.model.metadata.columns
+        inference = wald_inference(fit, chosen_options(fit))
+        terms = fit.model.metadata.columns
         if unknown := [term for term in terms if term not in self.terms]:
             raise InputError(f"Only this response has the term {unknown[0]!r}. Fit it on its own.")
         table[:, [self.terms[term] for term in terms]] = inference.table(np.eye(len(terms)), fit.options.confidence)
-        parameters, estimates = fit.model.covariance.parameters, np.full(len(self.parameters), np.nan)
+
+        parameters = fit.model.covariance.parameters
+        estimates = np.full(len(self.parameters), np.nan)
         if unknown := [label for label in parameters.labels if label not in self.parameters]:
             raise InputError(f"Only this response has the parameter {unknown[0]!r}. Fit it on its own.")
         estimates[[self.parameters[label] for label in parameters.labels]] = parameters.reported(fit.estimates.known)
@@ -62,7 +65,7 @@ def _references(specification: ModelSpecification) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Extracted:
-    """What a user's function gives."""
+    """The record of what a user's function gives, aligned with what it gave for the fullest response."""
 
     extract: Callable[[Fit], Any]
     template: xr.Dataset
@@ -91,7 +94,8 @@ def _as_dataset(value: Any) -> xr.Dataset:
 
 def unpacked(numbers: xr.DataArray, template: xr.Dataset) -> xr.Dataset:
     """The template's variables, from rows of numbers along the last dimension. A failure's truth values are False."""
-    variables, start = {}, 0
+    variables = {}
+    start = 0
     for name, own in template.items():
         values = numbers.data[..., start : start + own.size].reshape(numbers.shape[:-1] + own.shape)
         start += own.size

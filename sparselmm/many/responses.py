@@ -17,11 +17,14 @@ from sparselmm.model.checks import exactly_fitted
 from sparselmm.model.fitted import DataInMemory
 from sparselmm.results import Fit
 
-_REMEMBERED = 16  # sets of observed rows
+_REMEMBERED = 16  # sets of observed rows, whose designs are kept
+_HUGE = 1e100  # a response with a larger value is read afresh, to be checked
 
 
 @dataclass(frozen=True)
 class Responses:
+    """What the fits of all the responses have in common."""
+
     fitter: Fitter
     shared: xr.Dataset  # the variables that are the same for every response
     varying: Mapping[str, tuple[Hashable, ...]]  # the others, with the dimensions that one response leaves them
@@ -30,20 +33,24 @@ class Responses:
     _known: dict[bytes, tuple[list[DataInMemory], Fit]] = field(default_factory=dict, init=False)
 
     def data(self, values: Sequence[Floats]) -> xr.Dataset:
+        """One response's dataset, from the values of each varying variable."""
         return self.shared.assign(
             {name: (dims, own) for (name, dims), own in zip(self.varying.items(), values, strict=True)}
         )
 
     def fit(self, values: Sequence[Floats], whole: bool) -> Fit:
-        """For one value of each varying variable. Unless `whole`, the fit's table may hold an earlier response."""
-        request, response = self.fitter.request, parse_formula(self.fitter.request.formula).response
+        """The fit for these values of the varying variables. Unless `whole`, its table may hold an earlier response."""
+        request = self.fitter.request
+        response = parse_formula(request.formula).response
         same_design = self.only_on_the_left and list(self.varying) == list(response.names[:1])
         if not same_design or values[0].dtype.kind not in "fiub":
             return self.fitter.fit(request.read(self.data(values), self.context))
+
         column = values[0].astype(float).ravel()
-        chain, like = self._known.get(key := np.packbits(np.isnan(column)).tobytes(), (None, None))
+        missing_pattern = np.packbits(np.isnan(column)).tobytes()
+        chain, like = self._known.get(missing_pattern, (None, None))
         # A transform, a family's checks and an infinite value are all the design's business.
-        if chain is None or response.code or request.family.outcome != "measurements" or np.any(np.abs(column) > 1e100):
+        if chain is None or response.code or request.family.outcome != "measurements" or np.any(np.abs(column) > _HUGE):
             chain = request.read(self.data(values), self.context)
         else:
             chain = [data.with_response(column[data.summary.design.rows.used]) for data in chain]
@@ -54,11 +61,11 @@ class Responses:
                 chain = [_with_columns(data, column, original) for data in chain]
         fit = self.fitter.fit(chain, like=like if isinstance(request.family, GaussianFamily) else None)
         if like is None and len(self._known) < _REMEMBERED:
-            self._known[key] = chain, fit
+            self._known[missing_pattern] = chain, fit
         return fit
 
     def fresh(self) -> "Responses":
-        """With nothing remembered, since what is cannot be shared between threads."""
+        """A copy that remembers no designs, since those cannot be shared between threads."""
         return replace(self)
 
 

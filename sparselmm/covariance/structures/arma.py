@@ -8,10 +8,10 @@ import numpy as np
 from scipy.special import comb
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.covariance.kinds import Elementwise, Variance
+from sparselmm.covariance.kinds import DIFFERENCE_STEP, Elementwise, Variance
 from sparselmm.covariance.points import Context, Points
 from sparselmm.covariance.structure import CovarianceStructure, Setting, register
-from sparselmm.covariance.structures.partials import from_coefficients, slopes, to_coefficients
+from sparselmm.covariance.structures.partials import complex_step, from_coefficients, to_coefficients
 from sparselmm.errors import InputError
 
 HIGHEST_ORDER = 30
@@ -46,8 +46,8 @@ class LagCoefficients(np.ndarray):
 class LagPolynomial(Elementwise):
     """The c of 1 − sign · (c₁z + c₂z² + …), with every root outside the unit circle.
 
-    The structure's setting named `order` says how many. The natural form is their partial autocorrelations, the first
-    of which is searched for from each of `starts`.
+    The structure's setting named `order` says how many. The constrained form is their partial autocorrelations, the
+    first of which is searched for from each of `starts`.
     """
 
     def __init__(self, order: str, sign: int, *starts: float) -> None:
@@ -63,7 +63,8 @@ class LagPolynomial(Elementwise):
 
     def starts(self) -> list[Floats]:
         # With zeros for the later ones, the two polynomials of an ARMA would share a factor and trade off.
-        return [np.arcsin(np.r_[first, np.full(self.size, 0.1 * self._sign)][: self.size]) for first in self._starts]
+        later = np.full(self.size, 0.1 * self._sign)
+        return [np.arcsin(np.r_[first, later][: self.size]) for first in self._starts]
 
     def cycle(self, frequency: float) -> Floats | None:
         if self.size < 2:
@@ -82,7 +83,7 @@ class LagPolynomial(Elementwise):
         return np.arcsin(np.clip(partials_of(value, self._sign) / _LIMIT, -1, 1))
 
     def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
-        return np.maximum(constrained - 5e-6, -_LIMIT), np.minimum(constrained + 5e-6, _LIMIT)
+        return np.maximum(constrained - DIFFERENCE_STEP, -_LIMIT), np.minimum(constrained + DIFFERENCE_STEP, _LIMIT)
 
     def checked(self, name: str, value: Any) -> LagCoefficients:
         if np.size(value) != self.size:
@@ -110,7 +111,8 @@ class ARMA(CovarianceStructure):
     theta = LagPolynomial("q", -1, -0.2, 0.7, -0.8)
 
     def __init__(self, /, **values: Any) -> None:
-        orders = {name: values.get(name, 0 if values.keys() & {"p", "q"} else 1) for name in ("p", "q")}
+        default = 0 if "p" in values or "q" in values else 1
+        orders = {name: values.get(name, default) for name in ("p", "q")}
         for name, order in orders.items():
             if isinstance(order, bool) or not isinstance(order, Integral) or not 0 <= int(order) <= HIGHEST_ORDER:
                 raise InputError(f"arma's {name} must be a whole number from 0 to {HIGHEST_ORDER}, not {order!r}.")
@@ -118,7 +120,10 @@ class ARMA(CovarianceStructure):
 
     @property
     def _partials(self) -> Floats:
-        return np.r_[partials_of(self.phi, 1) if self.p else [], partials_of(self.theta, -1) if self.q else []]
+        """The partial autocorrelations of phi and then of theta: (p + q,)."""
+        autoregressive = partials_of(self.phi, 1) if self.p else np.empty(0)
+        moving_average = partials_of(self.theta, -1) if self.q else np.empty(0)
+        return np.r_[autoregressive, moving_average]
 
     def covariance(self, points: Points) -> Floats:
         lags, places = _distinct(points.lag)
@@ -126,7 +131,7 @@ class ARMA(CovarianceStructure):
 
     def derivatives(self, points: Points) -> dict[str, Floats]:
         lags, places = _distinct(points.lag)
-        moved = self.variance * slopes(lambda partials: _autocorrelations(partials, self.p, lags), self._partials)
+        moved = self.variance * complex_step(lambda partials: _autocorrelations(partials, self.p, lags), self._partials)
         return {
             "variance": _autocorrelations(self._partials, self.p, lags)[places],
             "phi": moved[: self.p, places],
@@ -166,7 +171,8 @@ def _lattice(partials: Any, size: int) -> Any:
     batch, order = partials.shape[:-1], partials.shape[-1]
     sines = np.concatenate([partials, np.zeros((*batch, size - order))], axis=-1)[..., None]
     cosines = np.sqrt((1 - sines) * (1 + sines))
-    forward, rows = np.zeros((*batch, size)), []
+    forward = np.zeros((*batch, size))
+    rows = []
     for stage, backward in reversed(list(enumerate(np.eye(size)))):
         sine, cosine = sines[..., stage, :], cosines[..., stage, :]
         rows.append(cosine * backward - sine * forward)
@@ -175,6 +181,7 @@ def _lattice(partials: Any, size: int) -> Any:
 
 
 def partials_of(coefficients: Any, sign: int) -> Floats:
+    """The partial autocorrelations of a polynomial's coefficients: those that they remember, if they do."""
     if hasattr(coefficients, "partials"):
         return coefficients.partials
     return from_coefficients(sign * np.ravel(coefficients))

@@ -49,7 +49,7 @@ class CommonCorrelation(Interval):
         self.lower = -1 / max(context.block_size - 1, 1)
 
     def scan(self) -> list[Floats]:
-        return super().scan()[4:-4:2]
+        return super().scan()[4:-4:2]  # every other point, without those closest to the limits
 
 
 @register("compound_symmetry")

@@ -45,10 +45,12 @@ class IntegratedOU(CovarianceStructure):
     stationary = False
 
     def _terms(self, points: Points) -> tuple[Floats, Floats, Floats, Floats]:
+        """min(s, t) / r and |s − t| / r, and then 1 − exp(−x) of each."""
         shared, apart = _earlier(points) / self.range, points.distance / self.range
         return shared, apart, -np.expm1(-shared), -np.expm1(-apart)
 
     def _shape(self, points: Points) -> Floats:
+        """The covariance at a variance of 1."""
         shared, _, risen, lost = self._terms(points)
         return self.range**2 * (2 * (shared * risen - gammainc(2, shared)) + risen * lost)
 
@@ -57,5 +59,5 @@ class IntegratedOU(CovarianceStructure):
 
     def derivatives(self, points: Points) -> dict[str, Floats]:
         shared, apart, risen, lost = self._terms(points)
-        slope = gammainc(2, shared) * (2 * shared + lost) - 4 * gammainc(3, shared) + gammainc(2, apart) * risen
-        return {"variance": self._shape(points), "range": self.variance * self.range * slope}
+        along_range = gammainc(2, shared) * (2 * shared + lost) - 4 * gammainc(3, shared) + gammainc(2, apart) * risen
+        return {"variance": self._shape(points), "range": self.variance * self.range * along_range}

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.covariance.kinds import Correlation, Kind, Variance
+from sparselmm.covariance.kinds import DIFFERENCE_STEP, Correlation, Kind, Variance
 from sparselmm.covariance.points import Context, Points
 from sparselmm.covariance.structure import CovarianceStructure, Entries, register
-from sparselmm.covariance.structures.partials import from_correlations, slopes, to_correlations
+from sparselmm.covariance.structures.partials import complex_step, from_correlations, to_correlations
 from sparselmm.errors import InputError
 
 MOST_LAGS = 200
@@ -35,8 +35,8 @@ class ByLag(np.ndarray):
 class LagCorrelations(Kind):
     """Any correlations that a stationary series can have, at each multiple of the lags' greatest common divisor.
 
-    The natural form is the correlations, so a lag that no pair of rows has is seen to be uninformed. The free form
-    gives the partial autocorrelations, which keep them valid.
+    The constrained form is the correlations, so a lag that no pair of rows has is seen not to be identified. The
+    unconstrained form is the arcsines of the partial autocorrelations, which keep the correlations valid.
     """
 
     lower, upper = -1.0, 1.0
@@ -56,13 +56,14 @@ class LagCorrelations(Kind):
         return [0.4 / np.arange(1, self.size + 1) ** 2]
 
     def constrained(self, unconstrained: Floats) -> tuple[Floats, Floats]:
-        return to_correlations(np.sin(unconstrained)), slopes(to_correlations, np.sin(unconstrained)).T * np.cos(
-            unconstrained
-        )
+        partials = np.sin(unconstrained)
+        jacobian = complex_step(to_correlations, partials).T * np.cos(unconstrained)
+        return to_correlations(partials), jacobian
 
     def curvature(self, unconstrained: Floats, gradient: Floats) -> Floats:
         # Only the sine's share, which holds a maximum on the boundary. Inside, the rest vanishes with the gradient.
-        return np.diag(-np.sin(unconstrained) * (slopes(to_correlations, np.sin(unconstrained)) @ gradient))
+        partials = np.sin(unconstrained)
+        return np.diag(-partials * (complex_step(to_correlations, partials) @ gradient))
 
     def value(self, constrained: Floats) -> ByLag:
         return ByLag.of(constrained, self._step)
@@ -71,7 +72,7 @@ class LagCorrelations(Kind):
         return np.arcsin(from_correlations(self.elements(value)))
 
     def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
-        return constrained - 5e-6, constrained + 5e-6
+        return constrained - DIFFERENCE_STEP, constrained + DIFFERENCE_STEP
 
     def labels(self, name: str) -> list[str]:
         return [f"{name}[lag {self._step * count}]" for count in range(1, self.size + 1)]
@@ -115,11 +116,12 @@ class Antedependence(CovarianceStructure):
     bandwidth = 1
 
     def _products(self) -> Floats:
-        """From each visit to each later one. No product is ever divided, so a rho may be zero."""
+        """The correlation from each visit to each later one. No product is ever divided, so a rho may be zero."""
         rho: Floats = np.r_[1.0, self.rho]
         return np.cumprod(np.where(np.tri(len(rho), dtype=bool), 1.0, rho), axis=1, dtype=float)
 
     def _ends(self, points: Points) -> tuple[Ints, Ints]:
+        """The earlier and the later visit of each pair of rows."""
         _ = points.lag  # reading the lags asks for the visits in order
         rows, columns = points.level[:, :, None], points.level[:, None, :]
         return np.minimum(rows, columns), np.maximum(rows, columns)
@@ -128,7 +130,9 @@ class Antedependence(CovarianceStructure):
         return self.variance * self._products()[self._ends(points)]
 
     def derivatives(self, points: Points) -> dict[str, Any]:
-        (first, last), products, along = self._ends(points), self._products(), []
+        first, last = self._ends(points)
+        products = self._products()
+        along = []  # the derivatives along each pair's first step, then its second, and so on
         for count in range(np.max(last - first)):
             step = np.where(first + count < last, first + count, -1)
             along.append(Entries(step, self.variance * products[first, step] * products[step + 1, last]))

@@ -11,6 +11,8 @@ from sparselmm.covariance.points import Points
 from sparselmm.covariance.structure import CovarianceStructure, register
 from sparselmm.errors import InputError
 
+_UNDERFLOW = 1e4  # beyond this argument, Matérn's correlation is zero in floating point
+
 
 class Isotropic(CovarianceStructure):
     """cov(s, t) = variance * f(x), with x = |s - t| / range"""
@@ -74,7 +76,8 @@ class Cutoff(Length):
 
     def _lengths(self) -> list[float]:
         shortest, longest = 1.5 * self._gaps.typical, 2 * self._gaps.span
-        return list(np.geomspace(shortest, longest, int(np.clip(4 * np.log(longest / shortest), 2, 12))))
+        count = int(np.clip(4 * np.log(longest / shortest), 2, 12))  # four to each factor of e, within limits
+        return list(np.geomspace(shortest, longest, count))
 
     def scan(self) -> list[Floats]:
         ends = np.log(np.array([self._gaps.short, 3 * self._gaps.span]) / self._scale)
@@ -88,7 +91,8 @@ class Spherical(Isotropic):
     range = Cutoff()
 
     def covariance(self, points: Points) -> Floats:
-        if (dimensions := points.coordinates.shape[-1]) > 3:
+        dimensions = points.coordinates.shape[-1]
+        if dimensions > 3:
             raise InputError(
                 f"spherical is a covariance in up to 3 dimensions, not {dimensions}. "
                 "Use exponential, gaussian, matern or rational_quadratic, which hold in any number."
@@ -118,8 +122,9 @@ class Matern(Isotropic):
 
     def _bessel(self, x: Floats, shift: int, at_zero: float) -> Floats:
         """2 ** (1 - ν) / Γ(ν) * u ** (ν + shift) * K_(ν - shift)(u), once for each distinct distance."""
-        nu, (distinct, places) = self.smoothness, np.unique(x, return_inverse=True)
-        u = np.minimum(np.sqrt(2 * nu) * distinct, 1e4)  # beyond, the result underflows
+        nu = self.smoothness
+        distinct, places = np.unique(x, return_inverse=True)
+        u = np.minimum(np.sqrt(2 * nu) * distinct, _UNDERFLOW)
         with np.errstate(all="ignore"):
             logarithm = special.xlogy(nu + shift, u) + np.log(special.kve(nu - shift, u)) - u
             values = np.exp(logarithm + (1 - nu) * np.log(2) - special.gammaln(nu))
