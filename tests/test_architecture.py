@@ -53,7 +53,7 @@ def test_no_module_reads_a_private_attribute_of_another():
     found = []
     for path in sorted(PACKAGE.rglob("*.py")):
         names = foreign_private_names(path.read_text("utf-8"))
-        if path.parent.name == "distributed":
+        if path == PACKAGE / "distributed" / "inputs.py":
             names -= DASK
         found += [f"{path.relative_to(PACKAGE)}: {name}" for name in sorted(names)]
     assert not found

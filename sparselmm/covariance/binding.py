@@ -37,6 +37,7 @@ from sparselmm.covariance.structure import (
     ResidualTerm,
     Setting,
     declared,
+    given,
     name_of,
     option,
 )
@@ -129,16 +130,16 @@ class Binder:
         self, structure: CovarianceStructure, coordinate_set: int, context: Context, owner: str, scale: Scale
     ) -> Leaf:
         """A structure without its options, as a kernel. Each parameter that it does not hold fixed gets a slot."""
-        given = vars(structure)
+        held_values = given(structure)
         kinds = declared(type(structure), Kind)
         variances = [name for name, kind in kinds.items() if kind.is_variance]
         fixed = {}
         slots = []
         for name, kind in kinds.items():
-            if name in given:
+            if name in held_values:
                 is_option = isinstance(structure, Nugget | LevelScale)  # users never name those
                 label = name if is_option else f"{name_of(type(structure))}'s {name}"
-                fixed[name] = kind.adapted(context, structure, 1.0).checked(label, given[name])
+                fixed[name] = kind.adapted(context, structure, 1.0).checked(label, held_values[name])
                 continue
             held = scale.variance is None and kind.is_variance and name == variances[0]
             kind = kind.adapted(context, structure, None if held else scale.variance or 1.0)
@@ -169,7 +170,7 @@ class Binder:
         if heterogeneous:
             if any(kind.is_variance and kind.needs_levels for kind in declared(type(structure), Kind).values()):
                 raise InputError(f"{name} already has one variance for each level. Leave out heterogeneous=True.")
-            values = dict(vars(structure))
+            values = given(structure)
             variances = LevelScale(variance=values.pop("variance")) if "variance" in values else LevelScale()
             factors = [
                 self.leaf(type(structure)(**values), coordinate_set, context, owner, UNIT),

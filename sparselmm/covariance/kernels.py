@@ -223,7 +223,7 @@ class _Coefficients(Real):
 
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
         super()._adapt(context, structure, variance)
-        self._scale = 0.5 / np.sqrt(context.variances)
+        self.unit = 0.5 / np.sqrt(context.variances)
 
 
 class Dispersion(CovarianceStructure):
@@ -259,7 +259,7 @@ class _Deviations(Variance):
 
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
         super()._adapt(context, structure, variance)
-        self._scale = np.sqrt(self._scale)
+        self.unit = np.sqrt(self.unit)
 
     def rescale(self, factor: float) -> None:
         super().rescale(np.sqrt(factor))

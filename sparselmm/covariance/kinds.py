@@ -145,21 +145,21 @@ class Elementwise(Kind):
     def __init__(self, per: Literal["level", "step"] | None = None) -> None:
         self.per = per
         self.needs_levels = per is not None
-        self._suffixes = [""]
+        self.suffixes = [""]
 
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
         if self.per:
             steps = [f"{first}, {second}" for first, second in pairwise(context.levels)]
-            self._suffixes = [f"[{label}]" for label in (context.levels if self.per == "level" else steps)]
-            self.shape = (len(self._suffixes),)
+            self.suffixes = [f"[{label}]" for label in (context.levels if self.per == "level" else steps)]
+            self.shape = (len(self.suffixes),)
         self.held = int(self.is_variance and variance is None)
-        self.size = len(self._suffixes) - self.held
+        self.size = len(self.suffixes) - self.held
 
     @abstractmethod
     def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
         """The constrained form, with its first and second derivatives."""
 
-    def _all_at(self, *numbers: float) -> list[Floats]:
+    def all_at(self, *numbers: float) -> list[Floats]:
         """For each number, the unconstrained form that has it in every element."""
         return [np.full(self.size, number) for number in numbers]
 
@@ -174,7 +174,7 @@ class Elementwise(Kind):
         return constrained * (1 - DIFFERENCE_STEP), constrained * (1 + DIFFERENCE_STEP)
 
     def labels(self, name: str) -> list[str]:
-        return [name + suffix for suffix in self._suffixes[self.held :]]
+        return [name + suffix for suffix in self.suffixes[self.held :]]
 
 
 class Variance(Elementwise):
@@ -188,18 +188,18 @@ class Variance(Elementwise):
 
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
         super()._adapt(context, structure, variance)
-        relative = context.variances if self.per == "level" else np.ones(len(self._suffixes))
-        self._scale = relative[1:] / relative[0] if variance is None else relative * variance
+        relative = context.variances if self.per == "level" else np.ones(len(self.suffixes))
+        self.unit = relative[1:] / relative[0] if variance is None else relative * variance
 
     def rescale(self, factor: float) -> None:
-        self._scale = self._scale * factor
+        self.unit = self.unit * factor
 
     def starts(self) -> list[Floats]:
-        return self._all_at(2 * np.arcsinh(0.5))  # which `_map` takes to the scale itself
+        return self.all_at(2 * np.arcsinh(0.5))  # which `_map` takes to the scale itself
 
     def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
         # A square near zero, which it can then reach; exponential far out, where ridges are straight in logarithms.
-        scale = 2 * self._scale
+        scale = 2 * self.unit
         return (
             2 * scale * np.sinh(unconstrained / 2) ** 2,
             scale * np.sinh(unconstrained),
@@ -207,10 +207,10 @@ class Variance(Elementwise):
         )
 
     def unconstrained(self, value: Any) -> Floats:
-        return 2 * np.arcsinh(np.sqrt(self.elements(value) / self._scale) / 2)
+        return 2 * np.arcsinh(np.sqrt(self.elements(value) / self.unit) / 2)
 
     def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
-        step = _VARIANCE_STEP * np.maximum(constrained, _SMALL_VARIANCE * self._scale)
+        step = _VARIANCE_STEP * np.maximum(constrained, _SMALL_VARIANCE * self.unit)
         return np.maximum(constrained - step, 0), constrained + step
 
     def snapped(self, unconstrained: Floats) -> Floats:
@@ -224,20 +224,20 @@ class Positive(Elementwise):
 
     def __init__(self, start: float = 1.0, *, per: Literal["level", "step"] | None = None) -> None:
         super().__init__(per)
-        self._scale = start
+        self.unit = start
 
     def starts(self) -> list[Floats]:
-        return self._all_at(0)
+        return self.all_at(0)
 
     def scan(self) -> list[Floats]:
-        return self._all_at(*np.arange(-21, 22, 1.5))
+        return self.all_at(*np.arange(-21, 22, 1.5))
 
     def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
-        constrained = self._scale * np.exp(np.clip(unconstrained, -_MOST_EXPONENT, _MOST_EXPONENT))
+        constrained = self.unit * np.exp(np.clip(unconstrained, -_MOST_EXPONENT, _MOST_EXPONENT))
         return constrained, constrained, constrained
 
     def unconstrained(self, value: Any) -> Floats:
-        return np.log(self.elements(value) / self._scale)
+        return np.log(self.elements(value) / self.unit)
 
     def _allows(self, array: Floats) -> Any:
         return array > 0
@@ -251,22 +251,22 @@ class Length(Positive):
 
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
         super()._adapt(context, structure, variance)
-        self._gaps = context.gaps
-        self._scale = self._gaps.shortest / _UNCORRELATED
+        self.gaps = context.gaps
+        self.unit = self.gaps.shortest / _UNCORRELATED
 
     def _lengths(self) -> list[float]:
         # A short range competes with a random effect, and a long one with noise: each can be a local maximum.
-        lengths = [1.5 * self._gaps.typical]
-        for length in (self._gaps.short / 2, self._gaps.span):
+        lengths = [1.5 * self.gaps.typical]
+        for length in (self.gaps.short / 2, self.gaps.span):
             if not 1 / _DISTINCT_LENGTHS < length / lengths[0] < _DISTINCT_LENGTHS:
                 lengths.append(length)
         return lengths
 
     def starts(self) -> list[Floats]:
-        return self._all_at(*np.log(np.array(self._lengths()) / self._scale))
+        return self.all_at(*np.log(np.array(self._lengths()) / self.unit))
 
     def scan(self) -> list[Floats]:
-        return self._all_at(*np.arange(np.log(8), np.log(3 * self._gaps.span / self._scale), 0.5))
+        return self.all_at(*np.arange(np.log(8), np.log(3 * self.gaps.span / self.unit), 0.5))
 
 
 class Real(Elementwise):
@@ -277,23 +277,23 @@ class Real(Elementwise):
     ) -> None:
         super().__init__(per)
         self._start = start
-        self._scale: float | Floats = scale
+        self.unit: float | Floats = scale
 
     def starts(self) -> list[Floats]:
-        return self._all_at(0)
+        return self.all_at(0)
 
     def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
         return (
-            self._start + self._scale * unconstrained,
-            self._scale * np.ones_like(unconstrained),
+            self._start + self.unit * unconstrained,
+            self.unit * np.ones_like(unconstrained),
             np.zeros_like(unconstrained),
         )
 
     def unconstrained(self, value: Any) -> Floats:
-        return (self.elements(value) - self._start) / self._scale
+        return (self.elements(value) - self._start) / self.unit
 
     def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
-        step = DIFFERENCE_STEP * np.maximum(np.abs(constrained), self._scale)
+        step = DIFFERENCE_STEP * np.maximum(np.abs(constrained), self.unit)
         return constrained - step, constrained + step
 
 
@@ -314,12 +314,12 @@ class Interval(Elementwise):
         return np.arcsin(np.clip(2 * (constrained - self.lower) / (self.upper - self.lower) - 1, -1, 1))
 
     def starts(self) -> list[Floats]:
-        return self._all_at(*self._angle(np.array(self._starts)))
+        return self.all_at(*self._angle(np.array(self._starts)))
 
     def scan(self) -> list[Floats]:
         # Denser at the limits: a correlation per second, say, differs from 1 only in a late decimal.
         ends = np.pi / 2 - np.geomspace(1e-4, 0.3, 8)
-        return [] if self.per else self._all_at(*-ends, *np.linspace(-1, 1, 7), *ends[::-1])
+        return [] if self.per else self.all_at(*-ends, *np.linspace(-1, 1, 7), *ends[::-1])
 
     def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
         half = (self.upper - self.lower) / 2
@@ -395,7 +395,7 @@ class Decay(Length):
 
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
         super()._adapt(context, structure, variance)
-        self._signed = self._gaps.whole
+        self._signed = self.gaps.whole
         self.lower = -1.0 if self._signed else 0.0
 
     def starts(self) -> list[Floats]:
@@ -417,11 +417,11 @@ class Decay(Length):
 
     def unconstrained(self, value: Any) -> Floats:
         signed_range = _per_unit(value).range
-        size = max(np.log(abs(signed_range) / self._scale), 0)
+        size = max(np.log(abs(signed_range) / self.unit), 0)
         return np.copysign([size], signed_range if self._signed else 1)
 
     def unconstrain(self, constrained: Floats) -> Floats:
-        return np.sign(constrained) * np.log(np.abs(constrained) / self._scale)
+        return np.sign(constrained) * np.log(np.abs(constrained) / self.unit)
 
     def change(self, before: PerUnit, after: PerUnit) -> Floats:
         if before == 0:
@@ -471,7 +471,7 @@ class CovarianceMatrix(Kind):
         self.shape, self.size = (count, count), len(self._rows)
         self.lower = np.where(self._rows == self._columns, 0, -np.inf)
         deviations = np.sqrt(context.variances * (1 / context.variances[0] if variance is None else variance))
-        self._scale = np.outer(deviations, deviations)
+        self.unit = np.outer(deviations, deviations)
         self._start = self._unconstrained_of(context.correlations)
 
     @cached_property
@@ -508,7 +508,7 @@ class CovarianceMatrix(Kind):
     def _square_root(self, unconstrained: Floats) -> Floats:
         """S with SSᵀ the matrix divided by its scale, entry by entry."""
         entries, _ = self._stretched(unconstrained)
-        square_root = (entries @ self._directions.reshape(self.size, self._scale.size)).reshape(self.shape)
+        square_root = (entries @ self._directions.reshape(self.size, self.unit.size)).reshape(self.shape)
         square_root[0, 0] += self.held
         return square_root
 
@@ -522,7 +522,7 @@ class CovarianceMatrix(Kind):
         return self._shrunk(square_root[self._rows, self._columns])
 
     def rescale(self, factor: float) -> None:
-        self._scale = self._scale * factor
+        self.unit = self.unit * factor
 
     def starts(self) -> list[Floats]:
         return [self._start]
@@ -530,7 +530,7 @@ class CovarianceMatrix(Kind):
     def constrained(self, unconstrained: Floats) -> tuple[Floats, Floats]:
         rows, columns = self._rows, self._columns
         square_root = self._square_root(unconstrained)
-        scale = self._scale[rows, columns]
+        scale = self.unit[rows, columns]
         half = self._directions @ square_root.T  # d(SSᵀ) is this plus its transpose
         jacobian = (scale * (half[:, rows, columns] + half[:, columns, rows])).T
         _, stretch = self._stretched(unconstrained)
@@ -541,7 +541,7 @@ class CovarianceMatrix(Kind):
     def curvature(self, unconstrained: Floats, gradient: Floats) -> Floats:
         weights = np.zeros(self.shape)
         weights[self._rows, self._columns] = gradient
-        moved = ((weights + weights.T) * self._scale) @ self._directions
+        moved = ((weights + weights.T) * self.unit) @ self._directions
         curvature = self._directions.reshape(self.size, -1) @ moved.reshape(self.size, -1).T
         # The stretch's own second-order term vanishes at a maximum, on a boundary too.
         stretch = self._stretched(unconstrained)[1]
@@ -560,14 +560,14 @@ class CovarianceMatrix(Kind):
 
     def unconstrained(self, value: Any) -> Floats:
         fitted = value if self._basis is None else congruence(np.linalg.inv(self._basis), value)
-        return self._unconstrained_of(np.nan_to_num(fitted) / self._scale)
+        return self._unconstrained_of(np.nan_to_num(fitted) / self.unit)
 
     def unconstrain(self, constrained: Floats) -> Floats:
         # Not by way of the user's basis, where a distant origin costs digits.
-        return self._unconstrained_of(self.value(constrained) / self._scale)
+        return self._unconstrained_of(self.value(constrained) / self.unit)
 
     def neighbours(self, constrained: Floats) -> tuple[Floats, Floats]:
-        step = DIFFERENCE_STEP * self._scale[self._rows, self._columns]
+        step = DIFFERENCE_STEP * self.unit[self._rows, self._columns]
         return constrained - step, constrained + step
 
     def labels(self, name: str) -> list[str]:

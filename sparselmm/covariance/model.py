@@ -18,7 +18,7 @@ from sparselmm.covariance.kernels import Added, Derivative, Displaced, Kernel
 from sparselmm.covariance.kinds import congruence
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Batch, Context, Coordinates
-from sparselmm.covariance.structure import CovarianceStructure, option
+from sparselmm.covariance.structure import CovarianceStructure, given, option
 from sparselmm.errors import InputError
 
 # An eigenvalue of G counts as zero below either of these shares.
@@ -108,7 +108,7 @@ class RandomCovariance:
         )
 
     @cached_property
-    def roots(self) -> tuple[Floats, Floats]:
+    def square_roots(self) -> tuple[Floats, Floats]:
         """A square root Λ with G = ΛΛᵀ, and Λ⁻¹.
 
         Eigenvalues are floored far below any that matter. What Λ⁻¹ multiplies is as small as Λ in the same
@@ -250,7 +250,7 @@ def _bind_term(
     coordinates = Coordinates(term.positions[:, None].astype(float), np.argsort(order))
     levels = tuple(term.columns[i] for i in order)
     batch = Batch([coordinates], np.arange(size)[None])
-    if structure.basis_free and not vars(structure):
+    if structure.basis_free and not given(structure):
         basis = standardiser  # no value is held, so the structure may as well describe orthonormal columns
         context = Context(coordinates, term.columns, basis=basis)
     else:

@@ -54,7 +54,7 @@ class ModelSpecification:
     trials: str | None
     subject: str | None
     visit: str | None
-    kinds: Mapping[str, ColumnType]  # of every column that the model uses
+    column_types: Mapping[str, ColumnType]  # of every column that the model uses
     learnt: Learnt
     axis_levels: tuple[AxisLevels, ...]
     row_space: RowSpace  # the columns of X, and which of them are aliased
@@ -243,7 +243,7 @@ def encode_fitted_rows(
 ) -> Design:
     """A fit's rows once more, or some of them. It reads every column that the fit did, to leave out the same rows."""
     wanted = Wanted.everything(specification)
-    _, table = _read(specification, data, wanted, [column(name) for name in specification.kinds], context)
+    _, table = _read(specification, data, wanted, [column(name) for name in specification.column_types], context)
     design = encode_table(specification, table, wanted)
     subject = None
     name = table.rows.subject
@@ -329,7 +329,9 @@ class Reader:
         read = {name: self.columns[name] for name in self._names(variables)}
         checked, rows = select_rows(read, self.dimensions, absent)
         if len(rows.used):
-            checked = {name: conform(values, name, self.specification.kinds[name]) for name, values in checked.items()}
+            checked = {
+                name: conform(values, name, self.specification.column_types[name]) for name, values in checked.items()
+            }
         table = Table(checked, rows, self.borrowed.values, self.specification.learnt, read)
         for grouping in self.specification.groupings:  # `a:b` and `b:a` are labelled as whichever the fit met first
             if len(grouping) > 1 and set(grouping) <= set(variables):
@@ -364,7 +366,7 @@ class Reader:
     def _labels(self, name: str) -> pd.Series:
         """A copy of the column, which is a category if the fit's labels were declared."""
         values = self.columns[name].copy()
-        column_type = self.specification.kinds.get(name)
+        column_type = self.specification.column_types.get(name)
         return values.astype("category") if column_type and column_type.declares_labels else values
 
     def _subject(self) -> Grouping:
@@ -372,7 +374,9 @@ class Reader:
 
     def _names(self, variables: Iterable[Expression]) -> list[str]:
         """A name is a column only if it was one in the fit, whatever these data hold."""
-        return list(dict.fromkeys(name for one in variables for name in one.names if name in self.specification.kinds))
+        return list(
+            dict.fromkeys(name for one in variables for name in one.names if name in self.specification.column_types)
+        )
 
     def _require_usable(self, variable: Expression) -> None:
         if variable.label in self.specification.not_row_wise:
@@ -380,9 +384,9 @@ class Reader:
                 f"The value of {variable.label} at one row depends on the other rows, so new rows cannot be given the "
                 "fit's own. Refit with center() or scale(), which remember the fit's values, or a precomputed column."
             )
-        self.borrowed.require(variable, self.specification.kinds)
+        self.borrowed.require(variable, self.specification.column_types)
         if not self.specification.trusted:
-            require_known(variable, self.specification.kinds, self.borrowed.values)
+            require_known(variable, self.specification.column_types, self.borrowed.values)
 
 
 def fixed_matrix(specification: ModelSpecification, data: Any, context: Mapping[str, Any] | None = None) -> Floats:
@@ -401,7 +405,9 @@ def random_matrices(
     matrices: dict[frozenset[Expression], list[Floats]] = {}
     for spec, columns in zip(formula.random, specification.random_columns, strict=True):
         z = np.full((rows.n_input, len(columns)), np.nan if spec.terms.variables else 1.0)
-        names = {name for variable in spec.terms.variables for name in variable.names if name in specification.kinds}
+        names = {
+            name for variable in spec.terms.variables for name in variable.names if name in specification.column_types
+        }
         if names and names <= available:
             needed = [*formula.fixed.variables, *formula.offsets, *spec.terms.variables]
             reader = Reader(specification, data, needed, context)

@@ -47,7 +47,7 @@ def _is_unchanged(design: Design, name: str, values: pd.Series) -> bool:
     values = unwrap(values).take(design.rows.used).reset_index(drop=True)
     if find_missing(values, name).any():
         return False
-    values = conform(standardise(values, name), name, design.specification.kinds[name])
+    values = conform(standardise(values, name), name, design.specification.column_types[name])
     return np.array_equal(values, design.table[name])
 
 

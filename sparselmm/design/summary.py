@@ -165,8 +165,8 @@ class Variables:
         given, dimensions = self._read(data, self.columns if only is None else used)
         absent: Mapping[str, pd.Series] = {}
         if only is None:
-            weights, trials = self.column_named("weights"), self.column_named("trials")
-            absent = absent_rows(given, self.formula.response, weights, trials)
+            trials = self.column_named("trials") if self.outcome else None  # a draw out of no trials is zero
+            absent = absent_rows(given, self.formula.response, self.column_named("weights"), trials)
         checked, rows = select_rows({name: given[name] for name in used}, dimensions, absent)
         return Table(checked, rows, self.context, self.learnt, given)
 
@@ -176,6 +176,8 @@ class Variables:
             grid = self.columns_of([self.formula.response])
         else:
             grid = list(map(str, data.dims)) if isinstance(data, xr.Dataset) else []
+        if isinstance(data, xr.Dataset) and not data.dims:
+            raise InputError("The Dataset has no dimensions, and so no rows. Give it one for subjects or for visits.")
         if not (names or isinstance(data, pd.DataFrame | xr.Dataset)):
             names = list(self.available)[:1]  # to count the rows by
         given, dimensions = read_columns(data, names, grid)
@@ -346,7 +348,7 @@ def _learn(
         trials=variables.column_named("trials"),
         subject=table.rows.subject,
         visit=table.rows.visit,
-        kinds=column_types_of(table.columns, variables.uses, groupings),
+        column_types=column_types_of(table.columns, variables.uses, groupings),
         learnt=table.learnt,
         axis_levels=tuple(levels for levels, _ in axes),
         row_space=RowSpace.whole(tuple(fixed_spec.column_names)),

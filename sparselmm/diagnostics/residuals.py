@@ -82,7 +82,7 @@ def _normalized(fit: FittedModel) -> Floats:
     residuals = _response(fit)
 
     def whitened(chunk: Chunk) -> Floats:
-        return chunk.blocks.at(model.residual, model.block_parameters).whiten(residuals[chunk.rows, None])
+        return chunk.w_pattern.at(model.residual, model.block_parameters).whiten(residuals[chunk.rows, None])
 
     try:
         return rows_in_memory(fit).chunks.per_row(whitened)[:, 0]

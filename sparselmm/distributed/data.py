@@ -40,9 +40,9 @@ class DataOnDask:
     def total(self, function: Callable[[Design], _Result]) -> _Result:
         return total_over_designs(self.summary.metadata.specification, self.variables, self.subjects, function)
 
-    def rows(self, model: Model, at_hand: Observations) -> RowsOnDask:
-        """The fit's rows. `at_hand` are the observations of the sample that the client holds."""
-        chunks = ChunksOnDask(Encoder(self.variables, model), self.subjects.frames, model.chunks(at_hand))
+    def rows(self, model: Model, observations: Observations) -> RowsOnDask:
+        """The fit's rows. `observations` are the observations of the sample that the client holds."""
+        chunks = ChunksOnDask(Encoder(self.variables, model), self.subjects.frames, model.chunks(observations))
         sample = self.summary.design
         frame = sample.original.data
         keys = keys_of(self.variables.table(frame), self.subjects.outermost)

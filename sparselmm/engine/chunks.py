@@ -52,6 +52,7 @@ class Chunk:
         statistics = self._statistics
         z_matrix = self.z_matrix
         other = copy(self)
+        other._latest = None
         other._observations = replace(self.observations, y=everything.y[self.rows], transform=everything.transform)
         other.data = other.observations.data
         if statistics is not None and z_matrix is not None:
@@ -65,7 +66,7 @@ class Chunk:
         return self._observations
 
     @cached_property
-    def blocks(self) -> OperatorPattern:
+    def w_pattern(self) -> OperatorPattern:
         """The pattern of W."""
         return self.route.operator.pattern(self.observations, self.route.solver)
 
@@ -80,7 +81,7 @@ class Chunk:
         groupings = {index: self.observations.groupings[index] for index in self._model.low_rank}
         if not groupings:
             return None
-        pairs = DIAGONAL if self.observations.blocks is None else self.blocks.pairs
+        pairs = DIAGONAL if self.observations.blocks is None else self.w_pattern.pairs
         return ZMatrix(groupings, pairs, self.route.solver)
 
     @cached_property
@@ -105,7 +106,7 @@ class Chunk:
         if self._statistics is not None:
             return self._statistics.effects.pattern.factorisations
         of_effects = () if self.z_matrix is None else self.z_matrix.effects.pattern.factorisations
-        return self.blocks.factorisations + of_effects
+        return self.w_pattern.factorisations + of_effects
 
     def shed_rows(self) -> None:
         """Keep only the sufficient statistics, where the likelihood can do with those."""
@@ -116,7 +117,7 @@ class Chunk:
     def forget(self) -> None:
         """Free all that can be computed again from what is kept."""
         self._latest = None
-        for name in ("blocks", "data", "z_matrix"):
+        for name in ("w_pattern", "data", "z_matrix"):
             vars(self).pop(name, None)
         if self._statistics is not None:
             self._statistics.forget()
@@ -129,12 +130,12 @@ class Chunk:
             self._latest = latest = key, make()
         return latest[1]
 
-    def marginal(self, model: CovarianceModel) -> ByRows:
+    def by_rows(self, model: CovarianceModel) -> ByRows:
         """V as an operator on this chunk's rows."""
         key, state = self._latest or (None, None)
         if key == model.token and isinstance(state, ByRows):
             return state
-        return ByRows(self.data, self.blocks, self.z_matrix, model)
+        return ByRows(self.data, self.w_pattern, self.z_matrix, model)
 
     def at(self, model: CovarianceModel) -> Evaluator:
         """The cheapest accurate way to make the Gaussian likelihood's two passes."""
@@ -144,7 +145,7 @@ class Chunk:
                 evaluator = self.route.by_statistics(self._statistics, model)
                 if evaluator.accurate:
                     return evaluator
-            return self.marginal(model)
+            return self.by_rows(model)
 
         return self.remembered(model.token, make)
 

@@ -128,10 +128,10 @@ class EffectsFactor:
 
     def _lambda(self, term: EffectBlock) -> Floats:
         """The term's Λ, a square root of its G."""
-        return self._covariances[term.grouping].roots[0]
+        return self._covariances[term.grouping].square_roots[0]
 
     def _inverse_lambda(self, term: EffectBlock) -> Floats:
-        return self._covariances[term.grouping].roots[1]
+        return self._covariances[term.grouping].square_roots[1]
 
     def _each_cross_block(self, entries: Floats, transposed: bool) -> Floats:
         """The entries of ΛᵀAΛ, or if `transposed` of ΛAΛᵀ, from those of A."""

@@ -92,14 +92,14 @@ class GaussianLikelihood:
             evaluator = chunk.at(model)
             if isinstance(evaluator, ByStatistics):
                 return splits_by_statistics(evaluator)
-            by_rows = chunk.marginal(model)
+            by_rows = chunk.by_rows(model)
             data, solved = chunk.data, by_rows.data.solved
             groups = chunk.observations.residual_groups(model)
             factor = None if by_rows.z_matrix is None else by_rows.factor
             return splits_by_rows(chunk, data, solved, by_rows.solve, np.ones(len(data)), factor, groups)
 
         def subsets(chunk: Chunk) -> tuple[Floats, Floats]:
-            solved = chunk.marginal(model).data.solved
+            solved = chunk.by_rows(model).data.solved
             return counts_and_squares([solved, *(solved[rows] for rows in chunk.observations.with_own_variance(model))])
 
         def differences(chunk: Chunk) -> tuple[Floats, Floats]:

@@ -59,7 +59,7 @@ class GeneralisedLikelihood:
 
         def splits(chunk: Chunk) -> Splits:
             mode = conditions.mode(chunk)
-            first, second, _ = mode.slopes
+            first, second, _ = mode.derivatives
             variances = 1 / np.maximum(-second, _LEAST_WEIGHT)
             working_residual = mode.spread(mode.spherical)[:, 0] + first * variances
             data = np.column_stack([mode.x, working_residual])
@@ -182,6 +182,6 @@ class _CholeskyCovariance(RandomCovariance):
     """A G whose Λ is its Cholesky factor, as quadrature needs."""
 
     @cached_property
-    def roots(self) -> tuple[Floats, Floats]:
+    def square_roots(self) -> tuple[Floats, Floats]:
         cholesky = jittered_cholesky(self.matrix)
         return cholesky, np.linalg.inv(cholesky)

@@ -42,7 +42,8 @@ def fixed_part(chunk: Chunk, beta: Floats) -> Floats:
 class Mode:
     """The spherical effects û that maximise log p(y | u) − ½|u|² on one chunk, at given β, G and family.
 
-    At the mode, `eta` is η, `slopes` holds the first three derivatives of each row's log p along η, `cross` the entries
+    At the mode, `eta` is η, `derivatives` holds the first three derivatives of each row's log p along η, `cross` the
+    entries
     of ZᵀR⁻¹Z, `factor` the factor of C, and `spherical` û, as (effects, 1). With no effects only the first two exist.
     """
 
@@ -57,7 +58,7 @@ class Mode:
         self.y, self.trials = outcomes(chunk)
         self.eta = fixed = fixed_part(chunk, beta)
         if self.z_matrix is None:
-            self.slopes = family.slopes(self.y, self.trials, fixed)
+            self.derivatives = family.derivatives(self.y, self.trials, fixed)
         else:
             self.starts = chunk.component_starts
             self._find(chunk, fixed)
@@ -82,7 +83,7 @@ class Mode:
         caution = 1.0
         for _ in range(_MOST_STEPS):
             self.eta = fixed + random
-            first, second, third = self.family.slopes(self.y, self.trials, self.eta)
+            first, second, third = self.family.derivatives(self.y, self.trials, self.eta)
             self.cross = self.z_matrix.cross(-second)
             self.factor = EffectsFactor(self.z_matrix.effects, self.cross, self.covariances)
             self.spherical = self.regress((first - second * random)[:, None])
@@ -91,7 +92,7 @@ class Mode:
             if size < _TOLERANCE or last_size / 2 < size < _ROUNDING_TOLERANCE:
                 chunk.warm_start = random + step
                 # Under weights as large as counts can be, even this last step shows in the first derivative.
-                self.slopes = (first + second * step, second, third)
+                self.derivatives = (first + second * step, second, third)
                 self.eta += step
                 return
             if size > _LONG_STEP:
@@ -124,19 +125,19 @@ class Mode:
 
     def solve(self, columns: Floats) -> Floats:
         """The working model's V⁻¹ times columns."""
-        weights = -self.slopes[1][:, None]
+        weights = -self.derivatives[1][:, None]
         return weights * (columns - self.spread(self.regress(weights * columns)))
 
     @cached_property
     def x_spherical(self) -> Floats:
         """Minus the derivative of the mode along β."""
-        return self.regress(-self.slopes[1][:, None] * self.x)
+        return self.regress(-self.derivatives[1][:, None] * self.x)
 
     def laplace(self, size: int) -> tuple[float, Floats, Floats, Floats]:
         """log p(y | û) − ½|û|² − ½ log|C|, and its gradient along β, `size` parameters of G, and the family's."""
-        first, second, third = self.slopes
+        first, second, third = self.derivatives
         value = float(self.family.log_density(self.y, self.trials, self.eta)[0].sum())
-        of_family = self.family.parameter_slopes(self.y, self.trials, self.eta)
+        of_family = self.family.parameter_derivatives(self.y, self.trials, self.eta)
         if self.z_matrix is None:
             return value, first @ self.x, np.zeros(0), np.array([of_density.sum() for of_density, _, _ in of_family])
         value -= float((np.vdot(self.spherical, self.spherical) + self.factor.logdet) / 2)
@@ -163,8 +164,8 @@ class Mode:
         The first is the Gaussian working model's, along `size` parameters of G and then β. The second is a diagonal for
         the family's parameters: the sums of their squared scores.
         """
-        weighted = -self.slopes[1][:, None] * self.x
-        derivatives = self.family.parameter_slopes(self.y, self.trials, self.eta)
+        weighted = -self.derivatives[1][:, None] * self.x
+        derivatives = self.family.parameter_derivatives(self.y, self.trials, self.eta)
         of_family = np.array([of_density @ of_density for of_density, _, _ in derivatives])
         if self.z_matrix is None:
             return weighted.T @ self.x, of_family

@@ -44,7 +44,7 @@ def quadrature(mode: Mode, nodes: int) -> tuple[float, Floats, Floats, Floats]:
     assert mode.z_matrix is not None
     (covariance,) = mode.covariances
     (block,) = mode.z_matrix.effects.cross_blocks
-    cholesky, inverse_cholesky = covariance.roots
+    cholesky, inverse_cholesky = covariance.square_roots
     width = block.row.width
     starts = mode.starts
     counts = np.diff(starts)
@@ -71,7 +71,7 @@ def quadrature(mode: Mode, nodes: int) -> tuple[float, Floats, Floats, Floats]:
     along_nodes -= centres[:, :, None] * sums.moments[:, None, 0] + scales @ sums.moments[:, 1:]
 
     # S moves with H, and H with each row's second derivative.
-    first, second, third = mode.slopes
+    first, second, third = mode.derivatives
     upper = np.triu(scales.mT @ along_nodes[..., 1:] + np.eye(width))
     against_curvature = scales @ ((upper + upper.mT) / 2 * (1 - np.eye(width) / 2)) @ scales.mT  # −∂ℓ/∂H
     weighted_loads = np.einsum("nqr,nr->nq", per_row(against_curvature), loads)
@@ -86,7 +86,7 @@ def quadrature(mode: Mode, nodes: int) -> tuple[float, Floats, Floats, Floats]:
     along_loads = along_eta[:, None] * per_row(centres) + np.einsum("nqr,nr->nq", per_row(scales), sums.scores[:, 1:])
     along_loads += first[:, None] * adjoint + 2 * second[:, None] * weighted_loads
     along_g = _through_cholesky(z.T @ along_loads, cholesky, inverse_cholesky)
-    of_family = mode.family.parameter_slopes(mode.y, mode.trials, mode.eta)
+    of_family = mode.family.parameter_derivatives(mode.y, mode.trials, mode.eta)
     through_nodes = np.array([adjoint_eta @ of_first + leverage @ of_second for _, of_first, of_second in of_family])
     return (
         value,
@@ -136,7 +136,7 @@ def _integrate(
         moments[:, subjects] += squares[:, points] @ weights
         derivatives *= np.repeat(weights, counts[subjects], axis=1)
         scores[:, rows] += basis[:, points] @ derivatives
-        for total, (of_density, _, _) in zip(family_scores, family.parameter_slopes(y, trials, eta), strict=True):
+        for total, (of_density, _, _) in zip(family_scores, family.parameter_derivatives(y, trials, eta), strict=True):
             total[subjects] += (weights * np.add.reduceat(of_density, first_rows, axis=1)).sum(axis=0)
     totals = moments[0]
     return _NodeSums(

@@ -12,7 +12,7 @@ from scipy import special
 from sparselmm.arrays import Floats
 from sparselmm.covariance.kinds import Kind, Variance
 from sparselmm.covariance.points import Context
-from sparselmm.families.links import LARGEST, BinaryLink, Cloglog, Identity, Link, Log, Logit, Probit, Slopes
+from sparselmm.families.links import LARGEST, BinaryLink, Cloglog, Derivatives, Identity, Link, Log, Logit, Probit
 from sparselmm.families.special import log_remainder, stirling_remainder
 
 _LARGEST_SHAPE = 1e100  # stands in for an infinite shape, which is Poisson's limit
@@ -75,14 +75,14 @@ class GeneralisedFamily(Family):
         """The terms of each row's log p(y | η) that depend on η, and their first derivative along it."""
 
     @abstractmethod
-    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+    def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
         """The first three derivatives of `log_density` along η."""
 
     @abstractmethod
     def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
         """The sum of the other terms, and its derivative along each of the family's parameters."""
 
-    def parameter_slopes(self, y: Floats, n: Floats, eta: Floats) -> list[Slopes]:
+    def parameter_derivatives(self, y: Floats, n: Floats, eta: Floats) -> list[Derivatives]:
         """Along each of the family's parameters, the derivatives of `log_density` and of its first two along η."""
         return []
 
@@ -112,8 +112,8 @@ class Binomial(GeneralisedFamily):
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
         return self.link.log_density(y, n, eta)
 
-    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
-        return self.link.slopes(y, n, eta)
+    def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
+        return self.link.derivatives(y, n, eta)
 
     def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
         mixed = (y > 0) & (y < n)  # the other rows' binomial coefficients are one
@@ -147,7 +147,7 @@ class Poisson(GeneralisedFamily):
         excess = near * np.expm1(np.minimum(distance, LARGEST)) + (near - y)  # μ − y
         return y * distance - excess, -excess
 
-    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+    def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
         mean = self.link.mean(eta)
         return y - mean, -mean, -mean
 
@@ -206,7 +206,7 @@ class NegativeBinomial(GeneralisedFamily):
         derivative = (excess - smaller * share) / (1 + share)
         return smaller * distance - (y + shape) * np.log1p(share), -sign * derivative
 
-    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+    def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
         mean = self.link.mean(eta)
         kept = 1 / (1 + mean / self.shape)
         second = -(1 + y / self.shape) * mean * kept**2
@@ -223,7 +223,7 @@ class NegativeBinomial(GeneralisedFamily):
         derivative = sum_derivative * kept**2 - shape_derivative - y * kept / 2
         return float(repeats @ value), np.array([repeats @ derivative])
 
-    def parameter_slopes(self, y: Floats, n: Floats, eta: Floats) -> list[Slopes]:
+    def parameter_derivatives(self, y: Floats, n: Floats, eta: Floats) -> list[Derivatives]:
         mean = self.link.mean(eta)
         kept = 1 / (1 + mean / self.shape)
         first = (y - mean) * kept

@@ -7,7 +7,7 @@ from scipy import special
 
 from sparselmm.arrays import Floats
 
-Slopes = tuple[Floats, Floats, Floats]  # the first three derivatives along η
+Derivatives = tuple[Floats, Floats, Floats]  # the first three derivatives along η
 LARGEST = 300.0  # of an exponent, so that even a square stays finite
 _LARGEST_PROBIT = 30  # of η in the normal hazard, so that erfcx stays finite
 
@@ -23,7 +23,7 @@ class Link(ABC):
         """μ = g⁻¹(η)."""
 
     @abstractmethod
-    def mean_slope(self, eta: Floats) -> Floats:
+    def mean_derivative(self, eta: Floats) -> Floats:
         """The derivative dμ/dη."""
 
     @abstractmethod
@@ -37,7 +37,7 @@ class Identity(Link):
     def mean(self, eta: Floats) -> Floats:
         return eta
 
-    def mean_slope(self, eta: Floats) -> Floats:
+    def mean_derivative(self, eta: Floats) -> Floats:
         return np.ones_like(eta)
 
     def eta(self, mean: Floats) -> Floats:
@@ -51,7 +51,7 @@ class Log(Link):
     def mean(self, eta: Floats) -> Floats:
         return np.exp(np.minimum(eta, LARGEST))
 
-    mean_slope = mean
+    mean_derivative = mean
 
     def eta(self, mean: Floats) -> Floats:
         return np.log(mean)
@@ -67,7 +67,7 @@ class BinaryLink(Link):
         """That sum, and its first derivative."""
 
     @abstractmethod
-    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+    def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
         """That sum's first three derivatives along η."""
 
 
@@ -81,7 +81,7 @@ class Logit(BinaryLink):
     def mean(self, eta: Floats) -> Floats:
         return special.expit(eta)
 
-    def mean_slope(self, eta: Floats) -> Floats:
+    def mean_derivative(self, eta: Floats) -> Floats:
         return special.expit(eta) * special.expit(-eta)
 
     def eta(self, mean: Floats) -> Floats:
@@ -99,7 +99,7 @@ class Logit(BinaryLink):
         value += y * eta
         return value, first
 
-    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+    def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
         success = np.exp(np.minimum(eta, LARGEST))
         failure = 1 / (1 + success)
         success *= failure
@@ -120,7 +120,7 @@ class Probit(BinaryLink):
     def mean(self, eta: Floats) -> Floats:
         return special.ndtr(eta)
 
-    def mean_slope(self, eta: Floats) -> Floats:
+    def mean_derivative(self, eta: Floats) -> Floats:
         return np.exp(-(eta**2) / 2) / np.sqrt(2 * np.pi)
 
     def eta(self, mean: Floats) -> Floats:
@@ -135,7 +135,7 @@ class Probit(BinaryLink):
         value = y * special.log_ndtr(eta) + (n - y) * special.log_ndtr(-eta)
         return value, y * self._hazard(eta) - (n - y) * self._hazard(-eta)
 
-    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+    def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
         total = np.zeros((3, *eta.shape))
         for count, sign in ((y, 1), (n - y, -1)):
             first = self._hazard(sign * eta)
@@ -155,7 +155,7 @@ class Cloglog(BinaryLink):
     def mean(self, eta: Floats) -> Floats:
         return -np.expm1(-self._rate(eta))
 
-    def mean_slope(self, eta: Floats) -> Floats:
+    def mean_derivative(self, eta: Floats) -> Floats:
         return np.exp(eta - self._rate(eta))
 
     def eta(self, mean: Floats) -> Floats:
@@ -171,7 +171,7 @@ class Cloglog(BinaryLink):
         log_success = np.log(-np.expm1(-rate)) + np.minimum(eta + LARGEST, 0)
         return y * log_success - (n - y) * rate, y / special.exprel(rate) - (n - y) * rate
 
-    def slopes(self, y: Floats, n: Floats, eta: Floats) -> Slopes:
+    def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
         rate = self._rate(eta)
         failures = (n - y) * rate  # minus their log-density, and minus each of its derivatives
         first = 1 / special.exprel(rate)

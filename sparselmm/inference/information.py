@@ -11,7 +11,7 @@ from sparselmm.engine.gaussian import GaussianPasses, GaussianPoint
 from sparselmm.engine.generalised import GeneralisedPoint
 from sparselmm.families.family import GaussianFamily
 from sparselmm.model.fitted import FittedModel, maximum_of
-from sparselmm.optimise.newton import Maximum, attempt, inverse_root, probes
+from sparselmm.optimise.newton import Maximum, attempt, inverse_square_root, probes
 from sparselmm.optimise.search import FEW_ROWS
 
 # Along `probes` an ordinary information is 1e-6. Rounding, and a search that stops on a plateau, stay well within this.
@@ -30,7 +30,7 @@ class Sensitivity:
     """How far the estimates of the k covariance parameters may be off, and how Φ moves with them."""
 
     directions: Floats  # (k, directions): a square root of their covariance, in the constrained form
-    slopes: Floats  # (directions, p, p): the derivative of Φ along each direction
+    derivatives: Floats  # (directions, p, p): the derivative of Φ along each direction
 
 
 def coefficient_covariance(fit: FittedModel) -> Floats:
@@ -193,8 +193,9 @@ def _differenced_root(maximum: Maximum[GeneralisedPoint]) -> Floats:
 
 
 def observed_root(information: Floats, shortening: float = 1) -> Floats:
-    """`inverse_root`, for steps that are `probes` over `shortening`. It is NaN where the likelihood curves upward."""
-    return inverse_root(information, lowest=_INDEFINITE / shortening**2)
+    """`inverse_square_root`, for steps that are `probes` over `shortening`. It is NaN where the likelihood curves
+    upward."""
+    return inverse_square_root(information, lowest=_INDEFINITE / shortening**2)
 
 
 def identified_root(information: Floats, identified: NDArray[np.bool_]) -> Floats:
@@ -202,5 +203,5 @@ def identified_root(information: Floats, identified: NDArray[np.bool_]) -> Float
     information = information[np.ix_(identified, identified)]
     scales = np.sqrt(np.abs(information.diagonal()).clip(np.finfo(float).tiny))
     directions = np.zeros((len(identified), len(scales)))
-    directions[identified] = inverse_root(information / scales / scales[:, None]) / scales[:, None]
+    directions[identified] = inverse_square_root(information / scales / scales[:, None]) / scales[:, None]
     return directions

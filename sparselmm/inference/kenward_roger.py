@@ -22,7 +22,7 @@ def adjusted_covariance(point: GaussianPoint, sensitivity: Sensitivity) -> Float
     if not len(covariance):
         return covariance
     (squares,) = point.likelihood.chunks.sum(partial(_squares, point.model, sensitivity.directions))
-    derivatives = sensitivity.slopes
+    derivatives = sensitivity.derivatives
     excess = covariance @ squares @ covariance
     excess -= (derivatives @ np.linalg.solve(covariance, derivatives)).sum(axis=0)
     return covariance + excess + excess.T
@@ -30,7 +30,7 @@ def adjusted_covariance(point: GaussianPoint, sensitivity: Sensitivity) -> Float
 
 def _squares(model: CovarianceModel, directions: Floats, chunk: Chunk) -> tuple[Floats]:
     """One chunk's share of Σ wᵀV⁻¹w, as (p, p)."""
-    marginal = chunk.marginal(model)
+    marginal = chunk.by_rows(model)
     solved = np.ascontiguousarray(marginal.data.solved.T[:-1])  # (V⁻¹X)ᵀ, as (p, rows)
     size = len(solved)
     # (ZᵀV⁻¹X)ᵀ, as (p, effects)

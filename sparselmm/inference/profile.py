@@ -250,8 +250,8 @@ class _Lagrangian:
         top = self.profile_side.top
         attempts = [attempt(self, start) for start in self.profile_side.starts(near, self.aim)]
         best = max((point for point in attempts if point), key=lambda point: point.value)
-        correction_guess = np.zeros((len(near),) * 2) if top.likelihood.approximate_hessian else None
-        found = maximise(self, best, _TOLERANCE, top.likelihood.noise, correction_guess=correction_guess).point
+        hessian_correction = np.zeros((len(near),) * 2) if top.likelihood.approximate_hessian else None
+        found = maximise(self, best, _TOLERANCE, top.likelihood.noise, hessian_correction=hessian_correction).point
         drop = max(top.value - found.plain.value, 0)
         return _ProfilePoint(found.unconstrained, found.distance, drop, found.multiplier)
 

@@ -87,7 +87,7 @@ class Sandwich:
             )
             codes = renumber(chunk.observations.components)[1]
             x = chunk.data @ root
-            solved = chunk.marginal(model).data.solved @ np.column_stack([root, residual])
+            solved = chunk.by_rows(model).data.solved @ np.column_stack([root, residual])
             return [ClusterScores.of(x[rows], solved[rows], power) for rows in equal_blocks(codes)]
 
         return lambda chunk: chunk.remembered(token, lambda: make(chunk))

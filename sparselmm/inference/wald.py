@@ -359,7 +359,7 @@ def through_link(link: Link, found: WaldTable) -> WaldTable:
     """The table on the response's scale, with the delta method's standard error and the link scale's test."""
     return found._replace(
         estimate=link.mean(found.estimate),
-        std_error=link.mean_slope(found.estimate) * found.std_error,
+        std_error=link.mean_derivative(found.estimate) * found.std_error,
         lower=link.mean(found.lower),
         upper=link.mean(found.upper),
     )
@@ -392,7 +392,7 @@ def _satterthwaite(fit: FittedModel, options: Options, asymptotic: WaldInference
     beta, basis, covariance = asymptotic.coefficients, asymptotic.basis, asymptotic.covariance
     if options.covariance != "model" and len(beta):
         return Satterthwaite(beta, basis, covariance, sandwich_of(fit, options).df)
-    derivatives = sensitivity_of(fit, options.information).slopes
+    derivatives = sensitivity_of(fit, options.information).derivatives
     df = partial(satterthwaite_df, basis=basis, covariance=covariance, derivatives=derivatives)
     return Satterthwaite(beta, basis, covariance, df, derivatives)
 
@@ -403,7 +403,7 @@ def _kenward_roger(fit: FittedModel, options: Options, asymptotic: WaldInference
     adjusted = fit.estimates.once(key, lambda: adjusted_covariance(maximum_of(fit).point, sensitivity))
     df = _satterthwaite(fit, options, asymptotic).df
     return KenwardRoger(
-        asymptotic.coefficients, asymptotic.basis, adjusted, df, asymptotic.covariance, sensitivity.slopes
+        asymptotic.coefficients, asymptotic.basis, adjusted, df, asymptotic.covariance, sensitivity.derivatives
     )
 
 

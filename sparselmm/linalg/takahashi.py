@@ -94,7 +94,7 @@ def _choose_order(rows: Ints, columns: Ints, size: int, solver: str) -> _Ordered
         new_rows = np.maximum(rank[low], rank[high])
         lower = lower_triangle(new_rows[in_lower], new_columns[in_lower], size)
         by_row = lower.tocsr()
-        return _Ordered(order, new_columns, new_rows, lower, _column_counts(by_row.indptr, by_row.indices, hopeless))
+        return _Ordered(order, new_columns, new_rows, lower, column_counts(by_row.indptr, by_row.indices, hopeless))
 
     given = under(np.arange(size))
     if _work(given.counts) <= _CHEAP * len(rows) + _CHEAP_ANYWAY:
@@ -118,7 +118,7 @@ def _work(counts: Ints) -> float:
 
 
 @_compiled
-def _column_counts(indptr: Ints, indices: Ints, hopeless: float) -> Ints:
+def column_counts(indptr: Ints, indices: Ints, hopeless: float) -> Ints:
     """Entries per column of L, from the lower triangle by rows. Row i of L is a subtree of the elimination tree."""
     size = len(indptr) - 1
     counts = np.ones(size, np.int64)

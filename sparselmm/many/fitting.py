@@ -150,7 +150,7 @@ def _survey(
     chain = replace(request, formula=with_response(request.formula, _STAND_IN)).read(trial, context)
 
     designs = [data.summary.design for data in chain]
-    used = [*formula.response.names, *(name for design in designs for name in design.specification.kinds)]
+    used = [*formula.response.names, *(name for design in designs for name in design.specification.column_types)]
     borrowed = {name: value for design in designs for name, value in design.specification.borrowed.values.items()}
     borrowed |= {
         name: context[name]
@@ -158,7 +158,9 @@ def _survey(
         if context and name in context and name not in dataset
     }
     # These designs have a stand-in on the left, so whatever they read is read by the rest of the model.
-    elsewhere = {name for design in designs for name in (*design.specification.kinds, design.specification.visit)}
+    elsewhere = {
+        name for design in designs for name in (*design.specification.column_types, design.specification.visit)
+    }
     needed = {name: varying[name] for name in used if name in varying}
     return chain, Responses(fitter, shared, needed, borrowed, elsewhere.isdisjoint(needed))
 

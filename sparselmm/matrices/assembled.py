@@ -87,11 +87,11 @@ def _arranged(matrix: sparse.csr_array, solver: str, name: str, cure: str) -> tu
         order = order[Analysis(lower.indices, lower.indptr, solver).minimum_degree_order()]
         lower = _lower(matrix, order)
         if BYTES_PER_ENTRY * entries > memory_limit():
-            from sparselmm.linalg.takahashi import _column_counts  # loads Numba, which takes a second
+            from sparselmm.linalg.takahashi import column_counts  # loads Numba, which takes a second
 
             by_row = lower.tocsr()
             hopeless = max(2.0**31, memory_limit() / BYTES_PER_ENTRY)
-            entries = _column_counts(by_row.indptr, by_row.indices, hopeless).sum()
+            entries = column_counts(by_row.indptr, by_row.indices, hopeless).sum()
     require_memory(BYTES_PER_ENTRY * float(entries), f"The factor of {name}, with {entries:,} or more entries,", cure)
     return order, lower
 

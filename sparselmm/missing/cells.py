@@ -101,7 +101,7 @@ def _responses(design: Design, columns: Columns, context: Mapping[str, Any] | No
 def _needed(specification: ModelSpecification) -> list[str]:
     """The columns that the model reads, other than for its response."""
     names = [*(name for variable in specification.variables[1:] for name in variable.names), specification.weights]
-    return [name for name in specification.kinds if name in names]
+    return [name for name in specification.column_types if name in names]
 
 
 def _at_cells(values: pd.Series, name: str, places: Ints, cells: UsedRows) -> Any:

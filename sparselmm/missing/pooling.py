@@ -49,7 +49,7 @@ def pool(results: xr.Dataset | Iterable[xr.Dataset | FittedModel], *, confidence
     found = t_table(pooled.estimate, pooled.std_error, pooled.df, attributes["confidence"], nulls[0])
     if link is not None:
         found = through_link(link, found)
-        pooled = pooled._replace(monte_carlo_error=link.mean_slope(pooled.estimate) * pooled.monte_carlo_error)
+        pooled = pooled._replace(monte_carlo_error=link.mean_derivative(pooled.estimate) * pooled.monte_carlo_error)
     dims = table.estimate.dims[1:]
     columns = {name: (dims, values) for name, values in found._asdict().items()}
     columns |= {name: (dims, getattr(pooled, name)) for name in ("missing_information", "monte_carlo_error")}
@@ -164,7 +164,9 @@ def _on_link_scale(table: xr.Dataset, link: Link | None) -> xr.Dataset:
     error = table.std_error.variable
     columns = {
         "estimate": estimate,
-        "std_error": error if link is None else error / estimate.variable.copy(data=link.mean_slope(estimate.values)),
+        "std_error": error
+        if link is None
+        else error / estimate.variable.copy(data=link.mean_derivative(estimate.values)),
         "df": table.variables.get("df", np.inf),
         NULL_VALUE: table.variables.get(NULL_VALUE, 0),
     }

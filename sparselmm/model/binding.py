@@ -60,7 +60,8 @@ class Model:
         transform = self.basis.transform
         x = concatenated([design.x for design in designs])
         groupings = tuple(
-            _grouping(designs, index, effects.standardiser) for index, effects in enumerate(self.covariance.effects)
+            _grouping(designs, group, effects.standardiser)
+            for group, effects in zip(self.metadata.groups, self.covariance.effects, strict=True)
         )
         if self.residual is None:
             y = concatenated([design.response for design in designs])
@@ -239,17 +240,22 @@ def _variance_shares(groups: Sequence[Group], residuals: Floats) -> list[float]:
     return [total * share * shrink for share in shares] + [total * (1 - sum(shares) * shrink)]
 
 
-def _grouping(designs: Sequence[Design], index: int, standardiser: Floats) -> GroupingFactor:
+def _grouping(designs: Sequence[Design], wanted: GroupMetadata, standardiser: Floats) -> GroupingFactor:
     """One grouping over all the designs. If the last lacks it, each of its rows gets a new level and a Z of zero."""
-    given = [design.groups[index] for design in designs if index in design.groups]
+    given = [group for design in designs for group in design.groups.values() if group.factor.name == wanted.name]
     codes = align([group.factor for group in given])
-    values = [group.z for group in given]
+    values = [_columns_of(group, wanted.columns) for group in given]
     if len(given) < len(designs):
         count = len(designs[-1])
         taken = max((int(own.max(initial=-1)) for own in codes), default=-1)
         codes = [*codes, taken + 1 + np.arange(count)]
         values = [*values, np.zeros((count, len(standardiser)))]
     return GroupingFactor(concatenated(codes), concatenated(values), standardiser)
+
+
+def _columns_of(group: Group, names: tuple[str, ...]) -> Floats:
+    """Of Z. A model may have only some of the effects that its formula has."""
+    return group.z if group.columns == names else group.z[:, [group.columns.index(name) for name in names]]
 
 
 def _column(designs: Sequence[Design], name: str) -> Floats:

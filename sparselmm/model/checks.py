@@ -5,7 +5,7 @@
 3. Faults of R and G: a structure does not give a usable covariance matrix on these rows.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, Literal, NamedTuple
@@ -163,7 +163,7 @@ def _gram_matrices(chunks: ChunkedData, model: CovarianceModel, probes: int, res
 
     def products(chunk: Chunk) -> tuple[Floats, Floats, Floats]:
         x = chunk.data[:, :-1]
-        marginal = chunk.marginal(model)
+        marginal = chunk.by_rows(model)
         plain, projected = np.zeros((2, size, size))
         with_x = []
         for vector, coefficients in zip(random_vectors(chunk), ux @ inverse, strict=True):
@@ -230,7 +230,16 @@ def refuse_constant_visits(model: Model, data: Data) -> None:
             raise InputError(verdicts[0])
 
 
-def exactly_fitted(data: Data) -> list[Hashable]:
+class _SubsetKey(NamedTuple):
+    """By which a `_Subset` is known in any partition."""
+
+    cause: str
+    term: int | None
+    columns: tuple[str, ...]
+    levels: tuple[Any, ...]
+
+
+def exactly_fitted(data: Data) -> list[_SubsetKey]:
     """The keys of the subsets that the fixed terms fit exactly, though they have more rows than X has rank there."""
     has_subsets = next(_subsets(data.summary.design), None) is not None
     if not has_subsets and all(axis.stationary for axis in data.summary.metadata.specification.axis_requests):
@@ -244,7 +253,20 @@ def exactly_fitted(data: Data) -> list[Hashable]:
         response_varies = independent[-1]
         if not response_varies and factor.n_rows > independent.sum():
             keys.append(key)
-    return keys
+    return [key for key in keys if key.cause != "dispersion" or _has_own_dispersion(key, data)]
+
+
+def _has_own_dispersion(key: _SubsetKey, data: Data) -> bool:
+    """Whether a cell's indicator is a combination of the dispersion's columns on all the rows, and not just on some."""
+
+    def with_indicator(design: Design) -> RFactor:
+        assert design.dispersion is not None
+        matches = [design.columns[name] == level for name, level in zip(key.columns, key.levels, strict=True)]
+        return RFactor.of(design.dispersion, np.all(matches, axis=0).astype(float))
+
+    factor = data.total(with_indicator)
+    indicator = len(factor.means) - 1
+    return indicator not in factor.varying()
 
 
 @dataclass(frozen=True)
@@ -258,21 +280,21 @@ class _Subset:
     levels: tuple[Any, ...] = ()  # by which it is known in any partition
 
     @property
-    def key(self) -> Hashable:
-        return self.cause, self.term, self.columns, self.levels
+    def key(self) -> _SubsetKey:
+        return _SubsetKey(self.cause, self.term, self.columns, self.levels)
 
 
 @dataclass(frozen=True)
 class _SubsetFits:
     """The R factor of [X y] in each subset; None where a few rows already show that y varies about X. They add up."""
 
-    factors: dict[Hashable, RFactor | None]
+    factors: dict[_SubsetKey, RFactor | None]
 
     @classmethod
     def of(cls, design: Design) -> "_SubsetFits":
         x, y = design.x, design.target
         noise = ROUNDING * max(y.max(), -y.min())  # what a subtraction may have left of a change of zero
-        factors: dict[Hashable, RFactor | None] = {}
+        factors: dict[_SubsetKey, RFactor | None] = {}
         for subset in _subsets(design):
             # Whatever fits all the rows exactly fits a few of them too, so a residual among those settles the matter.
             few = subset.rows[: x.shape[1] + _SPARE_ROWS]
@@ -343,7 +365,7 @@ def _dispersion_subsets(design: Design) -> Iterator[_Subset]:
             yield _Subset(rows, columns, "dispersion", None, levels)
 
 
-def _verdicts(model: Model, key: Hashable, design: Design) -> list[str | None]:
+def _verdicts(model: Model, key: _SubsetKey, design: Design) -> list[str | None]:
     """For the subset with this key, if the design has it: the refusal, or None if its variance cannot vanish."""
     assert model.residual is not None
     rows = model.observations(design)

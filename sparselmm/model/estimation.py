@@ -45,7 +45,7 @@ from sparselmm.model.fitted import (
     rows_in_memory,
 )
 from sparselmm.model.generalised import maximise_generalised
-from sparselmm.optimise.newton import inverse_root
+from sparselmm.optimise.newton import inverse_square_root
 from sparselmm.optimise.search import search
 
 _FOR_A_RATE = "For a rate, give the count as the response, and add offset(log(exposure)) to the formula."
@@ -213,13 +213,14 @@ def estimate_again(fit: FittedModel, data: DataInMemory, nodes: int | None, sett
 
 
 def _maximise_gaussian(
-    model: Model, rows: FittedRows, at_hand: Observations, identified: NDArray[np.bool_], settings: Settings
+    model: Model, rows: FittedRows, observations: Observations, identified: NDArray[np.bool_], settings: Settings
 ) -> Found:
-    """Search for the maximum, first on a sample of `at_hand`, the observations in memory, if there are many rows."""
+    """Search for the maximum, first on a sample of `observations`, the observations in memory, if there are many
+    rows."""
     covariance, parameters = model.covariance, model.covariance.parameters
     likelihood = GaussianLikelihood(rows.chunks, covariance, model.restricted)
     sample = None
-    some = at_hand.sample(parameters, rows.chunks.rows)
+    some = observations.sample(parameters, rows.chunks.rows)
     if some is not None:
         # For a mere start the least-squares residual serves. A correlation's maxima may each have their own β.
         some = some.with_full_rank() if parameters.searched.any() else some.without_x()
@@ -290,7 +291,7 @@ def _runaway(point: Any, large: NDArray[np.bool_]) -> list[str]:
     information = point.average_information[:size, :size]
     scales = np.sqrt(information.diagonal().clip(np.finfo(float).tiny))
     equilibrated = information / scales / scales[:, None]
-    std_errors = np.linalg.norm(inverse_root(equilibrated), axis=1) / scales
+    std_errors = np.linalg.norm(inverse_square_root(equilibrated), axis=1) / scales
     levelled_off = std_errors > _RUNAWAY_ERROR * point.constrained
     labels = point.model.parameters.labels
     return [labels[index] for index in np.flatnonzero(large & levelled_off)]

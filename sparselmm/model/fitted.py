@@ -206,8 +206,8 @@ class Data(Protocol):
     def total(self, function: Callable[[Design], _Result]) -> _Result:
         """The sum of the function's values on tables of whole subjects."""
 
-    def rows(self, model: Model, at_hand: Observations) -> FittedRows:
-        """The rows, laid out for a model. `at_hand` are its observations of the summary's own design."""
+    def rows(self, model: Model, observations: Observations) -> FittedRows:
+        """The rows, laid out for a model. `observations` are its observations of the summary's own design."""
 
 
 @dataclass(frozen=True)
@@ -219,8 +219,8 @@ class DataInMemory:
     def total(self, function: Callable[[Design], _Result]) -> _Result:
         return function(self.summary.design)
 
-    def rows(self, model: Model, at_hand: Observations) -> RowsInMemory:
-        return RowsInMemory(self.summary.design, at_hand, model.chunks(at_hand))
+    def rows(self, model: Model, observations: Observations) -> RowsInMemory:
+        return RowsInMemory(self.summary.design, observations, model.chunks(observations))
 
     def with_response(self, values: Floats) -> "DataInMemory":
         """The same data with other values of the response, (n,). The design's table keeps the old ones."""

@@ -16,9 +16,8 @@ from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters, Slot
 from sparselmm.covariance.points import Context
 from sparselmm.covariance.structures.basic import Independent
-from sparselmm.design.encoding import Group
 from sparselmm.design.rank import r_factor_of
-from sparselmm.design.summary import GroupMetadata, TableSummary
+from sparselmm.design.summary import GroupMetadata
 from sparselmm.design.terms import RandomTerm
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.generalised import GeneralisedLikelihood, GeneralisedPoint
@@ -29,7 +28,7 @@ from sparselmm.errors import IdentifiabilityError, InputError
 from sparselmm.families.family import GeneralisedFamily
 from sparselmm.model.binding import Model, Starts, bind_covariance, with_family
 from sparselmm.model.checks import identified_parameters, refuse_faulty_effects
-from sparselmm.model.fitted import Data, DataInMemory, FittedRows, Found, Settings
+from sparselmm.model.fitted import Data, FittedRows, Found, Settings
 from sparselmm.model.glm import fit_glm
 from sparselmm.model.nodes import FIRST_NODES, add_nodes
 from sparselmm.model.separation import (
@@ -60,13 +59,13 @@ class _Layout:
 
     model: Model
     rows: FittedRows
-    at_hand: Observations  # those that are in memory
+    observations: Observations  # those that are in memory
     sample: ChunkedData | None = None  # on which to search first
 
     @classmethod
     def of(cls, model: Model, data: Data) -> "_Layout":
-        at_hand = model.observations(data.summary.design)
-        return cls(model, data.rows(model, at_hand), at_hand)
+        observations = model.observations(data.summary.design)
+        return cls(model, data.rows(model, observations), observations)
 
 
 def maximise_generalised(model: Model, data: Data, nodes: int | None, settings: Settings) -> Found:
@@ -108,33 +107,34 @@ def _refuse_separation_within(point: GeneralisedPoint, model: Model, data: Data,
 
     So where the fit all but orders the responses within a grouping's levels, that grouping is fitted alone.
     """
-    metadata, design = model.metadata, data.summary.design
+    metadata = model.metadata
     for index, group in enumerate(metadata.groups):
         if ordered_share(point, index) < _NEARLY_ALL:
             continue
         if len(group.columns) > MOST_DIMENSIONS:
             refuse_runaway_separation(point, group.name, metadata)
-        for alone, rows in _within_reach_of_quadrature(group, design.groups[index]):
-            summary = TableSummary(replace(metadata, groups=(alone,)), (), replace(design, groups={0: rows}))
-            starts = Starts.of(summary.design, model.family, model.basis)
-            covariance, _ = bind_covariance(summary.metadata, model.family, None, starts)
-            smaller = replace(model, metadata=summary.metadata, covariance=covariance)
+        for alone in _within_reach_of_quadrature(group):
+            one_group = replace(metadata, groups=(alone,))
+            covariance, _ = bind_covariance(
+                one_group, model.family, None, Starts(groups=[1.0], residual=1.0, total=1.0)
+            )
+            smaller = replace(model, metadata=one_group, covariance=covariance)
             with suppress(IdentifiabilityError):  # then those effects alone show nothing
-                maximise_generalised(smaller, DataInMemory(summary), None, replace(settings, start=None))
-    refuse_crossed_separation(point, design)
+                maximise_generalised(smaller, data, None, replace(settings, start=None))
+    refuse_crossed_separation(point, data.summary.design)
 
 
-def _within_reach_of_quadrature(group: GroupMetadata, rows: Group) -> Iterator[tuple[GroupMetadata, Group]]:
+def _within_reach_of_quadrature(group: GroupMetadata) -> Iterator[GroupMetadata]:
     """The grouping itself; or if it has too many effects, the first (usually the intercept), alone and in each pair."""
     if len(group.columns) <= MOST_DIMENSIONS:
-        yield group, rows
+        yield group
         return
     pairs = [[0, other] for other in range(1, len(group.columns))]
     for some in [[0], *pairs]:
         columns = tuple(group.columns[index] for index in some)
         term = RandomTerm("unstructured", "", columns, np.arange(len(some)))
         r_factor = r_factor_of(group.r_factor[:, some])
-        yield GroupMetadata(group.name, (term,), r_factor), Group(rows.factor, columns, rows.z[:, some])
+        yield GroupMetadata(group.name, (term,), r_factor)
 
 
 def _highest(
@@ -217,7 +217,7 @@ def _start(layout: _Layout, family: GeneralisedFamily, data: Data) -> tuple[_Lay
     model, chunks = layout.model, layout.rows.chunks
     size = len(model.metadata.columns)
     parameters = _with_coefficients(model.covariance.parameters, np.zeros(size))
-    some = layout.at_hand.sample(parameters, chunks.rows)
+    some = layout.observations.sample(parameters, chunks.rows)
     if some is not None:
         sample = model.chunks(some)
         found = fit_glm(sample, family, size)

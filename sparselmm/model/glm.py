@@ -73,7 +73,7 @@ def newton(
         def sums(chunk: Chunk) -> tuple[float, Floats, Floats]:
             given = rows(chunk, beta)
             x = basis.T @ chunk.data[:, :-1].T
-            first, second, _ = density.slopes(*given)
+            first, second, _ = density.derivatives(*given)
             return density.log_density(*given)[0].sum(), x @ first, (x * -second) @ x.T
 
         return chunks.sum(sums)

@@ -103,16 +103,16 @@ def maximise(
     tolerance: float = 1e-12,
     noise: float = 1e-11,
     confirm: bool = False,
-    correction_guess: Floats | None = None,
+    hessian_correction: Floats | None = None,
 ) -> Maximum[_Point]:
     """Climb from `point` until no step of length one is predicted to gain more than `tolerance`.
 
     Changes of value below `noise` may be rounding error. With `confirm`, the maximum must hold under the Hessian too.
-    `correction_guess` is the first Hessian correction, as (k, k). To give one is to say that the points' curvature is
+    `hessian_correction` is the first Hessian correction, as (k, k). To give one is to say that the points' curvature is
     off the Hessian everywhere, so that the correction is worth learning from long steps as well.
     """
     size = len(point.unconstrained)
-    climb = _Climb(objective, point, tolerance, noise, confirm, correction_guess)
+    climb = _Climb(objective, point, tolerance, noise, confirm, hessian_correction)
     if size == 0 or not _has_finite_derivatives(point):
         return Maximum(point, converged=size == 0, iterations=0, curvature=climb.correction)
     while climb.iterations < _MOST_ITERATIONS:
@@ -229,7 +229,7 @@ class _Climb(Generic[_Point]):
             _Quadratic(self.point.gradient, _concave(curvature)).predicted_increase
             for curvature in (model.curvature, self.point.curvature)
         )
-        converged = predicted_increase < _STALLED_INCREASE * self.negligible
+        converged = bool(predicted_increase < _STALLED_INCREASE * self.negligible)
         return Maximum(self.point, converged, self.iterations, model.curvature, stalled=True)
 
     def _converged(self, point: _Point, model: "_Quadratic") -> Maximum[_Point]:
@@ -430,7 +430,7 @@ def hessian(objective: Callable[[Floats], Point], point: Point) -> Floats:
     return inverse_steps.T @ (along_steps + along_steps.T) @ inverse_steps / 2
 
 
-def inverse_root(information: Floats, lowest: float = -np.inf) -> Floats:
+def inverse_square_root(information: Floats, lowest: float = -np.inf) -> Floats:
     """A square root S of an information's inverse, which is SSᵀ. A flat direction gets a vast variance.
 
     That holds whatever its eigenvalue's sign. But with one below `lowest` the inverse is no covariance, and S is NaN.

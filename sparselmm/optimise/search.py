@@ -211,10 +211,10 @@ class Climber(Generic[_Point]):
             size = len(point.unconstrained)
             correction = np.zeros((size, size))
         if roughly:
-            return maximise(self, point, self.rough_tolerance, objective.noise, correction_guess=correction)
+            return maximise(self, point, self.rough_tolerance, objective.noise, hessian_correction=correction)
         few_rows = objective.rows <= FEW_ROWS
         tolerance = _TOLERANCE if few_rows else _TOLERANCE_PER_ROW * objective.rows
-        found = maximise(self, point, tolerance, objective.noise, confirm=few_rows, correction_guess=correction)
+        found = maximise(self, point, tolerance, objective.noise, confirm=few_rows, hessian_correction=correction)
         return self._snapped(found)
 
     def _snapped(self, found: Maximum[_Point]) -> Maximum[_Point]:

@@ -194,7 +194,7 @@ class _KrigingChunk:
 
     def _pairs(self) -> tuple[Ints, Ints]:
         """The pairs of rows that make C's pattern: those of W⁻¹ on the observed rows, and then each window's."""
-        pairs = [listed(self.observed.blocks.pairs)] if self.observed else []
+        pairs = [listed(self.observed.w_pattern.pairs)] if self.observed else []
         pairs += [_all_pairs(windows.batch.rows) for windows in self.windows]
         first, second = map(np.concatenate, zip(*pairs, strict=True))
         return first, second
@@ -221,7 +221,7 @@ class _Regression:
         if chunk.z_matrix is not None:
             precision = np.zeros(chunk.n_pairs)  # W⁻¹ on the pairs, among which the windows' have no weight
             if chunk.observed is not None:
-                self._w = chunk.observed.blocks.at(w_kernel, model.block_parameters)
+                self._w = chunk.observed.w_pattern.at(w_kernel, model.block_parameters)
                 observed_precision = self._w.precision()
                 precision[: len(observed_precision)] = observed_precision
             self._factor = EffectsFactor(chunk.z_matrix.effects, chunk.z_matrix.cross(precision), model.effects)

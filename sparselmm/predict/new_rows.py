@@ -120,7 +120,7 @@ def _with_random_effects(fit: FittedModel, new: Any, rows: Design, confidence: f
 
 def _through_link(link: Link, columns: dict[str, Floats]) -> dict[str, Floats]:
     """The columns on the response's scale. The standard error is the delta method's."""
-    derivative = link.mean_slope(columns["estimate"])
+    derivative = link.mean_derivative(columns["estimate"])
     return {name: derivative * values if name == "std_error" else link.mean(values) for name, values in columns.items()}
 
 
@@ -197,7 +197,7 @@ def _require_groups(fit: FittedModel, new: Any) -> None:
     variables = [variable for term in specification.formula.random for variable in term.group]
     names = [name for variable in variables for name in variable.names]
     for name in names:
-        if name in specification.kinds and name not in available:
+        if name in specification.column_types and name not in available:
             raise InputError(f"{no_such_column(name, available)} To leave out random effects, pass random=False.")
 
 

@@ -144,7 +144,7 @@ def linearised(
     assert rows.trials is not None
     observed = slice(len(eta))
     offset = 0 if rows.offset is None else rows.offset[observed]
-    score, second_derivative, _ = family.slopes(rows.y[observed], rows.trials[observed], eta + offset)
+    score, second_derivative, _ = family.derivatives(rows.y[observed], rows.trials[observed], eta + offset)
     weights = (-second_derivative).clip(_LEAST_WEIGHT)
 
     y = np.zeros(len(rows))

@@ -206,7 +206,7 @@ def _posterior_under(fit: FittedModel, model: CovarianceModel, index: int) -> Po
 
 def _absorbed(chunk: Chunk, model: CovarianceModel, grouping: int) -> tuple[Ints, Floats, Floats]:
     """GZᵀV⁻¹[X y] and G − GZᵀV⁻¹ZG for each level, where the levels are W's blocks."""
-    marginal = chunk.marginal(model)
+    marginal = chunk.by_rows(model)
     assert isinstance(marginal.w, Dense)
     factor = chunk.observations.groupings[grouping]
     levels, codes = renumber(factor.codes)

@@ -94,7 +94,7 @@ class Uncertainty:
         rotation = np.linalg.qr(relative.T).Q
         directions = np.zeros((len(units), len(estimated)))
         directions[estimated] = reach[:, None] * relative @ rotation
-        derivatives = np.tensordot((mixture @ rotation).T, sensitivity.slopes, 1)  # of Φ, as (directions, p, p)
+        derivatives = np.tensordot((mixture @ rotation).T, sensitivity.derivatives, 1)  # of Φ, as (directions, p, p)
 
         # REML adds ½ log|Φ| to the log-likelihood, whose information along these directions is the identity.
         if restricted:
@@ -138,7 +138,7 @@ class Uncertainty:
         mean, variance = predict(self.constrained, self.covariance)
         added, spread, shortfall, spread_per_df = np.zeros((4, *mean.shape))
         for place, direction in enumerate(self.sensitivity.directions.T):
-            covariance = self.covariance + self.step * self.sensitivity.slopes[place]
+            covariance = self.covariance + self.step * self.sensitivity.derivatives[place]
             moved_mean, moved_variance = predict(self.constrained + self.step * direction, covariance)
             mean_derivative = (moved_mean - mean) / self.step
             variance_derivative = (moved_variance - variance) / self.step
@@ -185,7 +185,7 @@ def _approximate_root(fit: FittedModel, units: Ints) -> Floats:
 def _sensitivity(fit: FittedModel, root: Floats) -> Sensitivity:
     """From the expected information where it can be had: the observed takes a variance of zero as known."""
     if fit.maximum is None:
-        return Sensitivity(root, _saved_sensitivity(fit).slopes)
+        return Sensitivity(root, _saved_sensitivity(fit).derivatives)
     point = fit.maximum.point
     if isinstance(point, GaussianPoint) and not _has_long_bands(point.likelihood.chunks):
         with suppress(NotPositiveDefinite):  # its differences step to both sides of a singular R

@@ -75,9 +75,9 @@ class Sampler:
         total = np.zeros((len(self._rows), normals.shape[1]))
         for chunk in self._chunks:
             taken, for_w = np.split(for_w, [len(chunk.rows)])
-            total[chunk.rows] = chunk.blocks.at(model.block_kernel, model.block_parameters).colour(taken)
+            total[chunk.rows] = chunk.w_pattern.at(model.block_kernel, model.block_parameters).colour(taken)
         for (index, grouping), spherical in zip(self._groupings.items(), for_effects, strict=True):
-            loads = model.effects[index].roots[0].T @ grouping.columns  # (ZΛ)ᵀ, as (q, rows)
+            loads = model.effects[index].square_roots[0].T @ grouping.columns  # (ZΛ)ᵀ, as (q, rows)
             for column, by_level in zip(loads, np.split(spherical, len(loads)), strict=True):
                 total += column[:, None] * by_level[grouping.codes]
         return total

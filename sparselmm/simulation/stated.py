@@ -85,6 +85,7 @@ def simulate(
         check(model, data, rows)
     fixed = stated_mean(planned, coefficients)
     require_stated(model)
+    model = replace(model, covariance=model.covariance.at(model.covariance.parameters.typical))
     if trials:
         table = Table(planned.columns, planned.rows, {})
         rows = replace(rows, trials=read_trials(planned.specification.trials or trials, table))

@@ -18,12 +18,12 @@ def refuse_code(specification: ModelSpecification, cluster: str | None, action: 
     for variable in specification.variables:
         # Stand-ins for what is yet to be supplied. Every variable is vetted again, with the real ones, when it is used.
         supplied = {name: abs if name in variable.functions else values.get(name, np) for name in names}
-        if part := unknown_part(variable, specification.kinds, supplied):
+        if part := unknown_part(variable, specification.column_types, supplied):
             raise _runs_code(action, part, variable)
     if not cluster:
         return
-    for variable in grouping_of(cluster, specification.kinds):
-        if part := unknown_part(variable, specification.kinds, {}):
+    for variable in grouping_of(cluster, specification.column_types):
+        if part := unknown_part(variable, specification.column_types, {}):
             raise _runs_code(action, part, variable)
 
 

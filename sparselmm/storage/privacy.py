@@ -55,7 +55,7 @@ class LevelOwners:
         table = Table(design.columns, design.rows, specification.borrowed.values, specification.learnt)
         groups = {group.name: group for group in (*design.all_groups, design.subject) if group}
         if cluster and not groups:
-            groups[cluster] = _factor(grouping_of(cluster, specification.kinds), table)
+            groups[cluster] = _factor(grouping_of(cluster, specification.column_types), table)
         factors = [(factor, False) for factor in _named_factors(design, table)]
         factors += [(factor, True) for factor in _interactions(specification, table)]
         owners = {
@@ -173,7 +173,7 @@ def _named_factors(design: Design, table: Table) -> Iterator[Factor]:
     """Those whose labels reach the names of columns and parameters, the notes, the margins or the model's text."""
     specification = design.specification
     names = margin_columns(specification.formula, table.columns)[0]
-    names += [name for name, kind in specification.kinds.items() if kind.declared is not None]
+    names += [name for name, kind in specification.column_types.items() if kind.declared is not None]
     names += _compared_with_labels(specification, table)
     variables = [
         *map(column, names),

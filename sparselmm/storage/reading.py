@@ -40,7 +40,7 @@ from sparselmm.model.generalised import generalised_likelihood
 from sparselmm.optimise.newton import Maximum, attempt
 from sparselmm.storage.guards import refuse_code
 from sparselmm.storage.sandwiches import SummedSandwich
-from sparselmm.storage.schema import read_margins, read_recipe
+from sparselmm.storage.schema import read_margins, read_specification
 from sparselmm.storage.statement import Plain, read_group, read_residual
 from sparselmm.storage.version_1 import migrated
 from sparselmm.storage.version_1_expressions import with_functions
@@ -66,7 +66,7 @@ def read_fit(arrays: xr.Dataset, data: Any, context: Mapping[str, Any] | None) -
     family = choose_family(saved["family"], saved["link"])
     chosen = {name: saved["defaults"][name] for name in ("df", "information", "covariance", "cluster", "confidence")}
     options = default_options(family, saved["method"] == "reml", chosen)
-    specification = read_recipe(arrays.attrs["recipe"], with_functions(context))
+    specification = read_specification(arrays.attrs["recipe"], with_functions(context))
     margins = read_margins(arrays.attrs["margins"])
     refuse_code(specification, options.cluster, "loaded")
 
@@ -291,7 +291,7 @@ def _require_fitted(rows: Plain, design: Design, table: pd.DataFrame) -> None:
     if len(table) != rows["used"]:
         difference = f"they have {len(table):,} usable rows, and it had {rows['used']:,}"
     elif fingerprint(table) != int(rows["fingerprint"], 16):
-        difference = f"some value of {few(list(design.specification.kinds), _COLUMNS_SHOWN)} differs"
+        difference = f"some value of {few(list(design.specification.column_types), _COLUMNS_SHOWN)} differs"
     elif others := [name for name in counts if counts[name] != rows["levels"].get(name, counts[name])]:
         difference = f"{others[0]} has another number of levels"  # a fingerprint sees only a long number's first digits
     else:

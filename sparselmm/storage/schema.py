@@ -41,7 +41,7 @@ _SPECIFICATION_RECORDS = (
             "trials": "trials",
             "subject": "subject",
             "visit": "visit",
-            "kinds": "kinds",
+            "kinds": "column_types",
             "learnt": "learnt",
             "axis_levels": "axis_levels",
             "row_space": "row_space",
@@ -93,7 +93,7 @@ _MARGINS_RECORDS = (
 )
 
 
-def write_recipe(specification: ModelSpecification) -> str:
+def write_specification(specification: ModelSpecification) -> str:
     """Text without the caller's functions, and without constants that only those read: they may be private."""
     usable = [variable for variable in specification.variables if variable.label not in specification.not_row_wise]
     saved = replace(
@@ -114,7 +114,7 @@ def write_recipe(specification: ModelSpecification) -> str:
         ) from error
 
 
-def read_recipe(text: str, context: Mapping[str, Any] | None = None) -> ModelSpecification:
+def read_specification(text: str, context: Mapping[str, Any] | None = None) -> ModelSpecification:
     """The specification. Nothing is evaluated; later its formula may call known transforms and those of `context`."""
     try:
         saved = json.loads(text)
@@ -127,7 +127,7 @@ def read_recipe(text: str, context: Mapping[str, Any] | None = None) -> ModelSpe
     except InputError:
         raise
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(f"The saved model's recipe is damaged ({error!r}). Save the fit again.") from error
+        raise InputError(f"The saved model's specification is damaged ({error!r}). Save the fit again.") from error
 
 
 def write_margins(margins: Margins) -> str:
@@ -159,7 +159,9 @@ def _constants(specification: ModelSpecification, variables: list[Expression]) -
         with suppress(TypeError):
             pack(value)
             plain[name] = value
-    self_contained = [variable for variable in variables if unknown_part(variable, specification.kinds, plain) is None]
+    self_contained = [
+        variable for variable in variables if unknown_part(variable, specification.column_types, plain) is None
+    ]
     return {name: plain[name] for variable in self_contained for name in variable.names if name in plain}
 
 

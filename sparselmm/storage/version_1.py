@@ -31,7 +31,7 @@ from sparselmm.design.frame import Learnt
 from sparselmm.errors import InputError
 from sparselmm.means.margins import Margins
 from sparselmm.means.type3 import Coding
-from sparselmm.storage.schema import read_margins, read_recipe, write_margins, write_recipe
+from sparselmm.storage.schema import read_margins, read_specification, write_margins, write_specification
 from sparselmm.storage.statement import Plain, read_group
 from sparselmm.storage.version_1_expressions import VERSION_1_FUNCTIONS, Rewriter, spelled, state_key
 from sparselmm.storage.version_1_tables import known_levels, renamed_levels, with_declared
@@ -42,7 +42,7 @@ _REFIT = "Fit again if that is not the model you meant."
 
 def migrated(arrays: xr.Dataset) -> xr.Dataset:
     """The group `/model` of a file, as this release would have written it."""
-    specification = read_recipe(arrays.attrs["recipe"])
+    specification = read_specification(arrays.attrs["recipe"])
     if json.loads(arrays.attrs["recipe"])["version"] > 1:
         return arrays
     margins = read_margins(arrays.attrs["margins"])
@@ -55,7 +55,9 @@ def migrated(arrays: xr.Dataset) -> xr.Dataset:
         raise ValueError("its formula cannot be read") from error
     specification = migration.relabelled_specification(specification)
     margins = migration.relabelled_margins()
-    labels = {name: levels for name in specification.kinds for levels in known_levels(name, specification, margins)}
+    labels = {
+        name: levels for name in specification.column_types for levels in known_levels(name, specification, margins)
+    }
     specification = with_declared(specification, labels)
     description["notes"] += dict.fromkeys([*migration.notes, *_notes_on_distances(specification, description)])
     coordinates = {
@@ -64,7 +66,7 @@ def migrated(arrays: xr.Dataset) -> xr.Dataset:
     }
     attributes = {
         "description": json.dumps(description),
-        "recipe": write_recipe(specification),
+        "recipe": write_specification(specification),
         "margins": write_margins(margins),
     }
     return arrays.assign_coords(coordinates).assign_attrs(attributes)
@@ -80,7 +82,7 @@ class _Migration:
         self.powers: set[str] = set()  # the labels whose columns were numbered from 0
         self.levels = {
             old: new
-            for name in specification.kinds
+            for name in specification.column_types
             for old, new in renamed_levels(name, specification, margins).items()
         }
         self.notes = [
@@ -101,7 +103,7 @@ class _Migration:
 
     def description(self, saved: Plain) -> dict[str, Any]:
         cluster = saved["defaults"]["cluster"]
-        clusters = {} if cluster in self.specification.kinds else {cluster: self._group(cluster)}
+        clusters = {} if cluster in self.specification.column_types else {cluster: self._group(cluster)}
         new: dict[str, Any] = dict(saved, residual=saved["residual"] and self._residual(saved["residual"]))
         for entry in (new["defaults"], *new.get("sandwiches", ())):
             entry["cluster"] = clusters.get(entry["cluster"], entry["cluster"])
@@ -127,8 +129,9 @@ class _Migration:
         return replace(
             specification,
             subject=specification.subject and self.relabelled(specification.subject),
-            kinds={
-                name: replace(kind, declared=self._levels(kind.declared)) for name, kind in specification.kinds.items()
+            column_types={
+                name: replace(kind, declared=self._levels(kind.declared))
+                for name, kind in specification.column_types.items()
             },
             learnt=learnt,
             axis_levels=tuple(

@@ -120,7 +120,7 @@ class Rewriter:
     def _visit(self, node: ast.expr) -> tuple[ast.expr, Holds]:
         """The new node, and what the old one held."""
         if (name := _name(node)) is not None:
-            return self._column(node, name) if name in self.specification.kinds else self._constant(node, name)
+            return self._column(node, name) if name in self.specification.column_types else self._constant(node, name)
         match node:
             case ast.Constant(value=value):
                 return ast.Constant(self.levels.get(value, value)), _holds(value)
@@ -152,7 +152,10 @@ class Rewriter:
         return node, holds
 
     def _column_holds(self, name: str) -> Holds:
-        kind, levels = self.specification.kinds[name], next(known_levels(name, self.specification, self.margins), None)
+        kind, levels = (
+            self.specification.column_types[name],
+            next(known_levels(name, self.specification, self.margins), None),
+        )
         if kind.holds != "numbers":
             return (
                 "text" if kind.holds == "labels" and (levels is None or levels.inferred_type == "string") else "other"
@@ -181,7 +184,7 @@ class Rewriter:
         (left, right), held = zip(*map(self._visit, (node.left, node.right)), strict=True)
         same, holds = ast.BinOp(left, node.op, right), "numbers" if node in self.numeric else _together(held)
         if _is_logic(node):
-            is_floats = _name(node.right) in self.specification.kinds and not self.variable.makes_labels
+            is_floats = _name(node.right) in self.specification.column_types and not self.variable.makes_labels
             if is_floats and held[0] == "truth" and held[1] != "truth":  # any number but zero was true
                 is_true = right if held[1] == "binary" else ast.Compare(right, [ast.NotEq()], [ast.Constant(0)])
                 return ast.BinOp(left, node.op, is_true), "truth"
@@ -236,7 +239,7 @@ class Rewriter:
             match node:
                 case ast.Compare(left=ast.Constant(value=0)) | ast.Compare(comparators=[ast.Constant(value=0)]):
                     return True
-                case ast.BinOp(op=ast.Div(), right=operand) if _name(operand) in self.specification.kinds:
+                case ast.BinOp(op=ast.Div(), right=operand) if _name(operand) in self.specification.column_types:
                     return True
                 case ast.Call(func=function, args=[operand, *_]):
                     name = ast.unparse(function).rpartition(".")[2]

@@ -45,7 +45,7 @@ class AsFitted(NamedTuple):
 
 def as_fitted(data: Any, specification: ModelSpecification, margins: Margins) -> AsFitted:
     """Only the fingerprint can tell whether this is the right way to read the data."""
-    names = list(specification.kinds)
+    names = list(specification.column_types)
     if isinstance(data, Mapping) and not isinstance(data, xr.Dataset):
         data = pd.DataFrame(
             {name: data[name] for name in (*names, specification.subject, specification.visit) if name in data}
@@ -71,7 +71,7 @@ def known_levels(name: str, specification: ModelSpecification, margins: Margins)
     """Each list of the column's own values that a file has."""
     if name in margins.levels:
         yield margins.levels[name]
-    if name in specification.kinds and (declared := specification.kinds[name].declared) is not None:
+    if name in specification.column_types and (declared := specification.column_types[name].declared) is not None:
         yield declared
     yield from (levels for label, levels in specification.learnt.levels.items() if _is_column(label, name))
     for request, axis in zip(specification.axis_requests, specification.axis_levels, strict=True):
@@ -92,11 +92,11 @@ def with_declared(specification: ModelSpecification, labels: Mapping[str, pd.Ind
     """With each column a category whose labels would be refused as plain text, unless only a function reads it."""
     plain = [one for one in specification.variables if not set(one.functions) & set(specification.borrowed.names)]
     read = {specification.subject, *(name for variable in plain for name in variable.names)}
-    kinds = dict(specification.kinds)
+    kinds = dict(specification.column_types)
     for name in labels.keys() & read:
         if kinds[name].holds == "labels" and _is_refused(labels[name], name):
             kinds[name] = replace(kinds[name], category=True, only_groups=False)
-    return replace(specification, kinds=kinds)
+    return replace(specification, column_types=kinds)
 
 
 def _is_refused(labels: pd.Index, name: str) -> bool:

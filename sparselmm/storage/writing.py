@@ -35,7 +35,7 @@ from sparselmm.storage import files
 from sparselmm.storage.guards import refuse_code, refuse_unrepeatable
 from sparselmm.storage.privacy import LevelOwners, refuse_identifiers, without_new_labels
 from sparselmm.storage.sandwiches import SummedSandwich
-from sparselmm.storage.schema import write_margins, write_recipe
+from sparselmm.storage.schema import write_margins, write_specification
 from sparselmm.storage.statement import Plain, write_group, write_residual
 from sparselmm.storage.tree import public_tree
 
@@ -95,7 +95,7 @@ def _model_group(fit: FittedModel) -> xr.Dataset:
         coords={"parameter": np.array(parameters.labels, object), "term": np.array(model.metadata.columns, object)},
         attrs={
             "description": json.dumps({**_description(fit), **details}),
-            "recipe": write_recipe(model.specification),
+            "recipe": write_specification(model.specification),
             "margins": write_margins(margins_of(fit)),
         },
     )
@@ -184,7 +184,7 @@ def _arrays_for_tests(fit: FittedModel) -> dict[str, Any]:
             direction = f"{information}_direction"
             arrays[f"{information}_errors"] = "parameter", parameter_errors(fit, information)
             arrays[f"{information}_root"] = ("parameter", direction), sensitivity.directions
-            arrays[f"{information}_slopes"] = (direction, *_SQUARE), sensitivity.slopes
+            arrays[f"{information}_slopes"] = (direction, *_SQUARE), sensitivity.derivatives
         if ("adjusted", information) in derived:
             arrays[f"{information}_kenward_roger"] = _SQUARE, derived["adjusted", information]
     if "between_within" in derived:

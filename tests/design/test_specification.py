@@ -12,11 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sparselmm import InputError
 from sparselmm.design.axes import AxisRequest
 from sparselmm.design.encoding import Wanted, encode_new_rows
-from sparselmm.storage.schema import read_recipe, write_recipe
+from sparselmm.storage.schema import read_specification, write_specification
 
 
 def reloaded(specification, context=None):
-    return read_recipe(write_recipe(specification), context)
+    return read_specification(write_specification(specification), context)
 
 
 def test_the_callers_names_are_kept_as_the_fit_saw_them(cohort):
@@ -63,8 +63,8 @@ def test_a_saved_specification_encodes_as_the_fit_did(cohort, terms):
     assert_array_equal(new.groups[0].z, [[1, 0, 1, 0], [1, 0, 0, 1]])
     assert [axis.coordinates[:, 0].tolist() for axis in new.axes] == [[2, 3], [12, 100]]
     assert new.dispersion.tolist() == [[1], [1]]
-    assert write_recipe(specification) == write_recipe(design.specification)
-    assert "2020-06-09" not in write_recipe(specification)  # the date of a visit
+    assert write_specification(specification) == write_specification(design.specification)
+    assert "2020-06-09" not in write_specification(specification)  # the date of a visit
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,9 @@ def test_a_specification_holds_no_subjects_label_or_value(cohort):
     axis = AxisRequest("shape", ("x",), "id", None, "distances", False, True)
     terms = "scale(x, center=week) + arm + (1 | arm/id) + (1 | factor(id))"
     assert b"patient" not in pickle.dumps(specification_of(f"y ~ {terms}", cohort, axes=[axis]))
-    text = write_recipe(specification_of(f"y ~ look_up(id, ages) + {terms}", cohort, axes=[axis], context=context))
+    text = write_specification(
+        specification_of(f"y ~ look_up(id, ages) + {terms}", cohort, axes=[axis], context=context)
+    )
     assert "patient" not in text
     assert not json.loads(text)["recipe"]["Recipe"]["learnt"]["Learnt"]["transform_states"]["mapping"]
 
@@ -126,10 +128,10 @@ def test_a_specification_holds_no_subjects_label_or_value(cohort):
     ],
 )
 def test_a_saved_formula_runs_no_other_code(cohort, tmp_path, code):
-    saved = json.loads(write_recipe(specification_of("y ~ x + (0 + x | id)", cohort)))
+    saved = json.loads(write_specification(specification_of("y ~ x + (0 + x | id)", cohort)))
     code = code.replace("PATH", repr(str(tmp_path / "written")))
     saved["recipe"]["Recipe"] |= {"formula_text": f"y ~ x + (0 + {code} | id)", "trusted": True}
-    specification = read_recipe(json.dumps(saved), {})
+    specification = read_specification(json.dumps(saved), {})
     assert len(encode_new_rows(specification, cohort, Wanted()).x) == 24  # refused only where it is needed
     with pytest.raises(InputError, match=r"runs no code.*context=.*precompute"):
         encode_new_rows(specification, cohort, Wanted(groups=[0]))
@@ -152,9 +154,9 @@ def test_text_in_a_saved_formula_stays_text(cohort, capsys):
 )
 def test_damaged_text_is_refused(text):
     with pytest.raises(InputError, match="damaged"):
-        read_recipe(text)
+        read_specification(text)
 
 
 def test_a_newer_format_is_refused():
     with pytest.raises(InputError, match="newer"):
-        read_recipe('{"version": 99}')
+        read_specification('{"version": 99}')

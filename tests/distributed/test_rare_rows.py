@@ -33,3 +33,28 @@ def test_a_function_that_fills_one_row_from_its_group():
         sparselmm.fit(formula, dd.from_pandas(DATA, 3))
     with pytest.raises(sparselmm.InputError, match="depends on the other rows"):
         sparselmm.fit(formula, DATA).predict(DATA[1230:1240])
+
+
+def test_a_dispersion_covariate_with_few_values_in_one_partition():
+    """In the first partition it tells one site from the other, as a factor would. In all the rows it does not."""
+    subjects = np.arange(160) // 4
+    data = pd.DataFrame({"site": subjects // 5, "y": np.random.default_rng(0).normal(size=160)})
+    data.loc[data.site == 0, "y"] = 1.0
+    expected = sparselmm.fit("y ~ 1", data, dispersion="~ site")
+    assert_allclose(
+        sparselmm.fit("y ~ 1", dd.from_pandas(data, npartitions=4), dispersion="~ site").loglik, expected.loglik
+    )
+
+
+@pytest.mark.parametrize("switching_back", [0, 2])
+def test_separation_within_subjects_is_judged_on_all_of_them(switching_back, monkeypatch):
+    monkeypatch.setattr("sparselmm.distributed.sample.SAMPLE_ROWS", 1)
+    data = pd.DataFrame({"id": np.arange(300) // 5, "t": np.arange(300) % 5})
+    data["y"] = (data.t > data.id % 4) != (data.id >= 60 - switching_back)
+    model = {"formula": "y ~ t + (1 | id)", "family": "binomial", "nodes": 7}
+    lazy = dd.from_pandas(data, npartitions=2)
+    if switching_back:
+        assert_allclose(sparselmm.fit(data=lazy, **model).coef, sparselmm.fit(data=data, **model).coef, rtol=1e-4)
+    else:
+        with pytest.raises(sparselmm.InputError, match="separation within id"):
+            sparselmm.fit(data=lazy, **model)

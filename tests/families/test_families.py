@@ -51,7 +51,7 @@ def test_slopes(kind, y, n):
     y, n = np.full(len(eta), float(y)), np.full(len(eta), float(n))
 
     def chain(eta):
-        return np.array([family.log_density(y, n, eta)[0], *family.slopes(y, n, eta)])
+        return np.array([family.log_density(y, n, eta)[0], *family.derivatives(y, n, eta)])
 
     assert_allclose(chain(eta)[1:], (chain(eta + 1e-4) - chain(eta - 1e-4))[:3] / 2e-4, rtol=1e-6, atol=1e-6)
     assert_allclose(family.log_density(y, n, eta)[1], chain(eta)[1], rtol=1e-12, atol=1e-14)
@@ -63,7 +63,7 @@ def test_mean_variance_and_draws(kind):
     family, eta, n = FAMILIES[kind], np.linspace(-30, 3, 12), 4.0 if kind in textbook.KINDS[:3] else 1.0
     link, inverse = family.link, textbook.INVERSE_LINKS[kind]
     assert_allclose(link.mean(eta), inverse(eta))
-    assert_allclose(link.mean_slope(eta), (inverse(eta + 1e-5) - inverse(eta - 1e-5)) / 2e-5, rtol=1e-3)
+    assert_allclose(link.mean_derivative(eta), (inverse(eta + 1e-5) - inverse(eta - 1e-5)) / 2e-5, rtol=1e-3)
     draws = family.draw(np.random.default_rng(0), np.full(40_000, n), np.full(40_000, 0.7)) / n
     assert_allclose([draws.mean(), draws.var()], [0.7, family.variance(n, 0.7)], rtol=0.04)
 
@@ -75,10 +75,12 @@ def test_slopes_along_the_frailty(frailty, count):
 
     def chain(frailty):
         family = FAMILIES["negative_binomial"].at([frailty])
-        return np.array([family.log_density(y, y, eta)[0] + family.normaliser(y[:1], y)[0], *family.slopes(y, y, eta)])
+        return np.array(
+            [family.log_density(y, y, eta)[0] + family.normaliser(y[:1], y)[0], *family.derivatives(y, y, eta)]
+        )
 
     family, step = FAMILIES["negative_binomial"].at([frailty]), 1e-8 + 1e-5 * frailty
-    slopes = np.array(family.parameter_slopes(y, y, eta)[0])
+    slopes = np.array(family.parameter_derivatives(y, y, eta)[0])
     slopes[0] += family.normaliser(y[:1], y)[1]
     assert_allclose(slopes, (chain(frailty + step) - chain(frailty - step))[:3] / (2 * step), rtol=1e-5, atol=1e-5)
 

@@ -43,8 +43,8 @@ def dense_algebra(name):
     """The log-determinant, three right-hand sides with their solutions, and the inverse on the matrix's pattern."""
     matrix, _ = effects_matrix(*designs()[name][1:])
     root = linalg.cholesky(matrix.toarray(), lower=True)
-    inverse_root, _ = linalg.lapack.dtrtri(root, lower=True)
-    inverse = inverse_root.T @ inverse_root
+    inverse_square_root, _ = linalg.lapack.dtrtri(root, lower=True)
+    inverse = inverse_square_root.T @ inverse_square_root
     rhs = np.random.default_rng(2).normal(size=(len(inverse), 3))
     return 2 * np.log(root.diagonal()).sum(), rhs, inverse @ rhs, inverse[matrix.row, matrix.col]
 

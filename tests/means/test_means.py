@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import sparselmm
 from sparselmm.means.margins import Margins, margins_of
-from sparselmm.storage.schema import read_margins, read_recipe, write_margins, write_recipe
+from sparselmm.storage.schema import read_margins, read_specification, write_margins, write_specification
 
 
 def agrees(found, rtol=3e-4, **expected):
@@ -161,7 +161,7 @@ def test_margins_add_up_and_serve_without_the_data(trial):
     assert total.cells == Margins.of(specification, table, levels).cells
     assert total.covariates["baseline"].variance == pytest.approx(table["baseline"].var(ddof=0))
     assert "patient" not in write_margins(total)
-    metadata = replace(trial.model.metadata, specification=read_recipe(write_recipe(specification)))
+    metadata = replace(trial.model.metadata, specification=read_specification(write_specification(specification)))
     estimates = replace(trial.estimates, derived={"margins": read_margins(write_margins(total))})
     bare = replace(trial, model=replace(trial.model, metadata=metadata), estimates=estimates, rows=None)
     xr.testing.assert_allclose(bare.anova(), trial.anova())

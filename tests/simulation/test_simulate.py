@@ -137,3 +137,20 @@ def test_a_term_states_its_own_structure_and_aliased_columns_count():
 def test_a_missing_or_faulty_value_is_named(change, message):
     with pytest.raises(InputError, match=message):
         sparselmm.simulate(FORMULA, PLAN, **STATED | change)
+
+
+def test_a_held_variance_for_each_visit():
+    plan = {"id": np.arange(8000) // 2, "visit": np.arange(8000) % 2}
+    residual = "ar1(visit | id, heterogeneous=True, variance=[1, 9], rho=0.5)"
+    draws = sparselmm.simulate("y ~ 1", plan, coefficients=[0], residual=residual, seed=0).values.reshape(-1, 2)
+    assert_allclose(np.cov(draws.T), [[1, 1.5], [1.5, 9]], rtol=0.1)
+
+
+def test_a_draw_out_of_no_trials_is_zero():
+    draws = sparselmm.simulate("y ~ 1", {"n": [0, 5, 7]}, coefficients=[40], family="binomial", trials="n")
+    assert draws.values.tolist() == [[0, 5, 7]]
+
+
+def test_a_dataset_with_no_dimensions_is_refused():
+    with pytest.raises(sparselmm.InputError, match="no dimensions"):
+        sparselmm.simulate("y ~ 1", xr.Dataset(), coefficients=[0], residual="independent(variance=1)")

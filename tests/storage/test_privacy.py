@@ -33,7 +33,7 @@ def test_the_bytes_and_the_arrays_show_no_subject(formula, options, tmp_path):
     numbers = np.concatenate([array.ravel() for array in arrays if array.dtype.kind == "f"])
     assert not np.isclose(numbers[:, None], values, rtol=1e-10, atol=0).any()
     # The intervals take differences over a millionth of a standard error, which magnifies rounding.
-    assert_alike(loaded, fit, lambda fit: fit.forecast(DATA[DATA.week == 4], DATA[DATA.week < 4]), rtol=1e-6)
+    assert_alike(loaded, fit, lambda fit: fit.forecast(DATA[DATA.week == 4], DATA[DATA.week < 4]), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ class LagPolynomial(Elementwise):
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
         self.size = getattr(structure, self._order)
         self.shape = (self.size,)
-        self._suffixes = [f"[{lag}]" for lag in range(1, self.size + 1)]
+        self.suffixes = [f"[{lag}]" for lag in range(1, self.size + 1)]
         self.upper = comb(self.size, np.arange(1, self.size + 1))
         self.lower = -self.upper
 

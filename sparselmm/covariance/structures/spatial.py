@@ -75,13 +75,13 @@ class Cutoff(Length):
     """A distance beyond which rows are uncorrelated. The likelihood can peak between any two distances in the data."""
 
     def _lengths(self) -> list[float]:
-        shortest, longest = 1.5 * self._gaps.typical, 2 * self._gaps.span
+        shortest, longest = 1.5 * self.gaps.typical, 2 * self.gaps.span
         count = int(np.clip(4 * np.log(longest / shortest), 2, 12))  # four to each factor of e, within limits
         return list(np.geomspace(shortest, longest, count))
 
     def scan(self) -> list[Floats]:
-        ends = np.log(np.array([self._gaps.short, 3 * self._gaps.span]) / self._scale)
-        return self._all_at(*np.linspace(ends[0], ends[1], 60))
+        ends = np.log(np.array([self.gaps.short, 3 * self.gaps.span]) / self.unit)
+        return self.all_at(*np.linspace(ends[0], ends[1], 60))
 
 
 @register("spherical")

@@ -96,8 +96,8 @@ def _frame(design: Design, line: Timeline, data: Any, results: xr.Dataset) -> pd
     if times is None:
         raise InputError(f"These rows have no column {line.name!r} to be drawn along. Add it, or name another time=.")
     times = standardise(times.dropna(), line.name)
-    if len(times) and line.name in design.specification.kinds:
-        times = conform(times, line.name, design.specification.kinds[line.name]).set_axis(times.index)
+    if len(times) and line.name in design.specification.column_types:
+        times = conform(times, line.name, design.specification.column_types[line.name]).set_axis(times.index)
     frame["time"] = pd.Series(line.place(times) if len(times) else [], times.index, float)
     subjects = None if design.subject is None else _column(data, like, design.subject.name)
     if subjects is None:

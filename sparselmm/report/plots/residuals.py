@@ -21,7 +21,7 @@ def draw(fit: FittedModel, kind: str, against: str | None, ax: Target) -> Axes:
         line = Timeline(f"fitted {design.response_name}")
         x = at_fitted_rows(design, fitted_values(fit))
         # Equal fitted values differ by rounding, which must not spread them over the axis.
-        x = x.round(12 - int(np.log10(np.abs(design.response).max())))
+        x = x.round(12 - int(np.log10(np.abs(design.response).max() or 1)))
     else:
         line, x = fitted_times(design, against)
     known = np.isfinite(residuals)
