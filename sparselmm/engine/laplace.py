@@ -43,8 +43,8 @@ class Mode:
     """The spherical effects û that maximise log p(y | u) − ½|u|² on one chunk, at given β, G and family.
 
     At the mode, `eta` is η, `derivatives` holds the first three derivatives of each row's log p along η, `cross` the
-    entries
-    of ZᵀR⁻¹Z, `factor` the factor of C, and `spherical` û, as (effects, 1). With no effects only the first two exist.
+    entries of ZᵀR⁻¹Z, `factor` the factor of C, and `spherical` û, as (effects, 1). With no effects only the first two
+    exist.
     """
 
     def __init__(

@@ -193,8 +193,7 @@ def _differenced_root(maximum: Maximum[GeneralisedPoint]) -> Floats:
 
 
 def observed_root(information: Floats, shortening: float = 1) -> Floats:
-    """`inverse_square_root`, for steps that are `probes` over `shortening`. It is NaN where the likelihood curves
-    upward."""
+    """`inverse_square_root`, for steps that are `probes` over `shortening`. NaN where ℓ curves upward."""
     return inverse_square_root(information, lowest=_INDEFINITE / shortening**2)
 
 

@@ -215,8 +215,7 @@ def estimate_again(fit: FittedModel, data: DataInMemory, nodes: int | None, sett
 def _maximise_gaussian(
     model: Model, rows: FittedRows, observations: Observations, identified: NDArray[np.bool_], settings: Settings
 ) -> Found:
-    """Search for the maximum, first on a sample of `observations`, the observations in memory, if there are many
-    rows."""
+    """If there are many rows, the search starts on a sample of the `observations`, which are those in memory."""
     covariance, parameters = model.covariance, model.covariance.parameters
     likelihood = GaussianLikelihood(rows.chunks, covariance, model.restricted)
     sample = None

@@ -56,7 +56,7 @@ def refuse(self):
 # Permissions do not hold back root, so the refusal comes where Numba tries each folder.
 numba.core.caching._CacheLocator.ensure_cache_path = refuse
 from sparselmm.linalg.takahashi import column_counts
-print(*_column_counts(np.array([0, 1, 3, 5]), np.array([0, 0, 1, 0, 2]), 100.0))
+print(*column_counts(np.array([0, 1, 3, 5]), np.array([0, 0, 1, 0, 2]), 100.0))
 """
 
 
