@@ -81,7 +81,7 @@ class Fit(FittedModel):
 
     @property
     def n_covariance_parameters(self) -> int:
-        """The parameters of G and R that were estimated: not held fixed, and informed by some pair of rows."""
+        """The parameters of G and R that were estimated: not held fixed, and identified by some pair of rows."""
         return int(self.estimates.identified.sum())
 
     @property

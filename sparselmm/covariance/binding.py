@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, cast, get_args
 import numpy as np
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.codes import join, lies_within, meet
 from sparselmm.covariance.kernels import (
     Added,
     Dispersion,
@@ -42,7 +43,6 @@ from sparselmm.covariance.structure import (
     option,
 )
 from sparselmm.errors import InputError
-from sparselmm.partitions import join, lies_within, meet
 
 MOST_PARAMETERS = 2500
 

@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.partitions import sorted_order
+from sparselmm.codes import sorted_order
 
 _SHORT = 0.05  # the quantile of the gaps that counts as a short one
 _WHOLE = 1e-9  # a gap this close to a whole number is one

@@ -172,7 +172,7 @@ def register(name: str) -> Callable[[_Class], _Class]:
         if not (isinstance(structure, type) and issubclass(structure, CovarianceStructure)):
             raise InputError(f"Only a subclass of CovarianceStructure can be registered as {name!r}, not {structure}.")
         earlier = _registered.get(name, structure)
-        if earlier is not structure and earlier.__module__.startswith("sparselmm."):
+        if earlier is not structure and is_built_in(earlier):
             raise InputError(f"{name!r} is a built-in structure. Register {structure.__name__} under another name.")
         _registered[name] = structure
         return structure
@@ -371,3 +371,8 @@ def band_fault(blocks: Floats, bandwidth: int) -> str | None:
         if np.abs(partial_covariances).max() > _DEPENDENT * np.abs(blocks).max():
             return f"a matrix whose inverse does not have the declared bandwidth of {bandwidth}"
     return None
+
+
+def is_built_in(structure: type[CovarianceStructure]) -> bool:
+    """Whether it comes with this package. A user's subclass of such a structure does not."""
+    return structure.__module__.startswith("sparselmm.")

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.codes import concatenated
 from sparselmm.covariance.binding import ResidualData, needs
 from sparselmm.covariance.points import Coordinates
 from sparselmm.covariance.structure import ResidualTerm, option
@@ -32,7 +33,6 @@ from sparselmm.design.frame import Table
 from sparselmm.design.sources import UsedRows
 from sparselmm.errors import InputError
 from sparselmm.messages import few, listing
-from sparselmm.partitions import concatenated
 
 _WHOLE = 1e-9  # how far arithmetic may have moved a time from a whole number
 _VISITS_SHOWN = 24  # in the note that lists the positions of labels

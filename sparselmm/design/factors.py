@@ -9,10 +9,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Ints
+from sparselmm.codes import renumber
 from sparselmm.design.columns import Factor, folded, is_blank, is_category, is_labels, show_date
 from sparselmm.errors import InputError
 from sparselmm.messages import FEW, few, listing, show
-from sparselmm.partitions import renumber
 
 # The dash is a sign in "Day -7", but not in "V-7".
 _NUMBER = re.compile(r"((?:(?<![^\s(=_])-)?[0-9]+(?:\.[0-9]+)?)")

@@ -4,13 +4,13 @@ import numpy as np
 import pandas as pd
 
 from sparselmm.arrays import Ints
+from sparselmm.codes import lies_within
 from sparselmm.design.columns import Factor, find_missing, standardise, unwrap
 from sparselmm.design.encoding import Design
 from sparselmm.design.frame import Table, columns_used, conform
 from sparselmm.design.sources import column_names, read_columns
 from sparselmm.design.summary import grouping_of
 from sparselmm.errors import InputError
-from sparselmm.partitions import lies_within
 
 
 def known_columns(design: Design) -> list[str]:

@@ -15,6 +15,7 @@ import pandas as pd
 import xarray as xr
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.codes import GroupingShape, lies_within
 from sparselmm.covariance.binding import DispersionColumns, residual_blocks
 from sparselmm.covariance.points import Coordinates, Gaps
 from sparselmm.covariance.structure import Residual
@@ -56,7 +57,6 @@ from sparselmm.design.terms import (
 )
 from sparselmm.errors import InputError
 from sparselmm.messages import few, no_such_column
-from sparselmm.partitions import GroupingShape, lies_within
 
 _Result = TypeVar("_Result")
 
@@ -221,9 +221,9 @@ class DesignMetadata:
     dispersion: DispersionColumns | None
     n_obs: int
     left_out: Mapping[str, int]  # the number of rows, by cause
-    level_counts: Mapping[str, int]  # of each grouping factor, of the random terms or of the residual
+    level_counts: Mapping[str, int]  # by name: of the random terms' groups in their order, then of the residual's
     notes: tuple[str, ...]
-    subject_is_named: bool = True  # by `subject=`, and not guessed from the groups
+    subject_is_named: bool  # by `subject=`, and not guessed from the groups
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from sparselmm.engine.chunks import Chunk
 from sparselmm.errors import InputError
 from sparselmm.families.family import GeneralisedFamily
 from sparselmm.labels import labelled
-from sparselmm.model.fitted import FittedModel, beta_of, covariance_used, rows_of
+from sparselmm.model.fitted import Derived, FittedModel, beta_of, covariance_used, rows_of
 
 
 def icc(fit: FittedModel) -> xr.DataArray:
@@ -46,7 +46,7 @@ class Shares(NamedTuple):
 
 
 def shares_of(fit: FittedModel) -> Shares:
-    return fit.estimates.once("shares", lambda: _variance_shares(fit))
+    return fit.estimates.once(Derived.SHARES, lambda: _variance_shares(fit))
 
 
 def _variance_shares(fit: FittedModel) -> Shares:

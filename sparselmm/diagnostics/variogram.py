@@ -8,6 +8,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.codes import sorted_order
 from sparselmm.design.encoding import Design
 from sparselmm.diagnostics.residuals import residual_values
 from sparselmm.diagnostics.timeline import fitted_times, series_codes
@@ -15,7 +16,6 @@ from sparselmm.errors import InputError
 from sparselmm.labels import table
 from sparselmm.messages import few
 from sparselmm.model.fitted import FittedModel, covariance_used, design_of, require_gaussian, rows_in_memory
-from sparselmm.partitions import sorted_order
 
 MOST_PAIRS = 1_000_000
 _BATCH = 2**16  # pairs whose V is formed at a time

@@ -41,7 +41,7 @@ class DataOnDask:
         return total_over_designs(self.summary.metadata.specification, self.variables, self.subjects, function)
 
     def rows(self, model: Model, observations: Observations) -> RowsOnDask:
-        """The fit's rows. `observations` are the observations of the sample that the client holds."""
+        """The fit's rows. The `observations` are those of the sample that the client holds."""
         chunks = ChunksOnDask(Encoder(self.variables, model), self.subjects.frames, model.chunks(observations))
         sample = self.summary.design
         frame = sample.original.data

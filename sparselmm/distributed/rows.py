@@ -24,11 +24,10 @@ from sparselmm.distributed.partition import Partition, PartitionCounts
 from sparselmm.distributed.subjects import Subjects
 from sparselmm.distributed.tasks import Pieces, each, gathered, guarded, persisted, reduced, total
 from sparselmm.engine.chunks import Chunk, ChunkedData, RowsNeeded
-from sparselmm.engine.routes import DenseForm
 from sparselmm.errors import InputError
 from sparselmm.model.binding import Model
 from sparselmm.model.checks import refuse_unusable_rows
-from sparselmm.model.fitted import FittedModel, RowsInMemory
+from sparselmm.model.fitted import Derived, FittedModel, RowsInMemory
 
 _Result = TypeVar("_Result")
 
@@ -36,7 +35,9 @@ ELSEWHERE = (
     "This needs all the rows at once, and those of a fit to Dask data stay in their partitions. "
     "Fit the data in memory after .compute(), or a sample of the subjects."
 )
-_FROM_ALL_ROWS = ("covariance", "uncertainty")  # of what the estimates derive, all that a partition's results need
+
+# Of what the estimates derive, all that a partition's own results need.
+_FROM_ALL_ROWS = (Derived.COVARIANCE, Derived.UNCERTAINTY)
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class ChunksOnDask(ChunkedData):
         return self._sample.head()
 
     def in_dense_blocks(self, model: CovarianceModel) -> ChunkedData:
-        route = replace(self.route, operator=DenseForm())
+        route = self.route.in_dense_blocks()
         return self.with_encoder(model=replace(self.encoder.model, route=route))
 
     def map(self, function: Callable[[Chunk], _Result]) -> Iterator[_Result]:

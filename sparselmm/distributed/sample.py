@@ -7,6 +7,7 @@ import pandas as pd
 from dask.dataframe.dispatch import concat
 
 from sparselmm.arrays import Ints
+from sparselmm.codes import meet
 from sparselmm.design.columns import is_category, is_dates, is_labels
 from sparselmm.design.expressions import Expression, column
 from sparselmm.design.factors import representatives
@@ -19,7 +20,6 @@ from sparselmm.distributed.tasks import reduced, total
 from sparselmm.errors import InputError
 from sparselmm.means.margins import margin_columns
 from sparselmm.messages import few
-from sparselmm.partitions import meet
 
 SAMPLE_ROWS = 2**16  # about so many are drawn at random; one for each level comes besides
 MOST_DASK_LEVELS = 10_000  # of a factor, since the sample holds a subject for each

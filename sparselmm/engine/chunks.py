@@ -17,7 +17,7 @@ from sparselmm.engine.effects import DIAGONAL, ZMatrix
 from sparselmm.engine.evaluators import ByRows, SufficientStatistics
 from sparselmm.engine.observations import Observations
 from sparselmm.engine.protocols import Evaluator, OperatorPattern
-from sparselmm.engine.routes import DenseForm, Route, require_dense_blocks
+from sparselmm.engine.routes import Route, require_dense_blocks
 from sparselmm.errors import SparseLMMError
 from sparselmm.linalg.resources import one_thread
 
@@ -212,7 +212,7 @@ class ChunksInMemory(ChunkedData):
         of_each = [chunk.observations.blocks for chunk in self.members]
         blocks = np.concatenate([codes for codes in of_each if codes is not None])
         require_dense_blocks(blocks, "The expected information", "Use information='observed'.")
-        route = replace(self.route, operator=DenseForm())
+        route = self.route.in_dense_blocks()
         members = (Chunk(one.observations, np.arange(len(one.rows)), model, route) for one in self.members)
         return ChunksInMemory(tuple(members), route)
 

@@ -15,11 +15,11 @@ import numpy as np
 from scipy import sparse
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.codes import lies_within, renumber
 from sparselmm.covariance.model import RandomCovariance
 from sparselmm.engine.observations import GroupingFactor, Pairs
 from sparselmm.linalg.patterns import analyse
 from sparselmm.linalg.solvers import NotPositiveDefinite, SparsePattern
-from sparselmm.partitions import lies_within, renumber
 
 DIAGONAL = None  # in place of the pairs of a diagonal W
 # Beyond this the identity in C is lost to rounding, and with it any effect that the rows leave undetermined.

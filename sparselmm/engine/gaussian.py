@@ -59,7 +59,7 @@ class GaussianLikelihood:
 
     @property
     def simple_errors(self) -> bool:
-        return self.chunks.route.by_statistics is not None
+        return self.chunks.route.is_scaled_diagonal
 
     def __call__(self, unconstrained: Floats) -> "GaussianPoint":
         return GaussianPoint(self, unconstrained)
@@ -110,7 +110,7 @@ class GaussianLikelihood:
         found = Rivals.of(Splits(*self.chunks.sum(splits)).times(to_residuals), beta)
         if len(beta) and model.heteroscedastic:
             found.betas.extend(beta + shift for shift in subset_shifts(*self.chunks.sum(subsets)))
-        if len(beta) and self.chunks.route.operator.bandwidth != 0:
+        if len(beta) and not self.chunks.route.is_diagonal:
             found.betas.extend(beta + shift for shift in neighbour_shifts(*self.chunks.sum(differences)))
         return found
 
@@ -188,7 +188,7 @@ class GaussianPasses:
         model = self.model
         square_root = self.coefficient_root
         restricted = self.likelihood.restricted
-        if self.likelihood.chunks.route.by_statistics is not ByLevels or model.constrained is None:
+        if not self.likelihood.chunks.route.has_closed_form or model.constrained is None:
             return None
 
         def chunk_traces(chunk: Chunk) -> tuple[Any, ...]:

@@ -13,10 +13,10 @@ from scipy.linalg import lapack
 from scipy.spatial import KDTree
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.codes import join, sorted_order
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Batch, Coordinates
-from sparselmm.partitions import join, sorted_order
 
 _GOLDEN = (5**0.5 - 1) / 2
 _VANISHES = 1e-8  # a combination of X's columns with this share of the largest one's square

@@ -17,11 +17,11 @@ import numpy as np
 from scipy.linalg import lapack
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.codes import lies_within
 from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.effects import DIAGONAL, CrossBlock, EffectBlock, EffectsFactor, EffectsPattern, ZMatrix
 from sparselmm.engine.evaluators import ByStatistics, SufficientStatistics
 from sparselmm.engine.observations import GroupingFactor
-from sparselmm.partitions import lies_within
 
 _LOG_RATIOS = np.arange(0.5, 18.1, 0.5)  # of another variance in a stratum to the fitted one
 _WEIGHTS = np.exp([_LOG_RATIOS, -_LOG_RATIOS])  # of the stratum's rows, under a smaller and under a larger variance

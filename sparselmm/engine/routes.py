@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from sparselmm.arrays import Ints
+from sparselmm.codes import GroupingShape
 from sparselmm.covariance.binding import needs, residual_bandwidth
 from sparselmm.covariance.kernels import Added, Kernel, Leaf, Multiplied
 from sparselmm.covariance.model import CovarianceModel
@@ -22,7 +23,6 @@ from sparselmm.engine.evaluators import ByLevels, ByStatistics
 from sparselmm.engine.observations import Observations
 from sparselmm.engine.protocols import OperatorPattern
 from sparselmm.linalg.resources import require_memory
-from sparselmm.partitions import GroupingShape
 
 _WIDEST_LINEAR = 16  # effects for each level, since the closed form takes their fourth power
 _SMALL_BLOCK = 32  # rows, up to which a dense block costs little more than a band
@@ -91,29 +91,48 @@ class Route:
     by_statistics: type[ByStatistics] | None  # the evaluator to try before the one by rows, which always serves
     solver: str
 
+    @property
+    def is_diagonal(self) -> bool:
+        """Whether W is."""
+        return self.operator.bandwidth == 0
 
-def operator_form(bandwidth: int | None) -> OperatorForm:
-    return DenseForm() if bandwidth is None else BandedForm(bandwidth)
+    @property
+    def is_banded(self) -> bool:
+        """Whether W⁻¹ is held as a band, and has more than its diagonal."""
+        return bool(self.operator.bandwidth)
+
+    @property
+    def is_scaled_diagonal(self) -> bool:
+        """Whether W is σ² times a known diagonal matrix."""
+        return self.by_statistics is not None
+
+    @property
+    def has_closed_form(self) -> bool:
+        """Whether V is linear in its parameters, and the evaluator gives the expected information exactly."""
+        return self.by_statistics is ByLevels
+
+    def in_dense_blocks(self) -> "Route":
+        return replace(self, operator=DenseForm())
 
 
 def choose_route(
-    covariance: CovarianceModel, residual: Residual | None, shapes: Sequence[GroupingShape], singular: bool, solver: str
+    covariance: CovarianceModel, residual: Residual | None, solver: str, scaled_diagonal: bool = False
 ) -> tuple[CovarianceModel, Route]:
-    """V divided into W and UUᵀ, and the route for it. `singular` says that R gives some row no variance.
+    """The route for a V that has been divided into W and UUᵀ, and that V prepared for it.
 
-    A model with no residual is evaluated through a working model, whose W is diagonal and changes with β.
+    A saved fit may have recorded that its R is a `scaled_diagonal`, where the structures do not show it. A model with
+    no residual is evaluated through a working model, whose W is diagonal and changes with β.
     """
     if residual is None:
         return covariance, Route(BandedForm(0), None, solver)
-    absorbed = _grouping_to_absorb(covariance, residual, shapes, singular)
-    if absorbed is not None:
-        return replace(covariance, absorbed=absorbed), Route(DenseForm(), None, solver)
-
     bandwidth = residual_bandwidth(residual)
+    if bandwidth is None or covariance.absorbed is not None:
+        return covariance, Route(DenseForm(), None, solver)
+
     of_w = covariance.block_parameters
-    is_scaled_diagonal = bandwidth == 0 and of_w.stop - of_w.start == 1 and _is_linear(covariance.residual)
-    if not is_scaled_diagonal:
-        return covariance, Route(operator_form(bandwidth), None, solver)
+    has_one_variance = bandwidth == 0 and of_w.stop - of_w.start == 1
+    if not (has_one_variance and (scaled_diagonal or _is_linear(covariance.residual))):
+        return covariance, Route(BandedForm(bandwidth), None, solver)
     if not _has_one_linear_g(covariance):
         return covariance, Route(BandedForm(0), ByStatistics, solver)
 
@@ -123,8 +142,8 @@ def choose_route(
     return replace(covariance, effects=(linear,)), Route(BandedForm(0), ByLevels, solver)
 
 
-def _grouping_to_absorb(
-    covariance: CovarianceModel, residual: Residual, shapes: Sequence[GroupingShape], singular: bool
+def grouping_to_absorb(
+    covariance: CovarianceModel, residual: Residual, shapes: Sequence[GroupingShape], has_zero_variance_rows: bool
 ) -> int | None:
     """The grouping, if any, whose ZGZᵀ joins R in W. That is free where W is dense anyway.
 
@@ -136,7 +155,7 @@ def _grouping_to_absorb(
         width = len(effects.standardiser)
         most_rows = max(width, _SMALL_BLOCK) if per_visit else width
         small = 1 < shape.largest <= most_rows
-        if shape.is_block and (dense or singular or small):
+        if shape.is_block and (dense or has_zero_variance_rows or small):
             return index
     return None
 

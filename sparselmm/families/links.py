@@ -58,7 +58,10 @@ class Log(Link):
 
 
 class BinaryLink(Link):
-    """A distribution function F. It gives y log F + (n − y) log(1 − F) whole, which is how its tails stay exact."""
+    """A distribution function F. It gives y log F + (n − y) log(1 − F) whole, which is how its tails stay exact.
+
+    log F and log(1 − F) must be concave, so that the random effects have one mode and Newton's method finds it.
+    """
 
     latent_variance: float  # F's own: a binary response is the sign of η plus an error that has this distribution
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.codes import lies_within
 from sparselmm.errors import InputError
-from sparselmm.partitions import lies_within
 
 _CONSTANT = 1e-10  # a column that moves within units by no more than this share of its range is constant in them
 _UNINVOLVED = 1e-10  # a contrast does not involve a column whose share is below this part of the largest

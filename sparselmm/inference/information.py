@@ -10,7 +10,7 @@ from sparselmm.arrays import Floats
 from sparselmm.engine.gaussian import GaussianPasses, GaussianPoint
 from sparselmm.engine.generalised import GeneralisedPoint
 from sparselmm.families.family import GaussianFamily
-from sparselmm.model.fitted import FittedModel, maximum_of
+from sparselmm.model.fitted import Derived, FittedModel, maximum_of
 from sparselmm.optimise.newton import Maximum, attempt, inverse_square_root, probes
 from sparselmm.optimise.search import FEW_ROWS
 
@@ -42,7 +42,7 @@ def coefficient_covariance(fit: FittedModel) -> Floats:
         root = joint_root(fit)[len(fit.estimates.constrained) :]
         return root @ root.T
 
-    return fit.estimates.once("covariance", derive)
+    return fit.estimates.once(Derived.COVARIANCE, derive)
 
 
 def parameter_errors(fit: FittedModel, information: str) -> Floats:
@@ -58,7 +58,7 @@ def parameter_errors(fit: FittedModel, information: str) -> Floats:
         inside = np.sqrt(np.einsum("ij,ij->i", jacobian / scales @ inverse, jacobian / scales).clip(0))
         return np.where(errors < _HELD_STILL * inside, inside, errors)
 
-    return fit.estimates.once(("errors", information), derive)
+    return fit.estimates.once((Derived.ERRORS, information), derive)
 
 
 def parameter_root(fit: FittedModel, information: str) -> Floats:
@@ -77,7 +77,7 @@ def sensitivity_of(fit: FittedModel, information: str) -> Sensitivity:
             return observed_sensitivity(maximum.point, maximum.curvature)
         return expected_sensitivity(_in_dense_blocks(maximum.point), fit.estimates.identified, fit.estimates.singular)
 
-    return fit.estimates.once(("sensitivity", information), derive)
+    return fit.estimates.once((Derived.SENSITIVITY, information), derive)
 
 
 def observed_sensitivity(point: GaussianPoint, curvature: Floats) -> Sensitivity:
@@ -125,7 +125,7 @@ def expected_sensitivity(point: GaussianPoint, identified: NDArray[np.bool_], si
 def _in_dense_blocks(point: GaussianPoint) -> GaussianPoint:
     """The same point with W in dense blocks, since a band's V′ cannot be held still while V moves."""
     chunks = point.likelihood.chunks
-    if not chunks.route.operator.bandwidth:
+    if not chunks.route.is_banded:
         return point
     return replace(point.likelihood, chunks=chunks.in_dense_blocks(point.model))(point.unconstrained)
 
@@ -168,7 +168,7 @@ def differenced_sensitivity(
 
 def joint_root(fit: FittedModel) -> Floats:
     """Where β is maximised along with the rest: a square root of the covariance of all, with β's rows last."""
-    return fit.estimates.once("joint_root", lambda: _differenced_root(maximum_of(fit)))
+    return fit.estimates.once(Derived.JOINT_ROOT, lambda: _differenced_root(maximum_of(fit)))
 
 
 def _differenced_root(maximum: Maximum[GeneralisedPoint]) -> Floats:

@@ -15,11 +15,11 @@ from uuid import UUID, uuid4
 import numpy as np
 
 from sparselmm.arrays import Floats
+from sparselmm.codes import equal_blocks, renumber
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.linalg.resources import require_memory
-from sparselmm.model.fitted import FittedModel, Options, maximum_of, rows_of
-from sparselmm.partitions import equal_blocks, renumber
+from sparselmm.model.fitted import Derived, FittedModel, Options, maximum_of, rows_of
 
 POWERS = {"empirical": 0.0, "bias_reduced": 0.5, "jackknife": 1.0}
 _CELLS = 2**22  # numbers in one working array
@@ -34,7 +34,7 @@ def sandwich_of(fit: FittedModel, options: Options) -> "Sandwich":
         power = POWERS[options.covariance]
         return Sandwich(chunks, point.model, point.coefficient_root, point.residual, fit.model.basis.matrix, power)
 
-    return fit.estimates.once(("sandwich", options.covariance, options.cluster), derive)
+    return fit.estimates.once((Derived.SANDWICH, options.covariance, options.cluster), derive)
 
 
 class ClusterScores(NamedTuple):

@@ -26,7 +26,7 @@ from sparselmm.inference.profile import profile_limits
 from sparselmm.inference.sandwich import POWERS, sandwich_of
 from sparselmm.labels import square, table
 from sparselmm.messages import require_choice
-from sparselmm.model.fitted import FittedModel, Options, beta_of, covariance_used, maximum_of, rows_of
+from sparselmm.model.fitted import Derived, FittedModel, Options, beta_of, covariance_used, maximum_of, rows_of
 
 _LARGEST_QUANTILE = 1e99  # as df nears zero SciPy's quantile stalls, at 1e100 or more, far short of the true one
 _NORMAL_DF = 1e18  # from which Student's distribution is the normal to the last digit
@@ -236,9 +236,11 @@ def wald_inference(fit: FittedModel, options: Options) -> WaldInference:
         plain = options.covariance == "model" or not len(beta)
         covariance = coefficient_covariance(fit) if plain else sandwich_of(fit, options).covariance
         asymptotic = WaldInference(beta, fit.model.basis.matrix, covariance, partial(constant_df, df=np.inf))
-        return DF_METHODS[options.df](fit, options, asymptotic)
+        return DF_METHODS[options.df].inference(fit, options, asymptotic)
 
-    return fit.estimates.once(("wald", options.df, options.information, options.covariance, options.cluster), derive)
+    return fit.estimates.once(
+        (Derived.WALD, options.df, options.information, options.covariance, options.cluster), derive
+    )
 
 
 @dataclass(frozen=True)
@@ -384,8 +386,12 @@ def constant_df(contrasts: Floats, df: float) -> Floats:
     return np.full(len(contrasts), df)
 
 
-# Each method takes a fit, its options, and the asymptotic inference, whose covariance is the model's or a sandwich.
-DfMethod = Callable[[FittedModel, Options, WaldInference], WaldInference]
+class DfMethod(NamedTuple):
+    """A method for degrees of freedom."""
+
+    label: str  # for the summary
+    # It takes a fit, its options, and the asymptotic inference, whose covariance is the model's or a sandwich.
+    inference: Callable[[FittedModel, Options, WaldInference], WaldInference]
 
 
 def _satterthwaite(fit: FittedModel, options: Options, asymptotic: WaldInference) -> WaldInference:
@@ -399,7 +405,7 @@ def _satterthwaite(fit: FittedModel, options: Options, asymptotic: WaldInference
 
 def _kenward_roger(fit: FittedModel, options: Options, asymptotic: WaldInference) -> WaldInference:
     sensitivity = sensitivity_of(fit, options.information)
-    key = "adjusted", options.information
+    key = Derived.ADJUSTED, options.information
     adjusted = fit.estimates.once(key, lambda: adjusted_covariance(maximum_of(fit).point, sensitivity))
     df = _satterthwaite(fit, options, asymptotic).df
     return KenwardRoger(
@@ -411,7 +417,7 @@ def _between_within(fit: FittedModel, options: Options, asymptotic: WaldInferenc
     def strata(design: Design) -> Strata:
         return Strata.of(design.x, [group.codes for group in design.all_groups])
 
-    counted = fit.estimates.once("between_within", lambda: rows_of(fit).total(strata).df)
+    counted = fit.estimates.once(Derived.BETWEEN_WITHIN, lambda: rows_of(fit).total(strata).df)
     errors = np.sqrt(np.einsum("pq,pq->p", asymptotic.basis @ coefficient_covariance(fit), asymptotic.basis))
     return replace(asymptotic, df=partial(smallest_df, df=counted, sizes=errors))
 
@@ -421,9 +427,9 @@ def _residual(fit: FittedModel, options: Options, asymptotic: WaldInference) -> 
 
 
 DF_METHODS: Mapping[str, DfMethod] = {
-    "satterthwaite": _satterthwaite,
-    "kenward_roger": _kenward_roger,
-    "between_within": _between_within,
-    "residual": _residual,
-    "asymptotic": lambda fit, options, asymptotic: asymptotic,
+    "satterthwaite": DfMethod("Satterthwaite's degrees of freedom", _satterthwaite),
+    "kenward_roger": DfMethod("Kenward-Roger", _kenward_roger),
+    "between_within": DfMethod("between-within degrees of freedom", _between_within),
+    "residual": DfMethod("residual degrees of freedom", _residual),
+    "asymptotic": DfMethod("Wald tests", lambda fit, options, asymptotic: asymptotic),
 }

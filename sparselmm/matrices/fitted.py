@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import sparse
 
 from sparselmm.arrays import Floats
+from sparselmm.codes import equal_blocks
 from sparselmm.covariance.points import Batch
 from sparselmm.design.encoding import Group
 from sparselmm.linalg.resources import require_memory
@@ -15,7 +16,6 @@ from sparselmm.matrices.design import KnownDesign
 from sparselmm.matrices.model import KnownModel
 from sparselmm.matrices.reading import Side, input_labels
 from sparselmm.model.fitted import FittedModel, design_of, rows_in_memory
-from sparselmm.partitions import equal_blocks
 
 
 def fitted_design_and_model(fit: FittedModel) -> tuple[KnownDesign, KnownModel]:

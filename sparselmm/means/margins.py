@@ -18,7 +18,7 @@ from sparselmm.design.factors import to_factor
 from sparselmm.design.formula import ModelFormula
 from sparselmm.means.nesting import Nesting
 from sparselmm.means.type3 import Coding
-from sparselmm.model.fitted import FittedModel, rows_of
+from sparselmm.model.fitted import Derived, FittedModel, rows_of
 
 FEW_VALUES = 12  # a covariate with no more has levels, as a 0/1 arm or a dose has
 
@@ -134,7 +134,7 @@ def margins_of(fit: FittedModel) -> Margins:
                 levels[name] = pd.Index(subjects.index).rename(None)
         return rows.total(lambda design: Margins.of(specification, design.table, levels))
 
-    return fit.estimates.once("margins", derive)
+    return fit.estimates.once(Derived.MARGINS, derive)
 
 
 @dataclass(frozen=True)

@@ -79,11 +79,11 @@ def type3_contrasts(coding: Coding, space: RowSpace) -> Iterator[tuple[str, Floa
     for name, term in terms.items():
         if not term:
             continue
-        # A rival has the same covariates and does not contain the term. The pieces that it spans are not the term's.
-        rivals = [other for other in terms.values() if other - factors == term - factors and not other >= term]
+        # A competitor has the same covariates and does not contain the term. What it spans is not the term's.
+        competitors = [other for other in terms.values() if other - factors == term - factors and not other >= term]
         spanned = [(term - factors) | subset for subset in _subsets(term & factors)]
         spanned = [piece for piece in spanned if nesting.with_outer(piece) == piece]
-        pieces = [piece for piece in spanned if not any(piece <= rival for rival in rivals)]
+        pieces = [piece for piece in spanned if not any(piece <= competitor for competitor in competitors)]
         sizes = {label: len(matrices[label][0]) for label in sorted(term - linked)}
         # A sandwich's joint df depend on the basis. An orthonormal one singles out no level.
         along = {label: helmert(size) if label in factors else np.eye(size) for label, size in sizes.items()}

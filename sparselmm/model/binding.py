@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.codes import concatenated, lies_within
 from sparselmm.covariance.binding import Binder, Scale, bind_residual, needs, residual_rows
 from sparselmm.covariance.model import CovarianceModel, RandomCovariance, StatedTerm, bind_random
-from sparselmm.covariance.parameters import Parameters, Slot
+from sparselmm.covariance.parameters import Centring, Parameters, Slot
 from sparselmm.covariance.points import Context, Coordinates
 from sparselmm.covariance.structure import Residual, lookup, place
 from sparselmm.covariance.structures.basic import Independent
@@ -23,7 +24,6 @@ from sparselmm.engine.routes import Route
 from sparselmm.errors import InputError
 from sparselmm.families.family import Family, GeneralisedFamily
 from sparselmm.messages import few
-from sparselmm.partitions import concatenated, lies_within
 
 # Limits on the share of the residual variance with which a grouping starts.
 _LEAST_SHARE = 0.02  # with one effect
@@ -71,34 +71,34 @@ class Model:
             return Observations(x, y, transform, groupings, (no_coordinates,), None, offset, trials)
 
         y = concatenated([design.target for design in designs])
-        coordinate_sets, blocks = self._residual_coordinates(self.residual, designs)
+        coordinate_sets, blocks = residual_coordinates(self.residual, self.covariance.parameters.centring, designs)
         if self.covariance.absorbed is not None:
             absorbed = groupings[self.covariance.absorbed]
             coordinate_sets = (*coordinate_sets, Coordinates(np.ascontiguousarray(absorbed.z)))
             blocks = absorbed.codes
         return Observations(x, y, transform, groupings, coordinate_sets, blocks)
 
-    def _residual_coordinates(
-        self, residual: Residual, designs: Sequence[Design]
-    ) -> tuple[tuple[Coordinates, ...], Ints | None]:
-        """R's sets of coordinates and its blocks, as `residual_rows` gives them."""
-        placed = [design for design in designs if design.axes]
-        term_data = [residual_data(axes) for axes in zip(*(design.axes for design in placed), strict=True)]
-        weights = None if placed[0].weights is None else _column(placed, "weights")
-        centring = self.covariance.parameters.centring
-        dispersion = None if centring is None else _column(placed, "dispersion") - centring.means
-        coordinate_sets, blocks = residual_rows(residual, term_data, weights, dispersion)
-        if len(placed) == len(designs):
-            return coordinate_sets, blocks
-        # Each row without coordinates gets a block of its own, and borrows those of the first row.
-        n_placed, n_unplaced = sum(map(len, placed)), len(designs[-1])
-        rows = np.r_[np.arange(n_placed), np.zeros(n_unplaced, np.intp)]
-        if blocks is not None:
-            blocks = np.r_[blocks, blocks.max() + 1 + np.arange(n_unplaced)]
-        return tuple(coordinates.take(rows) for coordinates in coordinate_sets), blocks
-
     def chunks(self, observations: Observations) -> ChunksInMemory:
         return ChunksInMemory.of(observations, self.covariance, self.route)
+
+
+def residual_coordinates(
+    residual: Residual, centring: Centring | None, designs: Sequence[Design]
+) -> tuple[tuple[Coordinates, ...], Ints | None]:
+    """R's sets of coordinates and its blocks, as `residual_rows` gives them."""
+    placed = [design for design in designs if design.axes]
+    term_data = [residual_data(axes) for axes in zip(*(design.axes for design in placed), strict=True)]
+    weights = None if placed[0].weights is None else _column(placed, "weights")
+    dispersion = None if centring is None else _column(placed, "dispersion") - centring.means
+    coordinate_sets, blocks = residual_rows(residual, term_data, weights, dispersion)
+    if len(placed) == len(designs):
+        return coordinate_sets, blocks
+    # Each row without coordinates gets a block of its own, and borrows those of the first row.
+    n_placed, n_unplaced = sum(map(len, placed)), len(designs[-1])
+    rows = np.r_[np.arange(n_placed), np.zeros(n_unplaced, np.intp)]
+    if blocks is not None:
+        blocks = np.r_[blocks, blocks.max() + 1 + np.arange(n_unplaced)]
+    return tuple(coordinates.take(rows) for coordinates in coordinate_sets), blocks
 
 
 class Starts(NamedTuple):
@@ -116,7 +116,7 @@ class Starts(NamedTuple):
         if isinstance(family, GeneralisedFamily):  # on the scale of the link, a variance is of order one
             return cls([1 / len(groups) for _ in groups], 1.0, 1.0)
         residuals = sample.target + sample.x @ basis.transform[:-1, -1]
-        if not residuals.any():  # there is no response, or the sample's is fitted exactly
+        if not (sample.has_response and residuals.any()):  # the rows of a sample may be fitted exactly
             return cls([1.0] * len(groups), 1.0, len(groups) + 1.0, sample)
         *shares, left = _variance_shares(groups, residuals)
         weight = 1 if sample.weights is None else float(np.average(sample.weights, weights=residuals**2))
@@ -176,7 +176,7 @@ def rebind(model: Model, metadata: DesignMetadata, design: Design) -> Model:
     basis = working_basis(metadata, model.family)
     covariance = model.covariance
     starts = Starts.of(design, model.family, basis)
-    if covariance.effects and covariance.effects[0].constant is not None and design.weights is None:
+    if model.route.has_closed_form and design.weights is None:
         # A linear G beside σ² has only variances, and takes nothing from the response but their two sizes.
         (effects,) = covariance.effects
         typical = covariance.parameters.typical

@@ -15,6 +15,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.codes import equal_blocks, meet, sorted_order
 from sparselmm.covariance.kernels import Kernel
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Slot
@@ -30,7 +31,6 @@ from sparselmm.errors import IdentifiabilityError, InputError
 from sparselmm.messages import show
 from sparselmm.model.binding import Model
 from sparselmm.model.fitted import Data
-from sparselmm.partitions import equal_blocks, meet, sorted_order
 
 # Identifiability
 _DEPENDENT = 1e-12  # as a squared angle: far above rounding, and far below one informative row in a billion

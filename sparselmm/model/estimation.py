@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 
 from sparselmm.covariance.binding import variances
 from sparselmm.covariance.model import CovarianceModel
-from sparselmm.covariance.structure import Residual, as_residual
+from sparselmm.covariance.structure import Residual, as_residual, is_built_in
 from sparselmm.design.encoding import Design
 from sparselmm.design.sources import column_names
 from sparselmm.design.summary import Variables, require_text, summarise
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.gaussian import GaussianLikelihood
 from sparselmm.engine.observations import Observations
-from sparselmm.engine.routes import choose_route
+from sparselmm.engine.routes import choose_route, grouping_to_absorb
 from sparselmm.errors import InputError
 from sparselmm.families.family import FAMILIES, Family, GaussianFamily, GeneralisedFamily
 from sparselmm.linalg.solvers import choose_solver
 from sparselmm.messages import require_choice
-from sparselmm.model.binding import Model, Starts, bind_covariance, rebind, working_basis
+from sparselmm.model.binding import Model, Starts, bind_covariance, rebind, residual_coordinates, working_basis
 from sparselmm.model.checks import (
     fault_anywhere,
     identified_parameters,
@@ -148,30 +148,33 @@ def bind(request: FitRequest, residual: Residual | None, data: Data, solver: str
     """The model for one residual covariance of the chain, with its route chosen."""
     summary, family = data.summary, request.family
     basis = working_basis(summary.metadata, family)
-    starts = Starts.of(summary.design, family, basis)
-    covariance, facts = bind_covariance(summary.metadata, family, residual, starts)
-    covariance, route = choose_route(covariance, residual, summary.shapes, False, solver)
-    model = Model(summary.metadata, family, residual, request.restricted, covariance, route, basis, facts)
-    if all(axis.stationary for axis in model.specification.axis_requests):
-        return model
-
-    # A process that starts from zero may give some rows no variance, and the route depends on that.
-    zero_variance_rows = data.total(partial(_rows_without_variance, model))
-    covariance, route = choose_route(covariance, residual, summary.shapes, bool(zero_variance_rows), solver)
-    if zero_variance_rows and covariance.absorbed is None:
-        raise InputError(
-            f"{residual} gives no variance to {zero_variance_rows[0]}. "
-            "Add measurement error with `+ independent()`, or leave out the rows at time zero."
-        )
-    return replace(model, covariance=covariance, route=route)
+    covariance, facts = bind_covariance(summary.metadata, family, residual, Starts.of(summary.design, family, basis))
+    if residual is not None:
+        zero_variance_rows = _rows_without_variance(covariance, residual, data)
+        absorbed = grouping_to_absorb(covariance, residual, summary.shapes, bool(zero_variance_rows))
+        if zero_variance_rows and absorbed is None:
+            raise InputError(
+                f"{residual} gives no variance to {zero_variance_rows[0]}. "
+                "Add measurement error with `+ independent()`, or leave out the rows at time zero."
+            )
+        covariance = replace(covariance, absorbed=absorbed)
+    covariance, route = choose_route(covariance, residual, solver)
+    return Model(summary.metadata, family, residual, request.restricted, covariance, route, basis, facts)
 
 
-def _rows_without_variance(model: Model, design: Design) -> list[str]:
-    """A description of the rows to which R gives no variance at its starting values; empty if there are none."""
-    start = model.covariance.residual.at(model.covariance.parameters.typical)
-    diagonal = variances(start, model.observations(design).coordinate_sets, np.arange(len(design)))
-    rows = np.flatnonzero(diagonal == 0)
-    return [design.rows.describe(rows)] if len(rows) else []
+def _rows_without_variance(covariance: CovarianceModel, residual: Residual, data: Data) -> list[str]:
+    """Descriptions of those to which R gives none at its start, as a process does at time zero."""
+    if all(term.structure.stationary for term in residual.terms()):
+        return []
+    start = covariance.residual.at(covariance.parameters.typical)
+    centring = covariance.parameters.centring
+
+    def described(design: Design) -> list[str]:
+        coordinate_sets, _ = residual_coordinates(residual, centring, [design])
+        rows = np.flatnonzero(variances(start, coordinate_sets, np.arange(len(design))) == 0)
+        return [design.rows.describe(rows)] if len(rows) else []
+
+    return data.total(described)
 
 
 def check(model: Model, data: Data, observations: Observations) -> None:
@@ -243,7 +246,7 @@ def _refuse_faulty_estimates(model: Model, chunks: ChunkedData) -> None:
     def fault_in(chunk: Chunk) -> str | None:
         return fault_anywhere(kernel, chunk.observations, bandwidth)
 
-    all_built_in = all(type(term.structure).__module__.startswith("sparselmm.") for term in model.residual.terms())
+    all_built_in = all(is_built_in(type(term.structure)) for term in model.residual.terms())
     if not all_built_in:
         first_fault = next(filter(None, chunks.map(fault_in)), None)
         refuse_fault(str(model.residual), first_fault, "at the estimates")

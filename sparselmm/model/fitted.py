@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
 from typing import Any, NamedTuple, Protocol, Self, TypedDict, TypeVar
 
 import numpy as np
@@ -9,6 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
+from sparselmm.codes import lies_within
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.design.encoding import Design, find_group
 from sparselmm.design.fingerprint import combined, fingerprint
@@ -22,7 +24,6 @@ from sparselmm.families.family import GaussianFamily
 from sparselmm.labels import residual_record
 from sparselmm.model.binding import Model
 from sparselmm.optimise.newton import Maximum
-from sparselmm.partitions import lies_within
 
 _Result = TypeVar("_Result")
 
@@ -46,9 +47,29 @@ class QuadratureError:
     enough: bool  # both are too small to matter
 
 
+class Derived(StrEnum):
+    """The results that take passes over the rows, and are kept once computed. Some keys go on with their options."""
+
+    # A file holds these, so that a loaded fit has them without its rows.
+    COVARIANCE = auto()  # of the coefficients
+    JOINT_ROOT = auto()  # of the covariance of all the parameters, for a family other than the Gaussian
+    SENSITIVITY = auto()  # for each information
+    ERRORS = auto()  # of the covariance parameters, for each information
+    ADJUSTED = auto()  # Kenward and Roger's covariance, for each information
+    BETWEEN_WITHIN = auto()  # each term's degrees of freedom
+    SANDWICH = auto()  # for each kind and cluster
+    MARGINS = auto()
+    SHARES = auto()
+    FINGERPRINT = auto()
+    INDEPENDENT_SUBJECTS = auto()
+    # These follow from those.
+    WALD = auto()  # for each choice of options
+    UNCERTAINTY = auto()
+
+
 @dataclass(frozen=True)
 class Estimates:
-    """Plain arrays and numbers: what `save` writes."""
+    """What `save` writes: plain arrays and numbers, and what has been derived from the rows."""
 
     constrained: Floats  # (k,): the covariance parameters
     identified: NDArray[np.bool_]  # (k,): those on which the likelihood depends
@@ -61,8 +82,7 @@ class Estimates:
     nodes: int | None  # of the quadrature rule; None for the Gaussian, whose integral is exact
     quadrature_error: QuadratureError | None  # None unless the nodes were chosen by it
     factorisations: tuple[str, ...]  # the names of those that ran
-    # What takes passes over the rows, and so waits for its first use. A file holds those that tests need.
-    derived: dict[Hashable, Any] = field(default_factory=dict)
+    derived: dict[Hashable, Any] = field(default_factory=dict)  # by a `Derived`, or a tuple that starts with one
 
     @property
     def known(self) -> Floats:
@@ -207,7 +227,7 @@ class Data(Protocol):
         """The sum of the function's values on tables of whole subjects."""
 
     def rows(self, model: Model, observations: Observations) -> FittedRows:
-        """The rows, laid out for a model. `observations` are its observations of the summary's own design."""
+        """The rows, laid out for a model. The `observations` are those of the summary's own design."""
 
 
 @dataclass(frozen=True)
@@ -330,4 +350,4 @@ def fingerprint_of(fit: FittedModel) -> int:
     def derive() -> int:
         return combined([rows_of(fit).total(lambda design: fingerprint(design.table))])
 
-    return fit.estimates.once("fingerprint", derive)
+    return fit.estimates.once(Derived.FINGERPRINT, derive)

@@ -148,11 +148,11 @@ def _highest(
     if found is None or simpler is None:
         return found
     # A family's own dispersion competes with the random effects, so there may be a higher maximum without it.
-    rival = _highest(layout, simpler, beta, nodes, settings)
-    if rival is None or rival.point.value < found.point.value + _HIGHER:
+    simpler_maximum = _highest(layout, simpler, beta, nodes, settings)
+    if simpler_maximum is None or simpler_maximum.point.value < found.point.value + _HIGHER:
         return found
     after_g = layout.model.covariance.parameters.size
-    start = np.insert(rival.point.unconstrained, after_g, np.zeros(len(family.parameters)))
+    start = np.insert(simpler_maximum.point.unconstrained, after_g, np.zeros(len(family.parameters)))
     return search(whole, None, start, settings.tick)
 
 

@@ -9,6 +9,7 @@ from itertools import combinations
 import numpy as np
 
 from sparselmm.arrays import Floats
+from sparselmm.codes import lies_within, renumber
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.design.encoding import Design
 from sparselmm.design.summary import DesignMetadata
@@ -21,7 +22,6 @@ from sparselmm.families.links import Logit
 from sparselmm.model.fitted import QuadratureError
 from sparselmm.model.glm import newton
 from sparselmm.optimise.newton import attempt
-from sparselmm.partitions import lies_within, renumber
 
 _ADRIFT = 0.02  # standard errors, by which the largest rule still moves the estimates
 _PLATEAU = 2e-3  # a fall in log-likelihood that would give the scale of η a standard error of three times itself

@@ -25,7 +25,7 @@ _Found = TypeVar("_Found", bound=Point, covariant=True)
 FEW_ROWS = 5000  # up to here the average information may be far from the Hessian
 _TOLERANCE = 1e-13  # on few rows
 _TOLERANCE_PER_ROW = 1e-14  # on more
-_ROUGH_TOLERANCE = 1e-4  # of a rough climb, which only has to rank its maximum
+_COARSE_TOLERANCE = 1e-4  # of a coarse climb, which only has to rank its maximum
 _INFLATION = 10.0  # of a start's variances, at each step
 _NUDGE = 1e-3  # the share of the way to the likeliest start by which a start without a value is moved
 _SNAP_LOSS = 10  # times the noise: what a maximum may lose by its move onto a boundary
@@ -35,11 +35,11 @@ _LITTLE_LOST = _MOST_LOST / 10  # a cost so low that no smaller margin is tried
 
 # The comparison of maxima, by differences of log-likelihood.
 _CONTENDS = 10.0  # a sample cannot rank maxima that are closer than this, nor can a line through one of them
-_DISTINCT = 0.01  # rough climbs up one ridge end closer together than this
+_DISTINCT = 0.01  # coarse climbs up one ridge end closer together than this
 _HIGHER = 1e-3  # by which a maximum must exceed another to take its place
 _EQUAL = 1e-7  # maxima that are this close rank by the order of their starts
 _LEVEL = 1e-9  # points of a line that differ by less are on a plateau
-_SAME_HEIGHT = 1e-3  # two rough maxima are one if they are this close,
+_SAME_HEIGHT = 1e-3  # two coarse maxima are one if they are this close,
 _SAME_PLACE = 0.05  # and if their parameters differ by less than this share
 
 # The signs that there may be more maxima.
@@ -116,7 +116,7 @@ def search(
     if on_sample is None:
         rivals = whole.scattered(best.point)
     else:
-        rivals = whole.climber.climb(on_sample.scattered_beyond(best), roughly=True)
+        rivals = whole.climber.climb(on_sample.scattered_beyond(best), coarsely=True)
     higher = whole.higher(rivals, best)
     return best if higher is None else whole.past_rivals(higher)
 
@@ -125,26 +125,26 @@ def lower_peaks(likelihood: Likelihood[_Point], top: _Point, within: float) -> l
     """The other maxima that can be found at most `within` below the highest, which is `top`."""
     whole = _Search(likelihood, lambda: None)
     peaks = [top]
-    for rough in whole.explore([top.unconstrained, *likelihood.parameters.starts()], every_start=True):
-        if rough.converged and top.value - within < rough.point.value < peaks[-1].value - _DISTINCT:
-            peaks.append(whole.climber.ascend(rough.point, roughly=False).point)
+    for coarse in whole.explore([top.unconstrained, *likelihood.parameters.starts()], every_start=True):
+        if coarse.converged and top.value - within < coarse.point.value < peaks[-1].value - _DISTINCT:
+            peaks.append(whole.climber.ascend(coarse.point, coarsely=False).point)
     return [peak for peak in peaks if peak.value < top.value - _DISTINCT]
 
 
 def refine(objective: Objective[_Point], near: Maximum[_Point], tick: Callable[[], object]) -> Maximum[_Point]:
     """The maximum next to that of a slightly different likelihood. `near.point` is already a point of `objective`."""
     climber = Climber(objective, tick, hessian_correction=near.curvature - near.point.curvature)
-    return climber.ascend(near.point, roughly=False)
+    return climber.ascend(near.point, coarsely=False)
 
 
 @dataclass(frozen=True)
 class Climber(Generic[_Point]):
-    """Climbs to local maxima of one objective: roughly, to rank them, or to full precision."""
+    """Climbs to local maxima of one objective: coarsely, to rank them, or to full precision."""
 
     objective: Objective[_Point]
     tick: Callable[[], object]
     hessian_correction: Floats | None = None  # minus the Hessian less the points' curvature, as each climb starts
-    rough_tolerance: float = _ROUGH_TOLERANCE
+    coarse_tolerance: float = _COARSE_TOLERANCE
 
     def __call__(self, unconstrained: Floats) -> _Point:
         self.tick()
@@ -159,14 +159,14 @@ class Climber(Generic[_Point]):
         points = (attempt(self, unconstrained) for unconstrained in line)
         return np.array([-np.inf if point is None else point.value for point in points])
 
-    def climb(self, starts: Sequence[Floats], roughly: bool) -> list[Maximum[_Point]]:
+    def climb(self, starts: Sequence[Floats], coarsely: bool) -> list[Maximum[_Point]]:
         """The maxima above these starts, ranked."""
         points = (self._at_or_near(start) for start in starts)
-        return _ranked([self.ascend(point, roughly) for point in points if point is not None])
+        return _ranked([self.ascend(point, coarsely) for point in points if point is not None])
 
     def highest(self, starts: Sequence[Floats]) -> Maximum[_Point] | None:
         """The highest maximum above these starts, to full precision."""
-        found = self.climb(starts, roughly=False)
+        found = self.climb(starts, coarsely=False)
         return found[0] if found else None
 
     def finish(self, contenders: list[Maximum[_Point]], within: float) -> Maximum[_Point] | None:
@@ -193,25 +193,25 @@ class Climber(Generic[_Point]):
                 return point.unconstrained
             point = larger
 
-    def ascend(self, point: _Point, roughly: bool) -> Maximum[_Point]:
+    def ascend(self, point: _Point, coarsely: bool) -> Maximum[_Point]:
         """The maximum above one point. A climb that fails or stalls is tried again from inside the boundary."""
-        found = self._maximise(point, roughly)
-        if found.converged and (roughly or not found.stalled):
+        found = self._maximise(point, coarsely)
+        if found.converged and (coarsely or not found.stalled):
             return found
-        return self._from_inside(found, roughly) or found
+        return self._from_inside(found, coarsely) or found
 
     def _at_or_near(self, start: Floats) -> _Point | None:
         """A start that an earlier climb found may lie on a boundary that can only be approached."""
         return attempt(self, start) or attempt(self, start + _NUDGE * (self.parameters.starts()[0] - start))
 
-    def _maximise(self, point: _Point, roughly: bool) -> Maximum[_Point]:
+    def _maximise(self, point: _Point, coarsely: bool) -> Maximum[_Point]:
         objective = self.objective
         correction = self.hessian_correction
         if correction is None and objective.approximate_hessian:
             size = len(point.unconstrained)
             correction = np.zeros((size, size))
-        if roughly:
-            return maximise(self, point, self.rough_tolerance, objective.noise, hessian_correction=correction)
+        if coarsely:
+            return maximise(self, point, self.coarse_tolerance, objective.noise, hessian_correction=correction)
         few_rows = objective.rows <= FEW_ROWS
         tolerance = _TOLERANCE if few_rows else _TOLERANCE_PER_ROW * objective.rows
         found = maximise(self, point, tolerance, objective.noise, confirm=few_rows, hessian_correction=correction)
@@ -227,7 +227,7 @@ class Climber(Generic[_Point]):
             return replace(found, point=point)
         return found
 
-    def _from_inside(self, stalled: Maximum[_Point], roughly: bool) -> Maximum[_Point] | None:
+    def _from_inside(self, stalled: Maximum[_Point], coarsely: bool) -> Maximum[_Point] | None:
         """A maximum at which R is singular and V is not. W⁻¹ is needed, so it can only be approached.
 
         What each smaller margin gains says what is left. Where the likelihood has no bound, the gains do not shrink.
@@ -240,7 +240,7 @@ class Climber(Generic[_Point]):
             start = None if inside is None else attempt(inside, found.point.unconstrained)
             if inside is None or start is None:
                 break
-            nearer = replace(self, objective=inside)._maximise(start, roughly)
+            nearer = replace(self, objective=inside)._maximise(start, coarsely)
             if not nearer.converged:
                 break
             if found is not stalled:
@@ -297,19 +297,19 @@ class _Search(Generic[_Point]):
     def past_rivals(self, best: Maximum[_Point]) -> Maximum[_Point]:
         """This maximum, or the last of those that are each a higher rival of the one before."""
         starts = self._rival_starts(best.point, every_start=False)
-        while higher := self.higher(self.climber.climb(starts, roughly=True), best):
+        while higher := self.higher(self.climber.climb(starts, coarsely=True), best):
             best = higher
             starts = [*self._rival_starts(best.point, every_start=False), *self._peaks_of_lines(best.point)]
         return best
 
-    def higher(self, rough: list[Maximum[_Point]], best: Maximum[_Point]) -> Maximum[_Point] | None:
-        """The highest of some rough maxima, if it beats `best`. A climb that found no maximum is no rival."""
+    def higher(self, coarse: list[Maximum[_Point]], best: Maximum[_Point]) -> Maximum[_Point] | None:
+        """The highest of some coarse maxima, if it beats `best`. A climb that found no maximum is no rival."""
         least = best.point.value + _HIGHER
-        found = self.climber.finish([one for one in rough if one.converged and one.point.value > least], within=0)
+        found = self.climber.finish([one for one in coarse if one.converged and one.point.value > least], within=0)
         return found if found and found.converged and found.point.value > least else None
 
     def scattered(self, best: _Point) -> list[Maximum[_Point]]:
-        """Rough maxima above lopsided and mixed starts, and above random ones until those stop leading to new maxima.
+        """Coarse maxima above lopsided and mixed starts, and above random ones until those stop leading to new maxima.
 
         After n starts have led to w maxima, those not yet seen are expected to draw w(w + 1) / n(n − 1) of all starts
         (Boender and Rinnooy Kan, 1987).
@@ -318,13 +318,13 @@ class _Search(Generic[_Point]):
         likeliest = self.parameters.starts()[0]
         far_out = self.parameters.dwarfing_starts(_FAR_OUT) if self.likelihood.simple_errors else []
         mixed = self.parameters.mixed_starts(best.unconstrained, most=_MOST_MIXED_STARTS)
-        found = self.climber.climb([*self.parameters.lopsided_starts(), *far_out, *mixed], roughly=True)
+        found = self.climber.climb([*self.parameters.lopsided_starts(), *far_out, *mixed], coarsely=True)
         for tried in range(_BATCH, _MOST_RANDOM_STARTS + 1, _BATCH):
             # Shifts change correlations and their signs. Factors take variances far up, or down to their boundary.
             shifts, log_factors = random.standard_normal((2, _BATCH // 2, len(likeliest)))
             shifted = likeliest + _SHIFT_DEVIATION * shifts
             multiplied = likeliest * np.exp(log_factors.clip(*_LOG_FACTOR_RANGE))
-            found += self.climber.climb([*shifted, *multiplied], roughly=True)
+            found += self.climber.climb([*shifted, *multiplied], coarsely=True)
             heights = np.sort([one.point.value for one in found if one.converged])
             distinct = 1 + np.sum(np.diff(heights) > _DISTINCT)
             if distinct * (distinct + 1) < _UNSEEN * tried * (tried - 1):
@@ -333,7 +333,7 @@ class _Search(Generic[_Point]):
 
     def scattered_beyond(self, best: Maximum[_Point]) -> list[Floats]:
         """On a sample: the top of `scattered`, if that is higher than its own maximum near `best`."""
-        own = self.climber.climb([best.point.unconstrained], roughly=True)
+        own = self.climber.climb([best.point.unconstrained], coarsely=True)
         higher = self.higher(self.scattered(own[0].point), own[0]) if own else None
         return [] if higher is None else [higher.point.unconstrained]
 
@@ -352,15 +352,15 @@ class _Search(Generic[_Point]):
         return climber.finish(contenders, _CONTENDS)
 
     def explore(self, starts: list[Floats], every_start: bool) -> list[Maximum[_Point]]:
-        """Rough maxima, ranked: above the starts, and then around each new leader."""
-        found = self.climber.climb([*starts, *_strongest_cycles(self.climber)], roughly=True)
+        """Coarse maxima, ranked: above the starts, and then around each new leader."""
+        found = self.climber.climb([*starts, *_strongest_cycles(self.climber)], coarsely=True)
         explored = -np.inf  # the value of the last leader
         while found and found[0].point.value > explored + _HIGHER:
             leader = found[0].point
             # Where the likelihood has no bound, each climb would end a little higher than the last.
             explored = leader.value if found[0].converged else np.inf
             more = [*self._rival_starts(leader, every_start), *self._peaks_of_lines(leader)]
-            found = _ranked(found + self.climber.climb(more, roughly=True))
+            found = _ranked(found + self.climber.climb(more, coarsely=True))
         return found
 
     def _rival_starts(self, best: _Point, every_start: bool) -> list[Floats]:
@@ -377,10 +377,10 @@ class _Search(Generic[_Point]):
             if parameters.growth(constrained).max() > _OUTGROWN:
                 starts += [*parameters.restarts(best.unconstrained), *self._tops_of_lines(parameters.starts()[0])]
         for beta in rivals.betas:
-            held = Climber(self.likelihood.at_fixed_beta(beta), self.tick, rough_tolerance=_DISTINCT)
+            held = Climber(self.likelihood.at_fixed_beta(beta), self.tick, coarse_tolerance=_DISTINCT)
             held_starts = held.parameters.starts() if every_start else held.parameters.starts()[:1]
             held_starts = [*held_starts, *_strongest_cycles(held)]
-            found = held.climb([held.to_scale(start) for start in held_starts], roughly=True)
+            found = held.climb([held.to_scale(start) for start in held_starts], coarsely=True)
             if found:
                 starts.append(self.likelihood.with_beta(found[0].point.unconstrained, beta))
         return starts

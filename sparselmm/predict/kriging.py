@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.codes import equal_blocks
 from sparselmm.covariance.kernels import Kernel
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.points import Batch
@@ -27,7 +28,6 @@ from sparselmm.engine.chunks import CHUNK_ROWS, Chunk
 from sparselmm.engine.effects import EffectsFactor, ZMatrix, listed
 from sparselmm.engine.observations import Observations
 from sparselmm.engine.routes import Route
-from sparselmm.partitions import equal_blocks
 
 _BATCH_ENTRIES = 2**18  # in the covariance matrices of one batch, which bounds the working memory
 _FEW_PREDICTORS = 2  # with no more, a solve is too cheap to be worth sharing among targets

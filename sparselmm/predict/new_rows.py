@@ -9,6 +9,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
+from sparselmm.codes import lies_within
 from sparselmm.design.columns import Factor
 from sparselmm.design.encoding import Design, Wanted, encode_new_rows, random_matrices
 from sparselmm.design.factors import align, to_factor
@@ -23,12 +24,14 @@ from sparselmm.messages import few, no_such_column, require_choice, require_swit
 from sparselmm.model.checks import refuse_duplicate_coordinates
 from sparselmm.model.fitted import (
     NO_ROWS,
+    Derived,
     FittedModel,
     beta_of,
     covariance_used,
     design_of,
     group_index,
     require_gaussian,
+    rows_of,
 )
 from sparselmm.predict.predictor import Prediction, Predictor, linearised, population_mean
 from sparselmm.predict.random_effects import MODEL_BASED, random_part
@@ -169,7 +172,7 @@ def _sufficient_history(fit: FittedModel, new: Design, history: Design | None) -
     """The history, if it can stand in for fitted rows that are not at hand."""
     if history is None:
         advice = "Pass the subjects' earlier rows as history=."
-    elif not fit.estimates.derived["independent_subjects"]:
+    elif not subjects_are_independent(fit):
         advice = "A term of this model crosses subjects, or holds several, so a history alone is not enough."
     else:
         unnamed = _unnamed_subjects(fit, new, history)  # they may have been fitted, and would be taken for new
@@ -258,3 +261,14 @@ def _square(covariance: Floats, rows: Design) -> xr.DataArray:
     values = padded[np.ix_(index, index)].reshape(places.shape * 2)
     second = {f"{dim}_2": places[dim].values for dim in places.dims}
     return xr.DataArray(values, {**places.coords, **second}, (*places.dims, *second))
+
+
+def subjects_are_independent(fit: FittedModel) -> bool:
+    """Whether V is zero between subjects, so that a subject's own history is all that a forecast needs."""
+    model = fit.model
+
+    def joins_subjects(design: Design) -> int:
+        subject = design.subject
+        return subject is not None and not lies_within(model.observations(design).components, subject.codes)
+
+    return fit.estimates.once(Derived.INDEPENDENT_SUBJECTS, lambda: rows_of(fit).total(joins_subjects) == 0)

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.codes import renumber
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.dense import Dense
@@ -27,7 +28,6 @@ from sparselmm.model.fitted import (
     rows_in_memory,
     rows_of,
 )
-from sparselmm.partitions import renumber
 from sparselmm.predict.uncertainty import uncertainty_of
 
 # What is predicted through V rests on V being right, so a sandwich and its degrees of freedom do not apply.

@@ -28,7 +28,7 @@ from sparselmm.inference.information import (
 )
 from sparselmm.inference.wald import t_quantile
 from sparselmm.linalg.solvers import NotPositiveDefinite
-from sparselmm.model.fitted import FittedModel
+from sparselmm.model.fitted import Derived, FittedModel
 
 # Predictions and their error variances, at these covariance parameters and this covariance of the fixed effects.
 Predict = Callable[[Floats, Floats], tuple[Floats, Floats]]
@@ -154,7 +154,7 @@ class Uncertainty:
 
 def uncertainty_of(fit: FittedModel) -> Uncertainty:
     """What the estimation of a fit's covariance parameters does to its predictions."""
-    return fit.estimates.once("uncertainty", lambda: _uncertainty(fit))
+    return fit.estimates.once(Derived.UNCERTAINTY, lambda: _uncertainty(fit))
 
 
 def _uncertainty(fit: FittedModel) -> Uncertainty:
@@ -196,7 +196,7 @@ def _sensitivity(fit: FittedModel, root: Floats) -> Sensitivity:
 
 def _saved_sensitivity(fit: FittedModel) -> Sensitivity:
     """A file holds the expected information, unless the fit was large."""
-    has_expected = ("sensitivity", "expected") in fit.estimates.derived
+    has_expected = (Derived.SENSITIVITY, "expected") in fit.estimates.derived
     return sensitivity_of(fit, "expected" if has_expected else "observed")
 
 
@@ -209,7 +209,7 @@ def _has_long_bands(chunks: ChunkedData) -> bool:
             return (0,)
         return (np.square(np.unique_counts(blocks).counts).sum(),)
 
-    return bool(chunks.route.operator.bandwidth) and chunks.sum(entries)[0] > _DENSE_ENTRIES
+    return chunks.route.is_banded and chunks.sum(entries)[0] > _DENSE_ENTRIES
 
 
 def count_units(model: CovarianceModel, levels: Sequence[int], rows: int) -> Ints:

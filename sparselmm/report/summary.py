@@ -10,17 +10,10 @@ import xarray as xr
 
 from sparselmm.families.family import GaussianFamily
 from sparselmm.inference.information import parameter_root
-from sparselmm.inference.wald import covariance_parameters, ratios, wald_inference
+from sparselmm.inference.wald import DF_METHODS, covariance_parameters, ratios, wald_inference
 from sparselmm.model.estimation import SINGULAR
 from sparselmm.model.fitted import Estimates, FittedModel, Options, criteria_of, estimated_g, loglik_of
 
-_DF = {
-    "satterthwaite": "Satterthwaite's degrees of freedom",
-    "kenward_roger": "Kenward-Roger",
-    "between_within": "between-within degrees of freedom",
-    "residual": "residual degrees of freedom",
-    "asymptotic": "Wald tests",
-}
 _SANDWICHES = {"empirical": "CR0", "bias_reduced": "CR2", "jackknife": "CR3"}
 
 _WIDTH = 100  # characters, at which text is wrapped
@@ -147,7 +140,7 @@ def _fixed(fit: FittedModel, options: Options) -> Iterator[Section]:
         shown_df = [] if normal else [f"{df:.1f}"]
         test = [*shown_df, f"{statistic:.2f}", _p_value(p_value)]
         rows.append([term, *_with_error(estimate, error), *test, *_interval(lower, upper, error)])
-    method = [_DF.get(options.df, options.df)]
+    method = [DF_METHODS[options.df].label]
     if options.information == "expected":
         method.append("expected information")
     if options.covariance != "model":

@@ -59,7 +59,7 @@ def simulate(
         residual: R with all its values, as in `"ar1(week | id, variance=4, rho=0.6)"`.
         weights: A column of precision weights, by which each row's residual variance is divided.
         family: `"gaussian"`, `"binomial"`, `"poisson"` or `"negative_binomial"`.
-        link: For the binomial, `"logit"` (the default), `"probit"` or `"cloglog"`.
+        link: As for `fit`.
         trials: For the binomial, the column of totals of which the response counts the successes.
         shape: For the negative binomial, whose variance is μ + μ² / shape.
         subject: The column or dimension that labels subjects in the result.

@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from sparselmm.codes import lies_within
 from sparselmm.design.columns import Factor, is_labels
 from sparselmm.design.encoding import Design, ModelSpecification
 from sparselmm.design.expressions import column, encode
@@ -22,7 +23,6 @@ from sparselmm.design.frame import Table
 from sparselmm.design.summary import DesignMetadata, grouping_of
 from sparselmm.errors import InputError
 from sparselmm.means.margins import margin_columns
-from sparselmm.partitions import lies_within
 
 _MOST_SUBJECTS = 0.5  # the share that may have a level of their own
 _MOST_LEVELS = 0.75  # the share that may be one subject's, as where a name is known for some subjects only

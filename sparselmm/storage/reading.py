@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from sparselmm.arrays import Floats
-from sparselmm.covariance.binding import DispersionColumns, residual_bandwidth
+from sparselmm.covariance.binding import DispersionColumns
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Gaps
 from sparselmm.design.encoding import Design, ModelSpecification, encode_fitted_rows
@@ -22,10 +22,9 @@ from sparselmm.design.frame import Table
 from sparselmm.design.summary import DesignMetadata
 from sparselmm.design.terms import encode_terms
 from sparselmm.diagnostics.shares import Shares
-from sparselmm.engine.evaluators import ByLevels, ByStatistics
 from sparselmm.engine.gaussian import GaussianLikelihood
 from sparselmm.engine.observations import Basis
-from sparselmm.engine.routes import BandedForm, Route, operator_form
+from sparselmm.engine.routes import choose_route
 from sparselmm.errors import InputError
 from sparselmm.families.family import Family, GaussianFamily, GeneralisedFamily
 from sparselmm.inference.information import Sensitivity
@@ -35,7 +34,7 @@ from sparselmm.means.margins import Margins
 from sparselmm.messages import few
 from sparselmm.model.binding import Model, Starts, bind_covariance
 from sparselmm.model.estimation import choose_family
-from sparselmm.model.fitted import Attempt, Estimates, FittedModel, QuadratureError, RowsInMemory
+from sparselmm.model.fitted import Attempt, Derived, Estimates, FittedModel, QuadratureError, RowsInMemory
 from sparselmm.model.generalised import generalised_likelihood
 from sparselmm.optimise.newton import Maximum, attempt
 from sparselmm.storage.guards import refuse_code
@@ -101,6 +100,7 @@ def _metadata(
         left_out=saved["rows"]["left_out"],
         level_counts=saved["rows"]["levels"],
         notes=tuple(saved["notes"]),
+        subject_is_named=True,  # a guess was checked against every group when the fit was first saved
     )
 
 
@@ -145,12 +145,9 @@ def _model(saved: Plain, arrays: xr.Dataset, metadata: DesignMetadata, family: F
         total_variance = sum(saved["variances"]["groups"]) + saved["variances"]["residual"]
     covariance, facts = bind_covariance(metadata, family, residual, _starts(total_variance, metadata, design))
 
-    route = Route(BandedForm(0), None, solver)
-    if residual is not None:
-        blocks = saved["blocks"]
-        covariance = replace(covariance, absorbed=blocks["absorbed_group"])
-        bandwidth = residual_bandwidth(residual) if covariance.absorbed is None else None
-        route = Route(operator_form(bandwidth), _statistics_evaluator(blocks), solver)
+    blocks = saved.get("blocks", {"absorbed_group": None, "proportional": False})  # only a Gaussian fit has them
+    covariance = replace(covariance, absorbed=blocks["absorbed_group"])
+    covariance, route = choose_route(covariance, residual, solver, scaled_diagonal=blocks["proportional"])
     basis = Basis(arrays["triangles"].values[1])
     return Model(metadata, family, residual, saved["method"] == "reml", covariance, route, basis, facts)
 
@@ -167,13 +164,6 @@ def _starts(total_variance: float, metadata: DesignMetadata, design: Design | No
     )
 
 
-def _statistics_evaluator(blocks: Plain) -> type[ByLevels] | type[ByStatistics] | None:
-    """The evaluator by sufficient statistics that the fit could use, if any."""
-    if blocks["linear"]:
-        return ByLevels
-    return ByStatistics if blocks["proportional"] else None
-
-
 def _at_estimates(model: Model, constrained: Floats) -> Model:
     """The model at these values of its parameters, of which the family's come last."""
     family_start = len(constrained) - len(model.family.parameters)
@@ -188,10 +178,10 @@ def _estimates(saved: Plain, arrays: xr.Dataset, margins: Margins) -> Estimates:
         quadrature_error = QuadratureError(check["estimates"], check["loglik"], check["enough"])
     variances = saved["variances"]
     derived = _derived_for_tests(arrays)
-    derived["margins"] = margins
-    derived["shares"] = Shares(variances["fixed"], np.array(variances["groups"], float), variances["residual"])
-    derived["fingerprint"] = int(saved["rows"]["fingerprint"], 16)
-    derived["independent_subjects"] = saved["rows"]["independent_subjects"]
+    derived[Derived.MARGINS] = margins
+    derived[Derived.SHARES] = Shares(variances["fixed"], np.array(variances["groups"], float), variances["residual"])
+    derived[Derived.FINGERPRINT] = int(saved["rows"]["fingerprint"], 16)
+    derived[Derived.INDEPENDENT_SUBJECTS] = saved["rows"]["independent_subjects"]
     return Estimates(
         constrained=arrays["natural"].values,
         identified=arrays["informed"].values > 0,
@@ -210,17 +200,17 @@ def _estimates(saved: Plain, arrays: xr.Dataset, margins: Margins) -> Estimates:
 
 def _derived_for_tests(arrays: xr.Dataset) -> dict[Hashable, Any]:
     """What the Wald tests took from the rows before saving, under its keys in `Estimates.derived`."""
-    array_names: dict[Hashable, str] = {"covariance": "covariance", "between_within": "between_within_df"}
+    array_names: dict[Hashable, str] = {Derived.COVARIANCE: "covariance", Derived.BETWEEN_WITHIN: "between_within_df"}
     derived: dict[Hashable, Any] = {}
     for information in ("observed", "expected"):
-        array_names["errors", information] = f"{information}_errors"
-        array_names["adjusted", information] = f"{information}_kenward_roger"
+        array_names[Derived.ERRORS, information] = f"{information}_errors"
+        array_names[Derived.ADJUSTED, information] = f"{information}_kenward_roger"
         if f"{information}_slopes" in arrays:
             directions = arrays[f"{information}_root"].values
             derivatives = arrays[f"{information}_slopes"].values
-            derived["sensitivity", information] = Sensitivity(directions, derivatives)
+            derived[Derived.SENSITIVITY, information] = Sensitivity(directions, derivatives)
     if "coefficient_root" in arrays:
-        derived["joint_root"] = np.vstack([arrays["observed_root"].values, arrays["coefficient_root"].values])
+        derived[Derived.JOINT_ROOT] = np.vstack([arrays["observed_root"].values, arrays["coefficient_root"].values])
     return derived | {key: arrays[name].values for key, name in array_names.items() if name in arrays}
 
 
@@ -229,7 +219,7 @@ def _sandwiches(saved: Plain, arrays: xr.Dataset) -> dict[Hashable, SummedSandwi
     sandwiches: dict[Hashable, SummedSandwich] = {}
     for index, entry in enumerate(saved.get("sandwiches", ())):
         sums = [arrays[f"sandwich_{name}"].values[index] for name in fields]
-        sandwiches["sandwich", entry["covariance"], entry["cluster"]] = SummedSandwich(*sums)
+        sandwiches[Derived.SANDWICH, entry["covariance"], entry["cluster"]] = SummedSandwich(*sums)
     return sandwiches
 
 

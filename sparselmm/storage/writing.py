@@ -20,17 +20,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from sparselmm.design.encoding import Design
 from sparselmm.diagnostics.shares import shares_of
-from sparselmm.engine.evaluators import ByLevels
 from sparselmm.errors import InputError
 from sparselmm.families.family import GaussianFamily
 from sparselmm.inference.information import coefficient_covariance, joint_root, parameter_errors
 from sparselmm.inference.sandwich import POWERS, Sandwich
 from sparselmm.inference.wald import DF_METHODS, chosen_options, wald_inference
 from sparselmm.means.margins import margins_of
-from sparselmm.model.fitted import FittedModel, Overrides, fingerprint_of, rows_of
-from sparselmm.partitions import lies_within
+from sparselmm.model.fitted import Derived, FittedModel, Overrides, fingerprint_of
+from sparselmm.predict.new_rows import subjects_are_independent
 from sparselmm.storage import files
 from sparselmm.storage.guards import refuse_code, refuse_unrepeatable
 from sparselmm.storage.privacy import LevelOwners, refuse_identifiers, without_new_labels
@@ -135,7 +133,7 @@ def _description(fit: FittedModel) -> Plain:
             "used": metadata.n_obs,
             "left_out": dict(metadata.left_out),
             "levels": dict(metadata.level_counts),
-            "independent_subjects": fit.estimates.once("independent_subjects", lambda: _subjects_are_independent(fit)),
+            "independent_subjects": subjects_are_independent(fit),
             "fingerprint": f"{fingerprint_of(fit):016x}",
         },
         "notes": list(metadata.notes),
@@ -143,22 +141,11 @@ def _description(fit: FittedModel) -> Plain:
     }
 
 
-def _subjects_are_independent(fit: FittedModel) -> bool:
-    """Whether V is zero between subjects, so that a subject's own history is all that a forecast needs."""
-    model = fit.model
-
-    def joins_subjects(design: Design) -> int:
-        subject = design.subject
-        return subject is not None and not lies_within(model.observations(design).components, subject.codes)
-
-    return rows_of(fit).total(joins_subjects) == 0
-
-
 def _gaussian(fit: FittedModel) -> tuple[dict[str, Any], Plain]:
     """The arrays and the entries of the description that only a Gaussian fit has."""
     model, derived = fit.model, fit.estimates.derived
     arrays = _arrays_for_tests(fit)
-    sandwich_keys = [key for key in derived if isinstance(key, tuple) and key[0] == "sandwich"]
+    sandwich_keys = [key for key in derived if isinstance(key, tuple) and key[0] == Derived.SANDWICH]
     if sandwich_keys:
         arrays |= _sandwich_arrays([derived[key] for key in sandwich_keys])
     centring = model.covariance.parameters.centring
@@ -168,8 +155,8 @@ def _gaussian(fit: FittedModel) -> tuple[dict[str, Any], Plain]:
         "dispersion_centre": None if centring is None else centring.means.tolist(),
         "blocks": {
             "absorbed_group": model.covariance.absorbed,
-            "proportional": model.route.by_statistics is not None,
-            "linear": model.route.by_statistics is ByLevels,
+            "proportional": model.route.is_scaled_diagonal,
+            "linear": model.route.has_closed_form,
         },
     }
 
@@ -179,16 +166,16 @@ def _arrays_for_tests(fit: FittedModel) -> dict[str, Any]:
     derived = fit.estimates.derived
     arrays: dict[str, Any] = {"covariance": (_SQUARE, coefficient_covariance(fit))}
     for information in ("observed", "expected"):
-        sensitivity = derived.get(("sensitivity", information))
+        sensitivity = derived.get((Derived.SENSITIVITY, information))
         if sensitivity is not None:
             direction = f"{information}_direction"
             arrays[f"{information}_errors"] = "parameter", parameter_errors(fit, information)
             arrays[f"{information}_root"] = ("parameter", direction), sensitivity.directions
             arrays[f"{information}_slopes"] = (direction, *_SQUARE), sensitivity.derivatives
-        if ("adjusted", information) in derived:
-            arrays[f"{information}_kenward_roger"] = _SQUARE, derived["adjusted", information]
-    if "between_within" in derived:
-        arrays["between_within_df"] = "term", derived["between_within"]
+        if (Derived.ADJUSTED, information) in derived:
+            arrays[f"{information}_kenward_roger"] = _SQUARE, derived[Derived.ADJUSTED, information]
+    if Derived.BETWEEN_WITHIN in derived:
+        arrays["between_within_df"] = "term", derived[Derived.BETWEEN_WITHIN]
     return arrays
 
 

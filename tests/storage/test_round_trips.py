@@ -16,6 +16,7 @@ import sparselmm
 from sparselmm import InputError
 from sparselmm.covariance import SpatialPower
 from sparselmm.design.fingerprint import combined, fingerprint
+from sparselmm.predict.new_rows import subjects_are_independent
 from sparselmm.storage import sandwiches, writing
 
 DATA = trial()
@@ -229,7 +230,7 @@ def test_a_fit_to_partitions_is_saved_like_any(groups, tmp_path):
     bare, whole = reloaded(fit, tmp_path), sparselmm.load(tmp_path / "fit.nc", DATA)
     assert_same_tables(bare, fit, OVERRIDES[-1:])
     assert_alike(whole, fit, lambda fit: fit.predict(LATER), 1e-6)
-    assert bare.estimates.derived["independent_subjects"] == (groups == "id")
+    assert subjects_are_independent(bare) == (groups == "id")
 
 
 def test_the_tree_has_every_result(fit, path):

@@ -1,4 +1,4 @@
-"""Partitions of the rows, held as one whole-number code per row."""
+"""Divisions of the rows into groups, held as one whole-number code for each row."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
