@@ -10,11 +10,16 @@ from threadpoolctl import threadpool_limits
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
+# These files' tests share no fit. Sent to one worker together, they would leave the others idle at the end.
+SLOW_AND_SEPARATE = ("test_docs.py", "test_campaign.py", "test_cluster.py", "test_several_maxima.py")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Under `--dist loadgroup`, tests that share a cached fit go to one worker: by their model, or else their file."""
     for item in items:
+        if item.path.name in SLOW_AND_SEPARATE:
+            continue
         name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
         by_model = name in getattr(item.module, "MODELS", ()) and hasattr(item.module, "fitted")
         item.add_marker(pytest.mark.xdist_group(name if by_model else item.nodeid.partition("::")[0]))

@@ -29,7 +29,8 @@ def test_likelihood_and_fixed_effects(name, method):
     assert_allclose(fit.coef_covariance, oracle.coef_covariance, rtol=tolerance(name), atol=1e-12)
 
 
-@every_model
+# The solver factorises only W's dense blocks and C, so a spread of the models covers all that it meets.
+@pytest.mark.parametrize("name", [name for at, name in enumerate(MODELS) if at % 4 == 0 or "crossed" in name])
 def test_superlu_finds_the_same_maximum(name):
     fit, oracle = fitted(name, solver="superlu")
     assert (fit.converged, fit.singular, fit.solver) == (True, False, "superlu")

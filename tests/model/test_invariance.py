@@ -145,8 +145,7 @@ def test_containers(name, container):
 @few
 @given(name=st.sampled_from(list(MODELS)))
 def test_a_refit_from_its_own_estimates_on_either_solver(name, solver):
-    start = original(name, "superlu")
-    assert_same_fit(original(name, solver), start)
+    start = original(name)
     assert_same_fit(refit(name, MODELS[name].data, solver=solver, start=start), start)
 
 

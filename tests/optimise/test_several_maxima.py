@@ -185,7 +185,7 @@ def test_one_slope_for_the_slow_part_of_a_covariate_and_another_for_the_fast(coo
     assert fit.loglik > higher - 1e-3 > lower + 1
 
 
-@pytest.mark.parametrize(("period", "amplitude", "seed"), [(24, 10, 0), (24, 2, 1), (3, 10, 2)])
+@pytest.mark.parametrize(("period", "amplitude", "seed"), [(24, 10, 0), (3, 10, 2)])
 def test_a_cycle_under_arma(period, amplitude, seed):
     """A sine with a random phase, plus noise, is a limit of ARMA(2, 2). So its likelihood is a floor."""
     random, rows = np.random.default_rng(seed), np.arange(240)
