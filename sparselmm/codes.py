@@ -24,6 +24,8 @@ def renumber(codes: Ints) -> tuple[Ints, Ints]:
     present = np.zeros(high - low + 1, bool)
     shifted = codes - low
     present[shifted] = True
+    if present.all():
+        return np.arange(low, high + 1), shifted.astype(np.intp, copy=False)
     return np.flatnonzero(present) + low, (np.cumsum(present) - 1)[shifted]
 
 

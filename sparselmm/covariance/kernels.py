@@ -189,19 +189,24 @@ def contract(derivatives: Iterable[Derivative], weights: Floats, size: int) -> F
     return total
 
 
-def apply(derivatives: Iterable[Derivative], vectors: Floats, size: int, blocks: Ints | slice = slice(None)) -> Floats:
-    """Each parameter's derivative times one vector for each block: (size, blocks, k), from `vectors` (blocks, k).
+def apply(
+    derivatives: Iterable[Derivative], vectors: Floats, total: Floats, blocks: Ints | slice = slice(None)
+) -> None:
+    """Add each parameter's derivative times one vector for each block to `total`, which is (parameters, blocks, k).
 
-    `blocks` says which of the derivatives' blocks goes with each vector.
+    `vectors` is (blocks, k), and `blocks` says which of the derivatives' blocks goes with each. The axes of `total` may
+    lie in memory in any order, so that the caller gets its result without a transposing copy.
     """
-    total = np.zeros((size, *vectors.shape))
+    memory = total.ravel(order="K")
+    along_parameters, along_blocks, along_rows = np.array(total.strides) // total.itemsize
+    count, size = vectors.shape
     for index, values in derivatives:
         if isinstance(index, int):
             total[index] += np.einsum("bij,bj->bi", values[blocks], vectors)
         else:
-            places = index[blocks] * vectors.size + np.arange(vectors.size).reshape(*vectors.shape, 1)
-            np.add.at(total.ravel(), places.ravel(), (values[blocks] * vectors[:, None, :]).ravel())
-    return total
+            rows = along_blocks * np.arange(count)[:, None] + along_rows * np.arange(size)
+            places = (along_parameters * index)[blocks] + rows[..., None]
+            np.add.at(memory, places.ravel(), (values[blocks] * vectors[:, None, :]).ravel())
 
 
 def _outer(scales: Floats) -> Floats:

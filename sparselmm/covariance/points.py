@@ -89,7 +89,7 @@ class Coordinates:
 
     @property
     def largest_block(self) -> int:
-        return int(np.bincount(self.blocks).max(initial=1))
+        return len(self.values) if self.group is None else int(np.bincount(self.group).max(initial=1))
 
     def take(self, rows: Ints | slice) -> "Coordinates":
         level = None if self.level is None else self.level[rows]

@@ -298,7 +298,9 @@ class Table:
         if values.dtype.kind != "f":
             return
         numbers = values.to_numpy()
-        if len(rows := np.flatnonzero((numbers > _LARGEST) | (numbers < -_LARGEST))):
+        if max(numbers.max(initial=0), -numbers.min(initial=0)) <= _LARGEST:
+            return
+        if len(rows := np.flatnonzero(np.abs(numbers) > _LARGEST)):
             fault = "infinite" if np.isinf(numbers[rows[0]]) else f"too large, {numbers[rows[0]]:g},"
             raise InputError(
                 f"{label} is {fault} at {self.rows.describe(rows)}. "

@@ -214,6 +214,7 @@ def r_factor_of(*columns: Floats, origin: Floats | None = None) -> Floats:
     width = sum(array.shape[1] for array in columns)
     step = max(_BLOCK_ENTRIES // width, _LEAST_ROWS_PER_COLUMN * width)
     upper = np.zeros((width, width))
+    is_upper = ~np.tri(width, k=-1, dtype=bool)
     for start in range(0, len(columns[0]), step):
         blocks = [array[start : start + step] for array in columns]
         stacked = np.empty((width + len(blocks[0]), width), order="F")
@@ -222,5 +223,5 @@ def r_factor_of(*columns: Floats, origin: Floats | None = None) -> Floats:
         if origin is not None:
             stacked[width:] -= origin
         factored = lapack.dgeqrf(stacked, lwork=_WORKSPACE_PER_COLUMN * width, overwrite_a=True)[0]
-        upper = np.triu(factored[:width])
+        upper = np.where(is_upper, factored[:width], 0)
     return upper

@@ -85,10 +85,12 @@ def _prepare(variable: Expression, table: Table) -> Any:
 
 def _multiply(terms: Terms, values: dict[str, Floats], n_rows: int) -> Floats:
     """Numeric terms are plain products, and need none of formulaic's time or its copies."""
-    matrix = np.ones((n_rows, len(terms.formula)), order="F")
+    matrix = np.empty((n_rows, len(terms.formula)), order="F")
     for product, term in zip(matrix.T, terms.formula, strict=True):
-        for factor in term.factors:
-            product *= values[factor.expr] if factor.expr in values else float(factor.expr)
+        first, *others = (values[one.expr] if one.expr in values else float(one.expr) for one in term.factors)
+        product[:] = first
+        for other in others:
+            product *= other
     return matrix
 
 
@@ -140,7 +142,7 @@ def absent_rows(
 
 def read_response(variable: Expression, outcome: Outcome, trials: str | None, table: Table) -> Response:
     if outcome == "measurements":
-        return Response(table.numbers(variable, "response").copy())
+        return Response(table.numbers(variable, "response"))
     if outcome == "successes" and trials is None:
         return _binary(variable, table)
     if trials is None:

@@ -101,7 +101,9 @@ class Banded:
     def _derivatives(self) -> tuple[Floats, Floats]:
         """The derivatives of the slopes, as (parameters, bandwidth, n), and of the variances, as (parameters, n)."""
         derivatives = self._kernel.derivatives(self._windows.batch)
-        moved = apply(derivatives, self._filter.T, self._parameters.stop)[self._parameters]
+        moved = np.zeros((self._parameters.stop, *self._filter.T.shape))
+        apply(derivatives, self._filter.T, moved)
+        moved = moved[self._parameters]
         slopes = np.einsum("abn,jnb->jan", self._earlier_inverse, moved[..., :-1])
         return slopes, np.einsum("an,jna->jn", self._filter, moved)
 

@@ -214,11 +214,10 @@ class Dense:
 
     def _applied(self, derivatives: Iterator[Iterator[Derivative]], vector: Floats) -> Floats:
         """W′ times a vector for each parameter, from each stack's derivatives."""
-        product = np.empty((len(vector), self._parameters.stop - self._parameters.start))
+        product = np.zeros((len(vector), self._parameters.stop))
         for stack, own in zip(self._stacks, derivatives, strict=True):
-            moved = apply(own, stack.of(vector), self._parameters.stop, stack.pattern)
-            stack.of(product)[:] = np.moveaxis(moved[self._parameters], 0, -1)
-        return product
+            apply(own, stack.of(vector), np.moveaxis(stack.of(product), -1, 0), stack.pattern)
+        return product[:, self._parameters]
 
 
 def _marginal_precisions(inverses: Floats, shared: Floats, counts: Floats) -> Floats:
