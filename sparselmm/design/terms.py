@@ -142,7 +142,7 @@ def absent_rows(
 
 def read_response(variable: Expression, outcome: Outcome, trials: str | None, table: Table) -> Response:
     if outcome == "measurements":
-        return Response(table.numbers(variable, "response"))
+        return Response(table.numbers(variable, "response").copy())
     if outcome == "successes" and trials is None:
         return _binary(variable, table)
     if trials is None:
