@@ -10,6 +10,7 @@ from formulaic.utils.context import capture_context
 from sparselmm.covariance.structure import Residual
 from sparselmm.design.sources import is_lazy
 from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, did_you_mean
+from sparselmm.families.family import Family
 from sparselmm.inference.wald import default_options
 from sparselmm.linalg.resources import one_thread
 from sparselmm.linalg.solvers import choose_solver
@@ -20,7 +21,7 @@ from sparselmm.results import Fit
 
 # The options of `fit`, by what they concern.
 _MODEL = ("residual", "method", "family", "link", "nodes")
-_COLUMNS = ("dispersion", "weights", "trials", "subject", "visit", "cluster")
+_COLUMNS = ("dispersion", "zero_inflation", "hurdle", "weights", "trials", "censored", "subject", "visit", "cluster")
 _TESTS = ("df", "information", "covariance", "cluster", "confidence")
 _KNOWN = tuple(dict.fromkeys([*_MODEL, *_COLUMNS, *_TESTS, "start", "solver", "progress"]))
 _NO_MAXIMUM = (
@@ -37,9 +38,12 @@ def fit(
     dispersion: str | None = None,
     weights: str | None = None,
     method: str | None = None,
-    family: str = "gaussian",
+    family: str | Family = "gaussian",
     link: str | None = None,
     trials: str | None = None,
+    zero_inflation: str | None = None,
+    hurdle: str | None = None,
+    censored: str | None = None,
     nodes: int | None = None,
     subject: str | None = None,
     visit: str | None = None,
@@ -53,7 +57,7 @@ def fit(
     progress: bool = True,
     **unknown: Any,
 ) -> Fit:
-    """Fit the mixed model y = Xβ + Zb + ε with V = ZGZᵀ + R, or its kin for binary and counted responses.
+    """Fit the mixed model y = Xβ + Zb + ε with V = ZGZᵀ + R, or its kin for responses that are not Gaussian.
 
     Args:
         formula: Fixed terms and random terms, as in `"log(bili) ~ years * trt + (1 + years | id)"`.
@@ -62,16 +66,24 @@ def fit(
         residual: All of R, as in `"spatial_power(years | id)"`; by default independent errors with one variance.
             Of a list, the first that is identified and converges is used.
         dispersion: Terms in which the log of the residual standard deviation is linear, as in `"~ arm"`.
+            For another family it is the log of that family's own parameter, such as the shape.
         weights: A column of precision weights, by which each row's residual variance is divided.
         method: `"reml"`, the Gaussian default, or `"ml"`.
-        family: `"gaussian"`, `"binomial"`, `"poisson"` or `"negative_binomial"`.
-        link: For the binomial, `"logit"` (the default), `"probit"` or `"cloglog"`.
-        trials: For the binomial, the column of totals of which the response counts the successes.
-        nodes: Gauss-Hermite nodes per dimension; 1 is Laplace. By default, as many as make the estimates stand still.
+        family: `"gaussian"`, `"binomial"`, `"beta_binomial"`, `"ordinal"`, `"poisson"`, `"negative_binomial"`,
+            `"negative_binomial_1"`, `"gamma"` or `"beta"`; or a `Family` of your own, by name or as an instance.
+        link: For the binomial and the ordinal, `"logit"` (the default), `"probit"` or `"cloglog"`.
+        trials: The column of totals of which the response counts the successes.
+        zero_inflation: For counts, fixed terms in which the logit of an extra zero is linear, as in `"~ 1"`.
+        hurdle: The same for the logit of any zero. The positive counts then follow the family, truncated at zero.
+        censored: For a Gaussian response with independent errors, a column that is −1 where the truth is at most the
+            recorded value, 1 where it is at least that, and otherwise 0. The fit is by ML.
+        nodes: Gauss-Hermite nodes for each effect of the grouping with the most levels; 1 is Laplace. By default, as
+            many as make the estimates stand still, and an integral that is found to be poor is refused.
         subject: The column or dimension that labels subjects in the results.
         visit: The column or dimension that labels visits in the results.
-        df: `"satterthwaite"` (the Gaussian default), `"kenward_roger"`, `"between_within"`, `"residual"` or
-            `"asymptotic"`. This and the next four are the fit's defaults, which each table or test can override.
+        df: For a Gaussian fit `"satterthwaite"` (the default) or `"kenward_roger"`; for another `"small_sample"` (the
+            default); for any `"between_within"`, `"residual"` or `"asymptotic"`. This and the next four are the fit's
+            defaults, which each table or test can override.
         information: About the covariance parameters: `"observed"` (the default) or `"expected"`.
         covariance: Of the fixed effects: `"model"` (the default), or a sandwich: `"empirical"` (CR0),
             `"bias_reduced"` (CR2) or `"jackknife"` (CR3).
@@ -95,6 +107,9 @@ def fit(
         "family": family,
         "link": link,
         "trials": trials,
+        "zero_inflation": zero_inflation,
+        "hurdle": hurdle,
+        "censored": censored,
         "nodes": nodes,
         "subject": subject,
         "visit": visit,

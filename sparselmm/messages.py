@@ -24,9 +24,8 @@ _OPTIONS = {
         'The errors\' covariance goes in residual=, as in residual="ar1(visit | id)".'
     ),
     ("nagq", "qpoints"): "Write nodes=, where nodes=1 is Laplace's approximation.",
-    ("ziformula", "zi"): (
-        'Zero inflation is not available. For counts that vary too much there is family="negative_binomial".'
-    ),
+    ("ziformula", "zi", "zi_fixed", "exog_infl"): 'Write zero_inflation="~ 1" for extra zeros, or hurdle="~ 1".',
+    ("cens", "censoring", "lod", "lloq"): "Name a column of -1, 0 and 1 with censored=, and record the limit there.",
     ("dispformula",): 'Write dispersion=, as in dispersion="~ arm".',
     ("ddf", "ddfm"): 'Write df=, as in df="kenward_roger".',
     ("vcov", "empirical"): 'Write covariance="empirical" for a sandwich, or df="kenward_roger" for that adjustment.',
@@ -35,6 +34,22 @@ _OPTIONS = {
     ("subset",): "Select the rows before the fit, as in data[data.age > 18].",
     ("na_action", "na.action", "missing"): "Rows with a missing value in a column of the model are always left out.",
     ("control", "optimizer"): "The optimiser has no settings.",
+}
+# For other packages' names of a family: what to write here.
+_FAMILIES = {
+    ("nbinom2", "nb", "negbin", "negbinomial", "negative.binomial"): 'family="negative_binomial"',
+    ("nbinom1",): 'family="negative_binomial_1"',
+    ("betabinomial",): 'family="beta_binomial"',
+    ("beta_family", "betar"): 'family="beta"',
+    ("cumulative", "clmm", "polr", "ocat", "multinomial"): 'family="ordinal", for categories that have an order',
+    ("bernoulli", "binary", "logistic"): 'family="binomial"',
+    ("normal",): 'family="gaussian"',
+    ("lognormal",): "log(y) as the response of a Gaussian fit",
+    ("tobit", "censored", "censored.normal"): 'censored="column", with the Gaussian family',
+    ("zip", "zi.poisson", "zero_inflated_poisson"): 'family="poisson" with zero_inflation="~ 1"',
+    ("zinb", "zero_inflated_negbinomial"): 'family="negative_binomial" with zero_inflation="~ 1"',
+    ("truncated_poisson", "hurdle_poisson"): 'family="poisson" with hurdle="~ 1"',
+    ("truncated_nbinom2", "hurdle_negbinomial"): 'family="negative_binomial" with hurdle="~ 1"',
 }
 _EACH_VARIANCE = ", heterogeneous=True"
 # For other packages' names of a structure: its name here, and the options that it needs.
@@ -123,6 +138,11 @@ def require_switch(name: str, value: Any) -> None:
 def advice_on_option(name: str) -> str:
     """Sentences to append to a message; empty for a name that is not known from another package."""
     return next((f" {advice}" for names, advice in _OPTIONS.items() if name.lower() in names), "")
+
+
+def advice_on_family(name: str) -> str:
+    """A sentence to append to a message; empty for a name that is not known from another package."""
+    return next((f" Write {ours}." for names, ours in _FAMILIES.items() if name.lower() in names), "")
 
 
 def advice_on_structure(name: str) -> str:

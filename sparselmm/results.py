@@ -10,18 +10,27 @@ from formulaic.utils.context import capture_context
 from sparselmm.diagnostics import shares
 from sparselmm.diagnostics.residuals import fitted_values, labelled_residuals
 from sparselmm.diagnostics.variogram import variogram
-from sparselmm.inference import components, contrasts, wald
+from sparselmm.inference import components, contrasts, parts, wald
 from sparselmm.labels import labelled
 from sparselmm.matrices.matrix_model import MatrixModel, fitted_matrices
 from sparselmm.means import table as means
 from sparselmm.missing.imputation import impute
-from sparselmm.model.fitted import FittedModel, Overrides, beta_of, criteria_of, loglik_of
+from sparselmm.model.fitted import (
+    FittedModel,
+    Overrides,
+    beta_of,
+    criteria_of,
+    loglik_of,
+    n_covariance_parameters,
+    reported_terms,
+)
 from sparselmm.predict import new_rows
 from sparselmm.predict import random_effects as effects
 from sparselmm.report.plots import Plots
 from sparselmm.report.summary import Summary, summary_of
+from sparselmm.seeds import Seed
 from sparselmm.simulation.bootstrap import bootstrap
-from sparselmm.simulation.draws import Seed, simulate_fit
+from sparselmm.simulation.draws import simulate_fit
 from sparselmm.storage.files import Location
 from sparselmm.storage.tree import results_tree
 from sparselmm.storage.writing import save
@@ -51,7 +60,7 @@ class Fit(FittedModel):
 
     @property
     def family(self) -> str:
-        """`"gaussian"`, `"binomial"`, `"poisson"` or `"negative_binomial"`."""
+        """The family's name. With `censored=` it is `"censored_gaussian"`."""
         return self.model.family.name
 
     @property
@@ -66,7 +75,7 @@ class Fit(FittedModel):
 
     @property
     def aic(self) -> float:
-        """−2 loglik + 2k, where k counts the fixed effects and the covariance parameters."""
+        """−2 loglik + 2k, where k counts all that was estimated."""
         return criteria_of(self)[0]
 
     @property
@@ -81,8 +90,8 @@ class Fit(FittedModel):
 
     @property
     def n_covariance_parameters(self) -> int:
-        """The parameters of G and R that were estimated: not held fixed, and identified by some pair of rows."""
-        return int(self.estimates.identified.sum())
+        """The parameters of G, and of R or the family, that were estimated: not held fixed, and identified."""
+        return n_covariance_parameters(self)
 
     @property
     def converged(self) -> bool:
@@ -97,7 +106,8 @@ class Fit(FittedModel):
     @property
     def coef(self) -> xr.DataArray:
         """The fixed effects, over `term`."""
-        return labelled(beta_of(self), "coef", {"term": self.model.metadata.columns})
+        terms, contrasts = reported_terms(self)
+        return labelled(contrasts @ beta_of(self), "coef", {"term": terms})
 
     @property
     def coef_covariance(self) -> xr.DataArray:
@@ -108,17 +118,25 @@ class Fit(FittedModel):
         """The summary, which prints as text and shows as a table in a notebook."""
         return summary_of(self, wald.chosen_options(self, **options))
 
-    def fixed_effects(self, **options: Unpack[Overrides]) -> xr.Dataset:
+    def fixed_effects(self, *, part: str = "mean", **options: Unpack[Overrides]) -> xr.Dataset:
         """`estimate`, `std_error`, `df`, `statistic`, `p_value`, `lower` and `upper`, over `term`.
 
         Like every table and test, it takes `df`, `information`, `covariance`, `cluster` and `confidence` as `fit` does,
-        and records them in its `attrs`.
+        and records them in its `attrs`. `part` is `"mean"`; or `"zero"` or `"dispersion"`, for the coefficients of a
+        generalised fit's `zero_inflation=`, `hurdle=` or `dispersion=`, whose errors are always the model's.
         """
-        return wald.fixed_effects(self, **options)
+        return parts.part_effects(self, part, **options)
+
+    def thresholds(self, **options: Unpack[Overrides]) -> xr.Dataset:
+        """An ordinal fit's thresholds, like `fixed_effects` but over `threshold`. The errors are the model's."""
+        return parts.thresholds(self, **options)
 
     def ratios(self, *, confidence: float | None = None) -> xr.Dataset:
-        """exp(β) as `estimate`, with `lower`, `upper` and `p_value`: odds, hazard or rate ratios, by the link."""
-        return wald.ratios(self, confidence)
+        """Odds, hazard, rate or mean ratios: exp(β) as `estimate`, with `lower`, `upper`, `df` and `p_value`.
+
+        The interval and the test are those of β, and `std_error` is the delta method's.
+        """
+        return wald.ratios(self, confidence=confidence)
 
     def contrast(self, L: Any, value: Any = 0, joint: bool = False, **options: Unpack[Overrides]) -> xr.Dataset:
         """Tests that Lβ = value: the columns of `fixed_effects` for each contrast, or with `joint` one F test of all.
@@ -146,7 +164,8 @@ class Fit(FittedModel):
         reference: Any = None,
         slope: str | None = None,
         adjust: str | None = None,
-        scale: str = "link",
+        scale: str | None = None,
+        population: bool = False,
         **options: Unpack[Overrides],
     ) -> xr.Dataset:
         """Least-squares means: the columns of `fixed_effects`, the rows `n` and the contrasts `L`, over `factors`.
@@ -160,7 +179,9 @@ class Fit(FittedModel):
             slope: A covariate. The result is then the trend along it, per unit.
             adjust: `"holm"`, `"tukey"` or `"dunnett"`. A family is the differences within one combination of the
                 other factors; without `difference` it is the whole table.
-            scale: `"link"`, or `"response"` for probabilities and rates, whose differences are ratios.
+            scale: `"link"` (the default), or `"response"` for probabilities and rates, whose differences are ratios.
+            population: Whether to average over the random effects, on the response's scale. Differences are then
+                plain differences, such as those of risk.
         """
         return means.marginal_means(
             self,
@@ -172,6 +193,7 @@ class Fit(FittedModel):
             slope=slope,
             adjust=adjust,
             scale=scale,
+            population=population,
             **options,
         )
 
@@ -233,16 +255,21 @@ class Fit(FittedModel):
         return shares.r_squared(self)
 
     def fitted(self) -> xr.DataArray:
-        """Xβ + Zb with any offset, through the inverse link, on `obs` or on the grid; NaN at the rows left out."""
+        """The mean response at Xβ + Zb with any offset, on `obs` or on the grid; NaN at the rows left out.
+
+        It allows for extra zeros or a hurdle. For ordered categories it is the expected position, from 1.
+        """
         return fitted_values(self)
 
-    def residuals(self, kind: str = "response") -> xr.DataArray:
+    def residuals(self, kind: str = "response", *, seed: Seed = None) -> xr.DataArray:
         """Residuals, laid out as `fitted()` is.
 
         `"response"` is y − Xβ − Zb, and `"marginal"` y − Xβ. `"pearson"` divides the first by R's standard deviations,
         and `"normalized"` by R's Cholesky factor, with each block's rows in the order of their visits.
+        `"quantile"` takes each response through its fitted distribution function to a standard normal. For a discrete
+        or censored response it is drawn at random within the step, and `seed` makes that repeatable.
         """
-        return labelled_residuals(self, kind)
+        return labelled_residuals(self, kind, seed)
 
     def predict(
         self, new: Any, random: bool | Sequence[str] = True, *, scale: str = "response", confidence: float | None = None
@@ -252,6 +279,7 @@ class Fit(FittedModel):
         `random` is True, False for the population's line, or the groups whose effects count. A level that the fit
         has not seen gets the population's mean, with G in its interval. For other families the results are on the
         `"response"` or the `"link"` scale, and the first adds `population_mean`, the mean over all random effects.
+        For an ordinal fit it also adds `probability`, over `category`.
 
         With random effects the errors and the intervals are the model's, as in `forecast`; without them the fit's
         `covariance` and `df` apply. The attributes `covariance` and `df_method` say which were used.
@@ -297,7 +325,7 @@ class Fit(FittedModel):
         """New responses at the estimates, with new random effects: over `draw`, and then laid out as `fitted()` is.
 
         They are on the scale of the formula's left side, so those of `log(y) ~ ...` are logarithms. A binomial
-        response is a count of successes.
+        response is a count of successes, an ordinal one a position from 1, and a censored one is not censored.
         """
         return simulate_fit(self, n, seed)
 

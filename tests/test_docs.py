@@ -50,4 +50,4 @@ def test_the_reference_has_every_public_name():
     listed = {
         name.rpartition(".")[2] for name in re.findall(r"::: (\S+)", (ROOT / "docs/reference.md").read_text("utf-8"))
     }
-    assert {*sparselmm.__all__, *sparselmm.covariance.__all__} <= listed
+    assert {*sparselmm.__all__, *sparselmm.covariance.__all__, *sparselmm.families.__all__} <= listed

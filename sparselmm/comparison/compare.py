@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
-from sparselmm.comparison.nesting import boundaries, spans
+from sparselmm.comparison.nesting import boundaries, family_boundaries, spans
 from sparselmm.errors import InputError
 from sparselmm.model.fitted import (
     FittedModel,
@@ -17,9 +17,12 @@ from sparselmm.model.fitted import (
     design_of,
     fingerprint_of,
     loglik_of,
+    n_covariance_parameters,
 )
+from sparselmm.outcomes import DISCRETE
 
 _ROUNDING = 1e-3  # by which a larger model's maximum may seem lower
+_MOST_INTEGRAL_ERROR = 0.25  # in a log-likelihood that is compared with one from another kind of integral
 _NO_GAIN = 1e-8  # a gain in log-likelihood up to this counts as zero
 _SAME_COLUMN = 1e-8  # the share of its length by which a column of two R factors may differ
 
@@ -44,7 +47,7 @@ def compare(*fits: FittedModel) -> xr.Dataset:
         tests.append(_test(earlier, later, gain))
     columns = {
         "n_parameters": [count_parameters(fit) for fit in fits],
-        "n_covariance_parameters": [int(fit.estimates.identified.sum()) for fit in fits],
+        "n_covariance_parameters": [n_covariance_parameters(fit) for fit in fits],
         "loglik": logliks,
         "aic": [criteria_of(fit)[0] for fit in fits] - 2 * shifts,
         "bic": [criteria_of(fit)[1] for fit in fits] - 2 * shifts,
@@ -75,22 +78,14 @@ def _test(smaller: FittedModel, larger: FittedModel, gain: float) -> RatioTest:
     if count_parameters(smaller) > count_parameters(larger):
         smaller, larger, gain = larger, smaller, -gain
     df = count_parameters(larger) - count_parameters(smaller)
-    same_link = type(smaller.model.family.link) is type(larger.model.family.link)
-    if not df or not same_link or _is_limit_of(larger, smaller):
+    of_family = family_boundaries(smaller, larger)
+    if not df or of_family is None:
         return NOT_NESTED
     with np.errstate(all="ignore"):
         limits = boundaries(smaller, larger) if _mean_within(smaller, larger) else None
     if limits is None:
         return NOT_NESTED
-    if _is_limit_of(smaller, larger):
-        limits += 1
-    return ratio_test(gain, df, limits)
-
-
-def _is_limit_of(fit: FittedModel, other: FittedModel) -> bool:
-    """Whether the other's family becomes this one's at the limit of its own parameter."""
-    simpler = other.model.family.simpler()
-    return simpler is not None and simpler.name == fit.model.family.name
+    return ratio_test(gain, df, limits + of_family)
 
 
 def _mean_within(smaller: FittedModel, larger: FittedModel) -> bool:
@@ -112,8 +107,9 @@ def _refuse_incomparable(fits: tuple[FittedModel, ...]) -> None:
             raise InputError(f"Fits 0 and {number} {fault}")
     integrals = [fit.estimates for fit in fits if fit.model.metadata.groups and fit.estimates.nodes]
     nodes = sorted({estimates.nodes or 0 for estimates in integrals})
-    # Rules that were each chosen to be accurate agree. Others differ by their errors.
-    if len(nodes) > 1 and not all(estimates.quadrature_error for estimates in integrals):
+    # Integrals that were each found to be accurate agree. Others differ by their errors.
+    errors = [estimates.quadrature_error for estimates in integrals]
+    if len(nodes) > 1 and not all(error and (error.laplace_loglik or 0) < _MOST_INTEGRAL_ERROR for error in errors):
         raise InputError(
             f"These likelihoods are different approximations, with nodes={' and '.join(map(str, nodes))} (1 is "
             f"Laplace's), so their difference includes their errors. Refit them all with nodes={nodes[0]}."
@@ -128,7 +124,10 @@ def _recorded_alike(first: FittedModel, other: FittedModel) -> bool:
     """Whether what two fits have recorded of their rows shows that their likelihoods are of the same data."""
     ours, theirs = first.model.specification, other.model.specification
     response = ours.formula.response
-    if response.label != theirs.formula.response.label or ours.trials != theirs.trials:
+    if response.label != theirs.formula.response.label or (ours.trials, ours.censored) != (
+        theirs.trials,
+        theirs.censored,
+    ):
         return False
     # The caller's function or constant may have differed between the fits, and no fingerprint would show it.
     if {*response.names, *response.functions} & {*ours.borrowed.names, *theirs.borrowed.names}:
@@ -151,9 +150,10 @@ def _same_fixed_design(first: FittedModel, other: FittedModel) -> bool:
 
 def _difference(first: FittedModel, other: FittedModel) -> str | None:
     """What keeps two likelihoods from being of the same data, with its cure."""
-    family, other_family = first.model.family.name, other.model.family.name
-    if family != other_family and not (_is_limit_of(first, other) or _is_limit_of(other, first)):
-        return f"are of different families, {family} and {other_family}. Compare fits within one family."
+    family, other_family = first.model.family, other.model.family
+    both_continuous = family.outcome not in DISCRETE and other_family.outcome not in DISCRETE
+    if family.outcome != other_family.outcome and not both_continuous:
+        return f"are of different families, {family.name} and {other_family.name}. Keep to one kind of response."
     if first.model.method != other.model.method:
         return "mix REML and ML, which are likelihoods of different things. Refit with method='ml'."
     if _lack_rows(first, other) and _recorded_alike(first, other):
@@ -171,6 +171,9 @@ def _difference(first: FittedModel, other: FittedModel) -> str | None:
             f"have different responses or rows: the values of {ours.response_name!r} and {theirs.response_name!r}, "
             "or their trials, differ. Fit one response, from one table in one order."
         )
+    censored = [np.zeros(len(design)) if design.censored is None else design.censored for design in (ours, theirs)]
+    if np.any(censored[0] != censored[1]):
+        return "censor different rows, so their likelihoods are of different things. Give both the same censored=."
     if first.model.restricted and not (_mean_within(first, other) and _mean_within(other, first)):
         return (
             "have different fixed designs, so their REML likelihoods are of different contrasts. "

@@ -9,6 +9,8 @@ import numpy as np
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.parameters import Parameters
+from sparselmm.families.family import held_values
+from sparselmm.families.response import DISPERSION, GeneralisedFamily
 from sparselmm.model.fitted import FittedModel, design_of, rows_in_memory
 
 _PAIRS = 1000  # of each kind, on which a match is first sought
@@ -66,9 +68,36 @@ def boundaries(smaller: FittedModel, larger: FittedModel) -> int | None:
     return None
 
 
+def family_boundaries(smaller: FittedModel, larger: FittedModel) -> int | None:
+    """On how many of the larger model's limits the smaller's family lies; None if it is not among the larger's."""
+    ours, theirs = smaller.model.family, larger.model.family
+    if not (isinstance(ours, GeneralisedFamily) and isinstance(theirs, GeneralisedFamily)):
+        return 0 if ours == theirs else None
+    if ours.link.name != theirs.link.name or not held_values(theirs.stated).items() <= held_values(ours.stated).items():
+        return None
+    limits = 0
+    if ours.name != theirs.name:
+        if theirs.stated.limit is not type(ours.stated):
+            return None
+        limits += len(theirs.parts[DISPERSION].columns) if DISPERSION in theirs.parts else 1
+    if ours.zeros != theirs.zeros:
+        if ours.zeros is not None or theirs.zeros != "zero_inflation":
+            return None
+        limits += len(theirs.parts[theirs.zeros].columns)
+
+    # A dispersion that is not modelled is a constant.
+    constant = {DISPERSION: np.ones((smaller.model.metadata.n_obs, 1))}
+    own, others = ({**constant, **design_of(fit).parts} for fit in (smaller, larger))
+    bases = {name: others[name] @ theirs.parts[name].basis if name in theirs.parts else others[name] for name in own}
+    return limits if all(_within_span(own[name], bases[name]) for name in own) else None
+
+
 def spans(larger: FittedModel, columns: Floats) -> bool:
     """Whether these columns are combinations of a model's X."""
-    basis = design_of(larger).x @ larger.model.basis.matrix
+    return _within_span(columns, design_of(larger).x @ larger.model.basis.matrix)
+
+
+def _within_span(columns: Floats, basis: Floats) -> bool:
     left = columns - basis @ np.linalg.solve(basis.T @ basis, basis.T @ columns)
     return bool(np.all(np.linalg.norm(left, axis=0) <= _SPANNED * np.linalg.norm(columns, axis=0)))
 

@@ -17,26 +17,40 @@ from sparselmm.design.axes import Axis, AxisLevels, AxisRequest, AxisSpec, encod
 from sparselmm.design.columns import Factor, unwrap
 from sparselmm.design.expressions import Borrowed, Expression, column
 from sparselmm.design.factors import to_factor
-from sparselmm.design.formula import Grouping, ModelFormula, Terms, grouping_name, parse_dispersion, parse_formula
+from sparselmm.design.formula import (
+    Grouping,
+    ModelFormula,
+    Terms,
+    grouping_name,
+    parse_dispersion,
+    parse_formula,
+    parse_part,
+)
 from sparselmm.design.frame import ColumnType, Learnt, Table, conform, select_rows
 from sparselmm.design.rank import RowSpace
+from sparselmm.design.response import Response, absent_rows, read_censoring, read_response, read_trials, read_weights
 from sparselmm.design.sources import OBS, Columns, Original, UsedRows, column_names, read_columns
-from sparselmm.design.terms import (
-    Outcome,
-    Response,
-    absent_rows,
-    encode_terms,
-    read_response,
-    read_trials,
-    read_weights,
-    sum_offsets,
-)
+from sparselmm.design.terms import encode_terms, sum_offsets
 from sparselmm.design.vetting import require_known
 from sparselmm.errors import InputError
 from sparselmm.linalg.resources import require_memory
 from sparselmm.messages import FEW, few, listing, no_such_column, show
+from sparselmm.outcomes import Outcome
 
 _BYTES_PER_ENTRY = 40.0  # of X, in the copies that encoding new rows and predicting at them make
+
+
+@dataclass(frozen=True)
+class PartSpecification:
+    """A family's further linear predictor, for its zeros or its dispersion."""
+
+    name: str  # of the option that stated it
+    text: str
+    row_space: RowSpace
+
+    @property
+    def terms(self) -> Terms:
+        return parse_part(self.name, self.text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +61,7 @@ class ModelSpecification:
     """
 
     formula_text: str
-    dispersion_text: str | None
+    dispersion_text: str | None  # of R; another family's is among the `parts`
     axis_requests: tuple[AxisRequest, ...]
     outcome: Outcome
     weights: str | None
@@ -64,6 +78,8 @@ class ModelSpecification:
     not_row_wise: tuple[str, ...]  # the variables whose value at one row depends on the other rows
     fixed_spec: ModelSpec | None  # formulaic's record of the coding, for type III tests; never in the JSON
     trusted: bool = True  # the text came from the caller, not from a file
+    parts: tuple[PartSpecification, ...] = ()
+    censored: str | None = None
 
     @property
     def formula(self) -> ModelFormula:
@@ -79,13 +95,18 @@ class ModelSpecification:
 
     @property
     def variables(self) -> list[Expression]:
-        """The formula's variables, with the response first; then the residual's and the dispersion's."""
+        """The formula's variables, with the response first; then the residual's, the dispersion's and the parts'."""
         variables = list(self.formula.variables)
         for axis in self.axes:
             variables += axis.variables
         if self.dispersion:
             variables += self.dispersion.variables
-        return variables
+        return variables + [variable for part in self.parts for variable in part.terms.variables]
+
+    @property
+    def categories(self) -> pd.Index:
+        """Those of an ordinal response, in order."""
+        return self.learnt.levels[self.formula.response.label]
 
     @property
     def groupings(self) -> list[Grouping]:
@@ -132,6 +153,8 @@ class Design:
     groups: Mapping[int, Group]  # by their place among the fit's
     axes: tuple[Axis, ...]  # of each residual term
     columns: Columns  # those that were read, checked
+    parts: Mapping[str, Floats]  # (rows, the fit's kept columns), by name
+    censored: Floats | None
     # Only a fit's own rows have the rest.
     subject: Factor | None = None
     input_columns: Columns = field(default_factory=dict)  # over all the input's rows, for imputation
@@ -169,10 +192,12 @@ class Wanted(NamedTuple):
     groups: Collection[int] = ()  # by their place among the fit's
     residual: bool = False  # its columns, the dispersion and the weights
     response: bool = False
+    parts: Collection[str] = ()
 
     @classmethod
     def everything(cls, specification: ModelSpecification, response: bool = True) -> "Wanted":
-        return cls(range(len(specification.terms_by_group)), residual=True, response=response)
+        parts = [part.name for part in specification.parts]
+        return cls(range(len(specification.terms_by_group)), residual=True, response=response, parts=parts)
 
 
 def encode_table(specification: ModelSpecification, table: Table, wanted: Wanted) -> Design:
@@ -183,6 +208,16 @@ def encode_table(specification: ModelSpecification, table: Table, wanted: Wanted
     response = Response(np.zeros(len(table)))
     if wanted.response:
         response = read_response(formula.response, specification.outcome, specification.trials, table)
+    censored = None
+    if wanted.response and specification.censored:
+        censored = read_censoring(specification.censored, formula.response, table)
+    estimable = specification.row_space.contains(x)
+    parts = {}
+    for part in specification.parts:
+        if part.name in wanted.parts:
+            matrix = _matrix(part.terms, part.row_space.columns, table)
+            estimable &= part.row_space.contains(matrix)
+            parts[part.name] = matrix[:, list(part.row_space.kept)]
     weights = dispersion = None
     axes = []
     if wanted.residual:
@@ -198,7 +233,7 @@ def encode_table(specification: ModelSpecification, table: Table, wanted: Wanted
         specification=specification,
         rows=table.rows,
         x=x if len(kept) == x.shape[1] else x[:, kept],
-        estimable=specification.row_space.contains(x),
+        estimable=estimable,
         offset=sum_offsets(formula.offsets, table),
         response=response.values,
         has_response=wanted.response,
@@ -208,6 +243,8 @@ def encode_table(specification: ModelSpecification, table: Table, wanted: Wanted
         groups={index: _group(specification, index, table) for index in wanted.groups},
         axes=tuple(axes),
         columns=table.columns,
+        parts=parts,
+        censored=censored,
         subject=table.subject,
     )
 
@@ -264,7 +301,8 @@ def _read(
     weights = specification.weights if wanted.residual else None
     trials = specification.trials if wanted.response else None
     variables = _wanted_variables(specification, wanted)
-    variables += [column(name) for name in (weights, trials) if name]
+    censored = specification.censored if wanted.response else None
+    variables += [column(name) for name in (weights, trials, censored) if name]
     variables += others
     reader = Reader(specification, data, variables, context)
     absent = absent_rows(reader.columns, specification.formula.response, weights, trials)
@@ -286,6 +324,9 @@ def _wanted_variables(specification: ModelSpecification, wanted: Wanted) -> list
             variables += axis.variables
         if specification.dispersion and specification.dispersion_columns:
             variables += specification.dispersion.variables
+    for part in specification.parts:
+        if part.name in wanted.parts:
+            variables += part.terms.variables
     return variables
 
 
@@ -389,11 +430,9 @@ class Reader:
             require_known(variable, self.specification.column_types, self.borrowed.values)
 
 
-def fixed_matrix(specification: ModelSpecification, data: Any, context: Mapping[str, Any] | None = None) -> Floats:
-    """X with its aliased columns too, from the columns of the fixed terms alone. A row that lacks a value is NaN."""
-    terms = specification.formula.fixed
-    reader = Reader(specification, data, terms.variables, context)
-    return _over_input(terms, specification.row_space.columns, reader)
+def terms_matrix(specification: ModelSpecification, terms: Terms, columns: tuple[str, ...], data: Any) -> Floats:
+    """The named columns of some of the model's terms, from their own variables. A row that lacks a value is NaN."""
+    return _over_input(terms, columns, Reader(specification, data, terms.variables, None))
 
 
 def random_matrices(

@@ -120,6 +120,22 @@ def parse_dispersion(formula: str) -> Terms:
 
 
 @lru_cache(maxsize=256)
+def parse_part(option: str, formula: str) -> Terms:
+    """The terms of a family's further predictor, which the named option states."""
+    *response, terms = split(to_python(formula), "~")
+    if "".join(response).strip() or not terms.strip():
+        raise InputError(f'{option}={formula!r} must be terms without a response, as in "~ 1" or "~ arm + log(time)".')
+    offsets: list[Expression] = []
+    random: list[RandomSpec] = []
+    parsed = parse_terms(_fixed_part(terms, offsets, random))
+    if offsets or random:
+        raise InputError(f"{option}={formula!r} takes fixed terms only. Leave out its offsets and random terms.")
+    if not len(parsed.formula):
+        raise InputError(f'{option}={formula!r} has no terms. Write "~ 1" for a constant, or leave it out.')
+    return parsed
+
+
+@lru_cache(maxsize=256)
 def parse_grouping(text: str) -> Grouping:
     """One partition of the rows. Of nested groups `a/b` that is the innermost."""
     groups = _parse_groups(to_python(text))

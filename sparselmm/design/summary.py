@@ -31,7 +31,7 @@ from sparselmm.design.axes import (
     residual_data,
 )
 from sparselmm.design.columns import unwrap
-from sparselmm.design.encoding import Design, Group, ModelSpecification, Wanted, encode_table
+from sparselmm.design.encoding import Design, Group, ModelSpecification, PartSpecification, Wanted, encode_table
 from sparselmm.design.expressions import Borrowed, Expression, borrow, column
 from sparselmm.design.formula import (
     Grouping,
@@ -41,22 +41,16 @@ from sparselmm.design.formula import (
     parse_dispersion,
     parse_formula,
     parse_grouping,
+    parse_part,
 )
 from sparselmm.design.frame import Learnt, Table, column_types_of, columns_used, is_row_wise, select_rows
 from sparselmm.design.rank import RFactor, RowSpace, fixed_rank, r_factor_of
+from sparselmm.design.response import absent_rows, read_response
 from sparselmm.design.sources import Columns, Dimensions, Original, UsedRows, read_columns
-from sparselmm.design.terms import (
-    Outcome,
-    RandomTerm,
-    absent_rows,
-    encode_terms,
-    random_term,
-    read_response,
-    single_level_notes,
-    sum_offsets,
-)
+from sparselmm.design.terms import RandomTerm, encode_terms, random_term, single_level_notes, sum_offsets
 from sparselmm.errors import InputError
 from sparselmm.messages import few, no_such_column
+from sparselmm.outcomes import Outcome
 
 _Result = TypeVar("_Result")
 
@@ -72,8 +66,9 @@ class Variables:
     residual: Residual | None
     axes: tuple[AxisSpec, ...]
     dispersion_text: str | None
+    part_texts: Mapping[str, str]  # by option
     outcome: Outcome | None  # None where the data hold no response, as in a simulation
-    named: Mapping[str, Grouping]  # by the options weights, trials, subject, visit and cluster
+    named: Mapping[str, Grouping]  # by the options weights, trials, censored, subject, visit and cluster
     available: Collection[str]
     context: Mapping[str, Any]  # only those of the caller's names that the model uses
     learnt: Learnt = field(default_factory=Learnt)  # known beforehand, where one table has only some of the rows
@@ -94,10 +89,13 @@ class Variables:
         parse_formula(formula)  # so that a mistake in it is the first to be reported
         residual_terms = residual.terms() if residual else ()
         axes = tuple(parse_axis(axis_request(term)) for term in residual_terms)
-        dispersion = texts.pop("dispersion", None)
+        dispersion = texts.pop("dispersion", None) if residual else None  # with no R, it is a part like the others
+        parts: dict[str, str] = {
+            option: texts.pop(option) for option in ("zero_inflation", "hurdle", "dispersion") if option in texts
+        }
         named = {option: _named_by(option, text, available) for option, text in texts.items()}
         context = {} if context is None else context
-        variables = cls(formula, residual, axes, dispersion, outcome, named, available, context)
+        variables = cls(formula, residual, axes, dispersion, parts, outcome, named, available, context)
         borrowed = borrow(variables.uses, variables.columns_of(variables.uses), context)
         return replace(variables, context=borrowed.values)
 
@@ -114,10 +112,14 @@ class Variables:
         return None if self.dispersion_text is None else parse_dispersion(self.dispersion_text)
 
     @property
+    def parts(self) -> dict[str, Terms]:
+        return {option: parse_part(option, text) for option, text in self.part_texts.items()}
+
+    @property
     def terms(self) -> list[Terms]:
-        """The terms of X, of each Z, and of the dispersion."""
+        """The terms of X, of each Z, of the dispersion, and of each part."""
         dispersion = [self.dispersion] if self.dispersion else []
-        return [self.formula.fixed, *(spec.terms for spec in self.formula.random), *dispersion]
+        return [self.formula.fixed, *(spec.terms for spec in self.formula.random), *dispersion, *self.parts.values()]
 
     @property
     def groups(self) -> list[Grouping]:
@@ -131,7 +133,9 @@ class Variables:
         variables = [self.formula.response, *self.formula.offsets]
         variables += [variable for terms in self.terms for variable in terms.variables]
         variables += [variable for axis in self.axes for variable in (*axis.coordinates, *axis.by)]
-        variables += [*self.named.get("weights", ()), *self.named.get("trials", ())]
+        variables += [
+            variable for option in ("weights", "trials", "censored") for variable in self.named.get(option, ())
+        ]
         return list(dict.fromkeys(variables))
 
     @property
@@ -143,7 +147,8 @@ class Variables:
         variables += self.named.get("subject", ())
         if self.dispersion:
             variables += self.dispersion.variables
-        for option in ("weights", "trials", "cluster"):
+        variables += [variable for terms in self.parts.values() for variable in terms.variables]
+        for option in ("weights", "trials", "censored", "cluster"):
             variables += self.named.get(option, ())
         return variables
 
@@ -156,7 +161,7 @@ class Variables:
         return columns_used(variables, self.available, self.context)
 
     def column_named(self, option: str) -> str | None:
-        """The column that `weights=`, `trials=` or `visit=` names, if it was given."""
+        """The column that `weights=`, `trials=`, `censored=` or `visit=` names, if any."""
         return self.named[option][0].label if option in self.named else None
 
     def table(self, data: Any, only: Grouping | None = None) -> Table:
@@ -224,6 +229,7 @@ class DesignMetadata:
     level_counts: Mapping[str, int]  # by name: of the random terms' groups in their order, then of the residual's
     notes: tuple[str, ...]
     subject_is_named: bool  # by `subject=`, and not guessed from the groups
+    part_factors: Mapping[str, Floats] = field(default_factory=dict)  # (1 + q, 1 + q): R of a part's [1 columns] / √n
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -262,6 +268,7 @@ def summarise(variables: Variables, data: Any, partitions: Partitions | None = N
     specification, terms, notes = _learn(variables, table, partitions)
     totals = partitions.total(specification, partial(_Totals.of, residual=variables.residual))
     specification, r_factor, dispersion = _without_aliased(specification, totals, variables, partitions)
+    specification, part_factors, part_notes = _parts_without_aliased(specification, totals)
 
     design = _encode_everything(specification, table, variables)
     design = replace(design, input_columns=table.input_columns(), original=Original(data))
@@ -274,8 +281,9 @@ def summarise(variables: Variables, data: Any, partitions: Partitions | None = N
         n_obs=totals.fixed.n_rows,
         left_out=dict(totals.left_out),
         level_counts=dict(totals.level_counts),
-        notes=notes,
+        notes=notes + part_notes,
         subject_is_named="subject" in variables.named,
+        part_factors=part_factors,
     )
     return TableSummary(metadata, totals.shapes, design)
 
@@ -330,6 +338,10 @@ def _learn(
     if variables.dispersion:
         _, dispersion_spec = encode_terms(variables.dispersion, table)
         dispersion_columns = tuple(dispersion_spec.column_names)
+    parts = [
+        PartSpecification(option, text, RowSpace.whole(tuple(encode_terms(terms, table)[1].column_names)))
+        for (option, text), terms in zip(variables.part_texts.items(), variables.parts.values(), strict=True)
+    ]
     notes += table.origin_notes(table.learnt.origins) + single_level_notes(fixed_spec)
     axes = [learn_axis(spec, table) for spec in variables.axes]
     axis_notes = [note for _, notes_of_axis in axes for note in notes_of_axis]
@@ -356,6 +368,8 @@ def _learn(
         dispersion_columns=dispersion_columns,
         borrowed=variables.borrowed,
         fixed_spec=fixed_spec,
+        parts=tuple(parts),
+        censored=variables.column_named("censored"),
         not_row_wise=tuple(one.label for one in dict.fromkeys(variables.uses) if not is_row_wise(one, table)),
     )
     return specification, terms, tuple(dict.fromkeys(notes))
@@ -399,7 +413,8 @@ class _Totals:
     dispersion: RFactor | None
     spacing: tuple[_Spacing, ...]  # of each residual term
     shapes: tuple[GroupingShape, ...]
-    rates: RFactor | None  # of the share of successes or the count, and the offset; only for those outcomes
+    rates: RFactor | None  # of the response, as a share of any trials, and the offset; not for measurements
+    parts: tuple[RFactor, ...]  # of each part's columns, and a response of zeros
 
     @classmethod
     def of(cls, design: Design, residual: Residual | None) -> "_Totals":
@@ -420,6 +435,7 @@ class _Totals:
             spacing=tuple(spacing),
             shapes=tuple(_shape(group.factor.codes, blocks) for group in design.groups.values()),
             rates=rates,
+            parts=tuple(RFactor.of(matrix, np.zeros(len(design))) for matrix in design.parts.values()),
         )
 
     def __add__(self, other: "_Totals") -> "_Totals":
@@ -432,6 +448,7 @@ class _Totals:
             spacing=tuple(ours + theirs for ours, theirs in zip(self.spacing, other.spacing, strict=True)),
             shapes=tuple(map(GroupingShape.merged, self.shapes, other.shapes)),
             rates=_optional_sum(self.rates, other.rates),
+            parts=tuple(ours + theirs for ours, theirs in zip(self.parts, other.parts, strict=True)),
         )
 
 
@@ -466,6 +483,24 @@ def _without_aliased(
     dispersion = _varying_columns(specification.dispersion_columns, totals.dispersion)
     specification = replace(specification, row_space=space, dispersion_columns=dispersion.names if dispersion else ())
     return specification, rank.r_factor, dispersion
+
+
+def _parts_without_aliased(
+    specification: ModelSpecification, totals: _Totals
+) -> tuple[ModelSpecification, dict[str, Floats], tuple[str, ...]]:
+    """The specification with only the parts' estimable columns, the metadata's `part_factors`, and notes."""
+    parts, factors, notes = [], {}, []
+    for part, factor in zip(specification.parts, totals.parts, strict=True):
+        rank = fixed_rank(factor, None, may_saturate=True)
+        columns = part.row_space.columns
+        if not len(rank.kept):
+            raise InputError(f"Every column of {part.name}={part.text!r} is zero. Give it an intercept.")
+        if aliased := [name for place, name in enumerate(columns) if place not in rank.kept]:
+            notes.append(f"Dropped from {part.name} as zero, or aliased with earlier columns: {', '.join(aliased)}.")
+        parts.append(replace(part, row_space=RowSpace.of(columns, factor, rank)))
+        with_constant = np.column_stack([factor.upper[:, 0], factor.columns[:, rank.kept]])
+        factors[part.name] = r_factor_of(with_constant) / np.sqrt(factor.n_rows)
+    return replace(specification, parts=tuple(parts)), factors, tuple(notes)
 
 
 def _varying_columns(names: tuple[str, ...], r_factor: RFactor | None) -> DispersionColumns | None:

@@ -1,11 +1,11 @@
-"""The columns of a model's terms, with formulaic's coding and labels; and its response, trials and weights."""
+"""The columns of a model's terms, with formulaic's coding and labels."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,18 +16,14 @@ from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import needs
 from sparselmm.covariance.structure import lookup, place
 from sparselmm.design.columns import Origin, is_category, is_dates, is_labels, refuse_quantities, standardise, to_floats
-from sparselmm.design.expressions import Expression, column
+from sparselmm.design.expressions import Expression
 from sparselmm.design.factors import find_schedule
 from sparselmm.design.formula import RandomSpec, Terms
 from sparselmm.design.frame import Table
-from sparselmm.design.sources import Columns
 from sparselmm.errors import InputError
 from sparselmm.linalg.resources import require_memory
-from sparselmm.messages import few, show
+from sparselmm.messages import few
 
-Outcome = Literal["measurements", "successes", "counts"]
-
-_WHOLE = 1e-9  # how far arithmetic may have moved a count from a whole number
 _BYTES_PER_ENTRY = 24.0  # of a term's columns, with their copies
 _SQUARES = 3  # matrices of columns × columns that finding the aliased ones takes
 
@@ -118,95 +114,6 @@ def _refuse_oversized(terms: Terms, values: dict[str, Any], n_rows: int) -> None
             f"The term {term}, with {width:,} dense columns,",
             f"Make it the group of a random term, as in (1 | {term}), or merge its levels.",
         )
-
-
-@dataclass(frozen=True)
-class Response:
-    """The response as numbers, (rows,), with the numbers of trials of a binomial one and notes for the summary."""
-
-    values: Floats
-    trials: Floats | None = None
-    notes: tuple[str, ...] = ()
-
-
-def absent_rows(
-    read: Columns, response: Expression, weights: str | None, trials: str | None
-) -> Mapping[str, pd.Series]:
-    """The rows that carry no information, by cause."""
-    absent = {"zero weight": read[weights].isin([0])} if weights else {}
-    if trials:  # successes out of no trials stay, to be refused
-        successes = read.get(response.label, read[trials])
-        absent["no trials"] = read[trials].isin([0]) & successes.isin([0]).to_numpy()
-    return absent
-
-
-def read_response(variable: Expression, outcome: Outcome, trials: str | None, table: Table) -> Response:
-    if outcome == "measurements":
-        return Response(table.numbers(variable, "response").copy())
-    if outcome == "successes" and trials is None:
-        return _binary(variable, table)
-    if trials is None:
-        return Response(_counts(variable, "response", table))
-    totals = read_trials(trials, table)
-    successes = _counts(variable, "response", table)
-    if len(rows := np.flatnonzero(successes > totals)):
-        raise InputError(
-            f"The successes {variable.label!r} exceed the trials {trials!r} at {table.rows.describe(rows)}. "
-            "trials= names the total of successes and failures."
-        )
-    return Response(successes, totals)
-
-
-def read_trials(name: str, table: Table) -> Floats:
-    return _counts(column(name), "number of trials", table)
-
-
-def read_weights(name: str, table: Table) -> Floats:
-    if is_dates(table.series(column(name))):
-        raise InputError(f"The weight {name!r} holds dates. Weights are precisions: name a column of numbers.")
-    weights = table.numbers(column(name), "weight").copy()
-    if len(rows := np.flatnonzero(weights < 0)):
-        raise InputError(
-            f"The weight {name!r} is negative at {table.rows.describe(rows)}. "
-            "Weights are precisions: make them positive, or zero to leave a row out."
-        )
-    return weights
-
-
-def _counts(variable: Expression, role: str, table: Table) -> Floats:
-    values = table.numbers(variable, role)
-    counts = np.rint(values)
-    for fault, wrong in (("negative", values < 0), ("fractional", np.abs(values - counts) > _WHOLE)):
-        if len(rows := np.flatnonzero(wrong)):
-            raise InputError(
-                f"The {role} {variable.label!r} is {fault} at {table.rows.describe(rows)}, and must be a count. "
-                "For a rate, give the count with offset(log(exposure)); for a proportion, the successes with trials=."
-            )
-    return counts
-
-
-def _binary(variable: Expression, table: Table) -> Response:
-    """The response as 0 and 1. Of two labels the second is the event."""
-    held = table.series(variable)
-    name = variable.label
-    if variable.makes_labels or is_labels(held) or name in table.learnt.levels:
-        factor = table.coded(variable)
-        if len(factor.levels) > 2:
-            raise InputError(
-                f"The binary response {name!r} has {len(factor.levels)} labels: {few(factor.levels)}. "
-                f"Set any that mean 'missing' to NaN, or name the event, as in I({name} == {show(factor.levels[-1])})."
-            )
-        values = factor.codes.astype(float)
-        failure, event = factor.levels[0], factor.levels[-1]
-    else:
-        values = table.numbers(variable, "response").copy()
-        failure, event = (False, True) if held.dtype == bool else (0, 1)
-        if len(rows := np.flatnonzero((values != 0) & (values != 1))):
-            raise InputError(
-                f"The binary response {name!r} is neither 0 nor 1 at {table.rows.describe(rows)}. For counts of "
-                f"successes name their total with trials=; for other codes name the event, as in I({name} == 2)."
-            )
-    return Response(values, notes=(f"The event is {name} = {show(event)}, as against {show(failure)}.",))
 
 
 @dataclass(frozen=True)

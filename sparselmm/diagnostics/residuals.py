@@ -4,54 +4,79 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 import xarray as xr
+from scipy import special
 
 from sparselmm.arrays import Floats
 from sparselmm.covariance.binding import variances
+from sparselmm.design.fingerprint import fingerprint
 from sparselmm.engine.chunks import Chunk
 from sparselmm.errors import InputError
-from sparselmm.families.family import GaussianFamily, GeneralisedFamily
+from sparselmm.families.family import Family
+from sparselmm.families.means import mean_of
+from sparselmm.families.response import GeneralisedFamily
 from sparselmm.linalg.solvers import NotPositiveDefinite
 from sparselmm.messages import require_choice
 from sparselmm.model.fitted import FittedModel, beta_of, design_of, rows_in_memory, rows_of
 from sparselmm.predict.random_effects import random_part
+from sparselmm.seeds import Seed, generator
+
+_SMALLEST_TAIL = 1e-16  # a probability nearer to 0 or 1 is lost to rounding
 
 
 def fitted_values(fit: FittedModel) -> xr.DataArray:
-    """Xβ + Zb with any offset, through the inverse link, laid out as the data are."""
+    """The mean response at Xβ + Zb with any offset, laid out as the data are."""
 
     def of_rows(fit: FittedModel) -> xr.DataArray:
         design = design_of(fit)
-        observed = design.response / (1 if design.trials is None else design.trials)
-        return design.rows.label(observed - residual_values(fit, "response"), "fitted")
+        if isinstance(fit.model.family, GeneralisedFamily):
+            return design.rows.label(mean_of(*_family_and_eta(fit, random_part(fit))), "fitted")
+        return design.rows.label(design.response - _response(fit), "fitted")
 
     return rows_of(fit).per_row(fit, of_rows)
 
 
-def labelled_residuals(fit: FittedModel, kind: str) -> xr.DataArray:
-    """Residuals of one of the kinds in `RESIDUALS`, laid out as the data are."""
-    require_choice("kind", kind, RESIDUALS)
-    return rows_of(fit).per_row(fit, lambda fit: design_of(fit).rows.label(residual_values(fit, kind), "residuals"))
+def labelled_residuals(fit: FittedModel, kind: str, seed: Seed = 0) -> xr.DataArray:
+    """Residuals of one of the `KINDS`, laid out as the data are."""
+    require_choice("kind", kind, KINDS)
+    entropy = int(generator(seed).integers(2**63)) if kind == "quantile" else 0
+
+    def of_rows(fit: FittedModel) -> xr.DataArray:
+        values = _quantile(fit, entropy) if kind == "quantile" else residual_values(fit, kind)
+        return design_of(fit).rows.label(values, "residuals")
+
+    return rows_of(fit).per_row(fit, of_rows)
 
 
 def residual_values(fit: FittedModel, kind: str) -> Floats:
-    """Over the used rows of a fit that has them in memory."""
+    """One of the `RESIDUALS`, over the used rows of a fit that has them in memory."""
     return RESIDUALS[kind](fit)
 
 
 def _about(fit: FittedModel, random: Floats | float) -> Floats:
     """The response less its mean, given this value of Zb. A count of successes is taken as a share of its trials."""
     rows = rows_in_memory(fit).observations
-    family = fit.model.family
-    if isinstance(family, GaussianFamily):  # on the model's basis, where a far origin costs no digits
-        return rows.combine(np.r_[-fit.estimates.coefficients, 1]) - random
-    assert rows.trials is not None
-    return rows.y / rows.trials - _mean(fit, random)
+    if isinstance(fit.model.family, GeneralisedFamily):
+        return rows.y / (1 if rows.trials is None else rows.trials) - mean_of(*_family_and_eta(fit, random))
+    return rows.combine(np.r_[-fit.estimates.coefficients, 1]) - random  # on this basis a far origin costs no digits
 
 
-def _mean(fit: FittedModel, random: Floats | float) -> Floats:
-    design = design_of(fit)
+def _family_and_eta(fit: FittedModel, random: Floats | float) -> tuple[Family, Floats]:
+    family, design = fit.model.family, design_of(fit)
+    assert isinstance(family, GeneralisedFamily)
     eta = design.x @ beta_of(fit) + (0 if design.offset is None else design.offset)
-    return fit.model.family.link.mean(eta + random)
+    return family.on(rows_in_memory(fit).observations.for_family), eta + random
+
+
+def _quantile(fit: FittedModel, entropy: int) -> Floats:
+    """Dunn and Smyth's (1996) randomised quantile residuals, given the random effects' modes."""
+    if not isinstance(fit.model.family, GeneralisedFamily):
+        return _pearson(fit)
+    design = design_of(fit)
+    family, eta = _family_and_eta(fit, random_part(fit))
+    lower, upper = family.probability_range(design.response, eta)
+    random = np.random.default_rng([entropy, fingerprint(design.table)])  # so that no two partitions draw alike
+    probabilities = lower + random.random(len(eta)) * (upper - lower)
+    return special.ndtri(probabilities.clip(_SMALLEST_TAIL, 1 - _SMALLEST_TAIL))
 
 
 def _marginal(fit: FittedModel) -> Floats:
@@ -67,8 +92,8 @@ def _pearson(fit: FittedModel) -> Floats:
     family = fit.model.family
     residuals = _response(fit)
     if isinstance(family, GeneralisedFamily):
-        assert rows.trials is not None
-        deviations = np.sqrt(family.variance(rows.trials, _mean(fit, random_part(fit))))
+        on_rows, eta = _family_and_eta(fit, random_part(fit))
+        deviations = np.sqrt(on_rows.variance(eta))
         return np.divide(residuals, deviations, out=np.zeros(len(rows)), where=residuals != 0)
     deviations = np.sqrt(variances(fit.model.covariance.residual, rows.coordinate_sets, np.arange(len(rows))))
     return np.divide(residuals, deviations, out=np.full(len(rows), np.nan), where=deviations > 0)
@@ -97,3 +122,4 @@ RESIDUALS: Mapping[str, Callable[[FittedModel], Floats]] = {
     "pearson": _pearson,
     "normalized": _normalized,
 }
+KINDS = (*RESIDUALS, "quantile")  # the last takes a seed too

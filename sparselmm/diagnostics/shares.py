@@ -9,7 +9,7 @@ from sparselmm.arrays import Floats
 from sparselmm.covariance.binding import variances
 from sparselmm.engine.chunks import Chunk
 from sparselmm.errors import InputError
-from sparselmm.families.family import GeneralisedFamily
+from sparselmm.families.response import GeneralisedFamily
 from sparselmm.labels import labelled
 from sparselmm.model.fitted import Derived, FittedModel, beta_of, covariance_used, rows_of
 
@@ -62,12 +62,12 @@ def _variance_shares(fit: FittedModel) -> Shares:
         fixed = rows.x @ beta - origin
         columns = [grouping.columns for grouping in rows.groupings]
         groups = [np.vdot(z, effects.matrix @ z) for z, effects in zip(columns, model.effects, strict=True)]
-        # Other families than the Gaussian have no R. Their latent variance follows from the mean response.
-        residual = variances(model.residual, rows.coordinate_sets, np.arange(len(rows))) if family is None else rows.y
+        if family is None:
+            residual = variances(model.residual, rows.coordinate_sets, np.arange(len(rows)))
+        else:  # there is no R, and the latent variance is that at the mean response
+            residual = family.on(rows.for_family).latent_variance(np.full(len(rows), family.response.mean))
         return fixed.sum(), fixed @ fixed, np.array(groups), residual.sum()
 
     fixed_mean, fixed_square, groups, residual = (total / chunks.rows for total in chunks.sum(sums))
-    if family is not None:
-        residual = family.latent_variance(residual)
     fixed_variance = (fixed_square - fixed_mean**2) * chunks.rows / (chunks.rows - 1)
     return Shares(float(fixed_variance), groups, float(residual))

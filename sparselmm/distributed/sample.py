@@ -51,7 +51,12 @@ def _factors(variables: Variables, table: Table) -> Iterator[Grouping]:
     for variable in variables.values:
         if _is_factor(variable, table):
             yield (variable,)
-    for name in margin_columns(variables.formula, table.columns)[0]:
+    if variables.outcome == "categories":
+        yield (variables.formula.response,)
+    counted = [*variables.formula.offsets, *variables.formula.fixed.variables]
+    if variables.residual is None:
+        counted += [variable for terms in variables.terms for variable in terms.variables]
+    for name in margin_columns(counted, table.columns)[0]:
         yield (column(name),)
     for axis in variables.axes:
         if axis.by:

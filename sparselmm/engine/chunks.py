@@ -42,9 +42,15 @@ class Chunk:
         self.route = route
         self._latest: tuple[UUID, Any] | None = None
         self.warm_start: Floats | None = None  # for an iteration inside an evaluation
+        self.layouts: dict[str, Any] = {}  # what an integral has worked out about these rows, for all its evaluations
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_latest": None}  # factors do not pickle
+        return self.__dict__ | {"_latest": None, "layouts": {}}  # factors do not pickle
+
+    def of_other_rows(self, observations: Observations) -> "Chunk":
+        """A chunk of all these rows, which have as many of the model's groupings as they hold."""
+        model = replace(self._model, effects=self._model.effects[: len(observations.groupings)])
+        return Chunk(observations, observations.order, model, self.route)
 
     def with_response(self, everything: Observations) -> "Chunk":
         """The chunk for another y on the same rows. It shares all that does not depend on y."""
@@ -117,6 +123,7 @@ class Chunk:
     def forget(self) -> None:
         """Free all that can be computed again from what is kept."""
         self._latest = None
+        self.layouts = {}
         for name in ("w_pattern", "data", "z_matrix"):
             vars(self).pop(name, None)
         if self._statistics is not None:

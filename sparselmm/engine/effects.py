@@ -221,6 +221,22 @@ class EffectsFactor:
             along_scale += np.vdot(covariance.matrix, along_g)
         return gradient / 2, along_scale / 2
 
+    def level_gradients(self, spherical: Floats, other: Floats) -> Iterator[tuple[EffectBlock, Floats]]:
+        """`gradient`, level by level: each term, and its levels' shares as (levels, its parameters)."""
+        traces = {term.grouping: np.zeros((len(term.levels), term.width, term.width)) for term in self._effects.terms}
+        for block in self._effects.cross_blocks:
+            cross, inverse = block.of(self._cross), block.of(self.inverse)
+            products = np.einsum("acn,cd,bdn->nab", cross, self._lambda(block.column), inverse)
+            np.add.at(traces[block.row.grouping], block.row_levels, products)
+            if block.row is not block.column:
+                products = np.einsum("can,cd,dbn->nab", cross, self._lambda(block.row), inverse)
+                np.add.at(traces[block.column.grouping], block.column_levels, products)
+        for term in self._effects.terms:
+            inverse_lambda = self._inverse_lambda(term)
+            squares = np.einsum("al,bl->lab", inverse_lambda.T @ term.of(spherical), term.of(other))
+            along_g = (squares - traces[term.grouping]) @ inverse_lambda
+            yield term, np.einsum("jab,lab->lj", self._covariances[term.grouping].derivatives, along_g) / 2
+
     def _summed_diagonal_blocks(self) -> dict[int, Floats]:
         """For each grouping, the (q, q) diagonal blocks of ZᵀV⁻¹Z · Λ = ZᵀW⁻¹Z · ΛC⁻¹, summed over its levels."""
         sums: dict[int, Floats] = {term.grouping: np.zeros((term.width, term.width)) for term in self._effects.terms}

@@ -1,12 +1,13 @@
 """A generalised model's log-likelihood, as a function of G, the family's parameters and β together.
 
-The random effects are integrated out by Laplace's approximation, or with several nodes by adaptive quadrature.
+The random effects are integrated out by Laplace's approximation, or with several nodes by adaptive quadrature
+over the inner grouping, and Laplace's approximation over any others.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 from uuid import UUID, uuid4
 
 import numpy as np
@@ -16,10 +17,12 @@ from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel, RandomCovariance
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.engine.chunks import Chunk, ChunkedData
-from sparselmm.engine.laplace import Mode
-from sparselmm.engine.quadrature import jittered_cholesky, quadrature
+from sparselmm.engine.integrals.laplace import Integral, laplace, working_information
+from sparselmm.engine.integrals.modes import Mode
+from sparselmm.engine.integrals.quadrature import quadrature
+from sparselmm.engine.integrals.rules import CholeskyCovariance
 from sparselmm.engine.rivals import Rivals, Splits, splits_by_rows
-from sparselmm.families.family import GeneralisedFamily
+from sparselmm.families.response import GeneralisedFamily
 
 _LEAST_WEIGHT = 1e-12  # of a row in the working model; one that is predicted perfectly has none
 
@@ -59,12 +62,12 @@ class GeneralisedLikelihood:
 
         def splits(chunk: Chunk) -> Splits:
             mode = conditions.mode(chunk)
-            first, second, _ = mode.derivatives
-            variances = 1 / np.maximum(-second, _LEAST_WEIGHT)
-            working_residual = mode.spread(mode.spherical)[:, 0] + first * variances
+            first, model = mode.derivatives[0], mode.working
+            variances = 1 / np.maximum(mode.weights, _LEAST_WEIGHT / conditions.family.response.unit**2)
+            working_residual = model.spread(mode.spherical)[:, 0] + first * variances
             data = np.column_stack([mode.x, working_residual])
-            solved = np.column_stack([mode.solve(mode.x), first])
-            return splits_by_rows(chunk, data, solved, mode.solve, variances, mode.factor)
+            solved = np.column_stack([model.solve(mode.x), first])
+            return splits_by_rows(chunk, data, solved, model.solve, variances, model.factor)
 
         return Rivals.of(Splits(*self.chunks.sum(splits)), point.coefficients)
 
@@ -117,24 +120,9 @@ class GeneralisedPoint:
         everything, self.jacobian = likelihood.parameters.constrained(unconstrained)
         self.constrained, self.coefficients = np.split(everything, [likelihood.model.parameters.size])
         self.model = likelihood.model.at(self.constrained)
-        size = len(self.constrained) - len(likelihood.family.parameters)  # of G's parameters
-        self.family = likelihood.family.at(self.constrained[size:])
-        covariances: Sequence[RandomCovariance] = self.model.effects
-        if likelihood.nodes > 1:
-            covariances = [
-                _CholeskyCovariance(one.pieces, one.standardiser, one.span, one.scale, one.r_factor)
-                for one in covariances
-            ]
-        self.conditions = Conditions(self.family, covariances, self.coefficients)
-        conditions, nodes = self.conditions, likelihood.nodes
-
-        def one_pass(chunk: Chunk) -> tuple[Any, ...]:
-            mode = conditions.mode(chunk)
-            value, along_beta, along_g, along_family = quadrature(mode, nodes) if nodes > 1 else mode.laplace(size)
-            normaliser, of_normaliser = conditions.family.normaliser(mode.y, mode.trials)
-            return value + normaliser, np.concatenate([along_g, along_family + of_normaliser, along_beta])
-
-        value, self.constrained_gradient = likelihood.chunks.sum(one_pass)
+        self.family = likelihood.family.at(self.constrained)
+        self.conditions = Conditions.of(self.family, self.model.effects, self.coefficients, likelihood.nodes)
+        value, self.constrained_gradient = likelihood.chunks.sum(self.conditions.loglik)
         if not np.isfinite(value):
             raise FloatingPointError
         self.value = float(value)
@@ -143,10 +131,9 @@ class GeneralisedPoint:
     @cached_property
     def average_information(self) -> Floats:
         """A positive semidefinite stand-in for minus the Hessian, along the constrained parameters."""
-        conditions = self.conditions
-        size = len(self.constrained) - len(self.family.parameters)
-        working, of_family = self.likelihood.chunks.sum(lambda chunk: conditions.mode(chunk).information(size))
-        information = block_diag((working + working.T) / 2, np.diag(of_family))
+        size = self.conditions.g_size
+        working, of_family = self.likelihood.chunks.sum(self.conditions.information)
+        information = block_diag((working + working.T) / 2, of_family)
         # Its order is G, β, the family. That of the parameters is G, the family, β.
         g_places, beta_places, family_places = np.split(np.arange(len(information)), [size, len(working)])
         order = np.concatenate([g_places, family_places, beta_places])
@@ -159,29 +146,71 @@ class GeneralisedPoint:
 
     def coefficient_covariance_at(self, constrained: Floats) -> Floats:
         """(XᵀV⁻¹X)⁻¹ at other covariance parameters, of the Gaussian model with the same modes and curvature."""
-        conditions = replace(self.conditions, covariances=self.model.at(constrained).effects)
-        size = self.model.effects[-1].span.stop
-        information, _ = self.likelihood.chunks.sum(lambda chunk: conditions.mode(chunk).information(size))
+        conditions = Conditions.of(self.family, self.model.at(constrained).effects, self.coefficients)
+        size = conditions.g_size
+        information, _ = self.likelihood.chunks.sum(conditions.information)
         return np.linalg.inv(information[size:, size:])
 
 
 @dataclass(frozen=True, eq=False)
 class Conditions:
-    """All on which the conditional modes depend. A chunk knows its latest mode by the token."""
+    """All on which the conditional modes and the integral depend. A chunk knows its latest mode by the token.
+
+    Its methods are sent to the chunks, so it must not hold them. Derivatives are along G, the family and then β.
+    """
 
     family: GeneralisedFamily
     covariances: Sequence[RandomCovariance]
     beta: Floats
+    nodes: int
     token: UUID = field(default_factory=uuid4, init=False)
+
+    @classmethod
+    def of(
+        cls, family: GeneralisedFamily, covariances: Sequence[RandomCovariance], beta: Floats, nodes: int = 1
+    ) -> "Conditions":
+        return cls(
+            family, [CholeskyCovariance.of(one) for one in covariances] if nodes > 1 else covariances, beta, nodes
+        )
+
+    @property
+    def g_size(self) -> int:
+        return max((covariance.span.stop for covariance in self.covariances), default=0)
 
     def mode(self, chunk: Chunk) -> Mode:
         return chunk.remembered(self.token, lambda: Mode(chunk, self.family, self.covariances, self.beta))
 
+    def loglik(self, chunk: Chunk) -> tuple[float, Floats]:
+        """A chunk's log-likelihood, and its gradient."""
+        mode = self.mode(chunk)
+        integral = self._integral(chunk, by_row=False)
+        normaliser, of_family = self._with_normaliser(chunk, integral.along_family)
+        gradient = np.concatenate([integral.along_g, of_family.sum(axis=0), integral.along_eta @ mode.x])
+        return integral.value + normaliser, gradient
 
-class _CholeskyCovariance(RandomCovariance):
-    """A G whose Λ is its Cholesky factor, as quadrature needs."""
+    def scores(self, chunk: Chunk) -> Floats:
+        """The gradient by row. The sum over a component's rows is the gradient of its own log-likelihood."""
+        integral = self._integral(chunk, by_row=True)
+        _, of_family = self._with_normaliser(chunk, integral.along_family)
+        return np.hstack([integral.along_g, of_family, integral.along_eta[:, None] * self.mode(chunk).x])
 
-    @cached_property
-    def square_roots(self) -> tuple[Floats, Floats]:
-        cholesky = jittered_cholesky(self.matrix)
-        return cholesky, np.linalg.inv(cholesky)
+    def information(self, chunk: Chunk) -> tuple[Floats, Floats]:
+        """The working model's, along G and β; and for the family's parameters, the products of the rows' scores."""
+        mode = self.mode(chunk)
+        of_family: Floats = np.zeros((0, 0))
+        if self.family.size:
+            _, of_family = self._with_normaliser(chunk, mode.family.kernel(mode.y, mode.eta).scores)
+        return working_information(mode, self.g_size), of_family.T @ of_family
+
+    def _integral(self, chunk: Chunk, by_row: bool) -> Integral:
+        if self.nodes > 1:
+            return quadrature(chunk, self.mode(chunk), self.nodes, self.g_size, by_row)
+        return laplace(chunk, self.mode(chunk), self.g_size, by_row)
+
+    def _with_normaliser(self, chunk: Chunk, along: Mapping[str, Floats]) -> tuple[float, Floats]:
+        """The sum of the normaliser; and each row's whole derivatives along the family's parameters."""
+        mode = self.mode(chunk)
+        normaliser, of_normaliser = mode.family.normaliser(mode.y)
+        whole = {name: own + of_normaliser.get(name, 0) for name, own in along.items()}
+        scores = self.family.scores(chunk.observations.for_family, mode.family, mode.y, whole)
+        return float(np.broadcast_to(normaliser, len(mode.y)).sum()), scores

@@ -1,8 +1,8 @@
 """The rows of a model as plain arrays, and their division into chunks that do not interact."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import pairwise
 from typing import Any
@@ -17,6 +17,7 @@ from sparselmm.codes import join, sorted_order
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Batch, Coordinates
+from sparselmm.families.response import RowData
 
 _GOLDEN = (5**0.5 - 1) / 2
 _VANISHES = 1e-8  # a combination of X's columns with this share of the largest one's square
@@ -68,6 +69,9 @@ class Observations:
     offset: Floats | None = None  # a Gaussian model's is taken from y instead
     trials: Floats | None = None
     clusters: Ints | None = None  # rows to keep together besides those that V joins
+    censored: Floats | None = None
+    parts: Mapping[str, Floats] = field(default_factory=dict)  # the columns of the family's further predictors
+    inner: int | None = None  # the grouping that quadrature would take, each of whose levels' rows stay together
 
     def __len__(self) -> int:
         return len(self.y)
@@ -78,6 +82,10 @@ class Observations:
         data = self.x @ self.transform[:-1]
         data[:, -1] += self.y
         return data
+
+    @property
+    def for_family(self) -> RowData:
+        return RowData(len(self), self.trials, self.censored, self.parts)
 
     def combine(self, weights: Floats) -> Floats:
         """`data` times a vector."""
@@ -149,14 +157,15 @@ class Observations:
 
     def take(self, rows: Ints) -> "Observations":
         index = _as_slice(rows)
-        optional: list[Any] = [self.blocks, self.offset, self.trials, self.clusters]
-        return Observations(
-            self.x[index],
-            self.y[index],
-            self.transform,
-            tuple(grouping.take(index) for grouping in self.groupings),
-            tuple(coordinates.take(index) for coordinates in self.coordinate_sets),
-            *(None if column is None else column[index] for column in optional),
+        optional = {name: getattr(self, name) for name in ("blocks", "offset", "trials", "clusters", "censored")}
+        return replace(
+            self,
+            x=self.x[index],
+            y=self.y[index],
+            groupings=tuple(grouping.take(index) for grouping in self.groupings),
+            coordinate_sets=tuple(coordinates.take(index) for coordinates in self.coordinate_sets),
+            parts={name: columns[index] for name, columns in self.parts.items()},
+            **{name: column[index] for name, column in optional.items() if column is not None},
         )
 
     @cached_property
@@ -169,6 +178,8 @@ class Observations:
     @cached_property
     def order(self) -> Ints:
         """Rows by component, then by block, then along the residual's coordinates."""
+        if self.inner is not None and self.groupings[self.inner].codes is not self.components:
+            return sorted_order([self.components, self.groupings[self.inner].codes])
         if self.blocks is None:
             return sorted_order([self.components])
         groups = [coordinates.group for coordinates in self.coordinate_sets if coordinates.group is not None]

@@ -1,247 +1,219 @@
-"""Distributions of a response given its linear predictor η. Each is log-concave in η."""
+"""The plug-in interface: the distribution of a response, given its linear predictor η."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 
-from sparselmm.arrays import Floats
-from sparselmm.covariance.kinds import Kind, Variance
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.kinds import Kind
 from sparselmm.covariance.points import Context
-from sparselmm.families.links import LARGEST, BinaryLink, Cloglog, Derivatives, Identity, Link, Log, Logit, Probit
-from sparselmm.families.special import log_remainder, stirling_remainder
+from sparselmm.covariance.structure import declared
+from sparselmm.errors import InputError, did_you_mean
+from sparselmm.families import differences, moments
+from sparselmm.families.links import LINKS, BinaryLink, Derivatives, Link, Log
+from sparselmm.messages import require_choice
+from sparselmm.outcomes import DISCRETE, Outcome
 
-_LARGEST_SHAPE = 1e100  # stands in for an infinite shape, which is Poisson's limit
-_STARTING_SHAPE = 2.0
+# All that a family may say about its density besides the density itself.
+_FOLLOWS_FROM_DENSITY = (
+    "derivatives",
+    "parameter_derivatives",
+    "kernel",
+    "normaliser",
+    "mean",
+    "variance",
+    "distribution",
+    "log_concave",
+    "limit",
+)
+
+
+class Kernel(NamedTuple):
+    """The terms of log p(y | η) that depend on η, and their first derivatives."""
+
+    value: Floats
+    first: Floats  # along η
+    scores: Mapping[str, Floats]  # along each parameter
 
 
 @dataclass(frozen=True)
+class ResponseSummary:
+    """What the starts of a family's parameters may depend on. No estimate does."""
+
+    unit: float = 1.0  # a typical change of η: under the identity link the response's spread, and otherwise 1
+    mean: float = 0.5  # of the response, or of its share of the trials
+    mean_square: float = 1.0
+    frequencies: Floats | None = None  # of ordered categories
+
+
 class Family(ABC):
-    """The distribution of a response, given its linear predictor η."""
+    """The distribution of a response. Declare the parameters as class attributes, and write `log_density` and `draw`.
 
-    link: Link
+    An instance is an immutable set of values. Those given to the constructor are held fixed in a fit, and the rest are
+    estimated. The constructor also takes the `link`.
 
-    name: ClassVar[str]
-    outcome: ClassVar[Literal["measurements", "successes", "counts"]]
-    links: ClassVar[tuple[Link, ...]]  # the default first
-    parameters: ClassVar[
-        Mapping[str, Kind]
-    ] = {}  # its own, as attributes; derivatives are along their constrained form
-
-    def at(self, constrained: Floats) -> Self:
-        """The family at these constrained values of its parameters."""
-        pairs = zip(self.parameters.items(), constrained, strict=True)
-        return self.having(**{name: kind.reported(value) for (name, kind), value in pairs})
-
-    def having(self, **parameters: Any) -> Self:
-        """The family at these reported values of its parameters."""
-        return replace(self, **parameters)
-
-    @abstractmethod
-    def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
-        """Responses with these means, out of n trials each."""
-
-    def simpler(self) -> "GeneralisedFamily | None":
-        """The family that this becomes where its unconstrained parameters are zero."""
-        return None
-
-
-@dataclass(frozen=True)
-class GaussianFamily(Family):
-    """Its errors have a covariance R, so they are part of V, and the random effects integrate out exactly."""
-
-    name = "gaussian"
-    outcome = "measurements"
-    links = (Identity(),)
-
-    def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
-        """The errors were drawn with the random effects, as the rest of V."""
-        return mean
-
-
-@dataclass(frozen=True)
-class GeneralisedFamily(Family):
-    """A family whose rows are independent given the random effects, which are integrated out numerically.
-
-    Throughout, y is a count and n its number of trials, which is 1 where there are none.
+    The methods act on many rows at once. `y` is (rows,) and `eta` is (..., rows). A parameter is a number, or under
+    `dispersion=` an array of (rows,). So a formula that is written for single numbers serves as it is.
     """
 
-    @abstractmethod
-    def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        """The terms of each row's log p(y | η) that depend on η, and their first derivative along it."""
+    outcome: ClassVar[Outcome] = "measurements"
+    """The response's range: any `"measurements"`, `"positive"` ones, `"proportions"` strictly between 0 and 1,
+    `"counts"`, or `"successes"` out of `self.trials`.
+    """
+
+    links: ClassVar[tuple[str, ...]] = ("identity",)
+    """Those that a fit may choose, with the default first: of `"identity"`, `"log"`, `"logit"`, `"probit"` and
+    `"cloglog"`. The chosen one is `self.link`, and `self.link.mean(eta)` is its inverse.
+    """
+
+    log_concave: ClassVar[bool] = False
+    """True where the log density is concave in η. The random effects then have one mode, which is found faster."""
+
+    limit: ClassVar["type[Family] | None"] = None
+    """The family that this becomes where its one parameter is on the boundary of its range."""
+
+    # A fit sets these, and the parameters, on a copy.
+    link: Link
+    trials: Any = 1.0
+    censored: Any = 0.0
+    unit: float = 1.0  # as in `ResponseSummary`
+    estimated: Mapping[str, Kind] = {}  # the parameters along which derivatives are wanted
+
+    def __init__(self, /, link: str | None = None, **held: float) -> None:
+        if link is not None:
+            require_choice(f"With the family {type(self).__name__}, link", link, self.links)
+        known = declared(type(self), Kind)
+        for name, value in held.items():
+            if name not in known:
+                takes = ", ".join([*known, "link"])
+                guess = did_you_mean(name, known)
+                raise InputError(f"{type(self).__name__} has no keyword {name!r}; it takes {takes}.{guess}")
+            if not isinstance(value, Real):
+                raise InputError(f"{name} must be a number, to hold it, not {value!r}. Leave it out to estimate it.")
+            known[name].adapted(Context(), self, 1.0).checked(name, value)
+        require_choice(f"Each of {type(self).__name__}.links", link or self.links[0], LINKS)
+        self.__dict__.update({name: float(value) for name, value in held.items()}, link=LINKS[link or self.links[0]])
+
+    def __init_subclass__(cls) -> None:
+        """A subclass with a density of its own must not inherit what was true of its parent's."""
+        if "log_density" in vars(cls):
+            for name in _FOLLOWS_FROM_DENSITY:
+                if name not in vars(cls):
+                    setattr(cls, name, vars(Family)[name])
 
     @abstractmethod
-    def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
-        """The first three derivatives of `log_density` along η."""
+    def log_density(self, y: Floats, eta: Floats) -> Floats:
+        """log p(y | η), with all its constants."""
 
     @abstractmethod
-    def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
-        """The sum of the other terms, and its derivative along each of the family's parameters."""
+    def draw(self, random: np.random.Generator, eta: Floats) -> Floats:
+        """One response for each element of `eta`."""
 
-    def parameter_derivatives(self, y: Floats, n: Floats, eta: Floats) -> list[Derivatives]:
-        """Along each of the family's parameters, the derivatives of `log_density` and of its first two along η."""
-        return []
+    # ---- Optional: exact derivatives, in place of differences ----
+
+    def derivatives(self, y: Floats, eta: Floats) -> Derivatives:
+        """The first three derivatives of the log density along η."""
+        return differences.along_eta(self, y, eta)
+
+    def parameter_derivatives(self, y: Floats, eta: Floats) -> Mapping[str, Derivatives]:
+        """By each parameter's name, the derivatives along it of the kernel and of its first two derivatives along η."""
+        return differences.along_parameters(self, y, eta)
+
+    def kernel(self, y: Floats, eta: Floats) -> Kernel:
+        """The log density less the `normaliser`, with its first derivatives. Quadrature spends its time here."""
+        return Kernel(self.log_density(y, eta), *differences.first_derivatives(self, y, eta))
+
+    def normaliser(self, y: Floats) -> tuple[Floats | float, Mapping[str, Floats]]:
+        """Terms of the log density that are free of η and left out of the kernel; and their derivatives by name."""
+        return 0.0, {}
+
+    # ---- Optional: closed forms, in place of sums and integrals of the density ----
+
+    def mean(self, eta: Floats) -> Floats:
+        """That of the response; for successes, of their share of the trials."""
+        return moments.mean_and_variance(self, eta)[0]
+
+    def variance(self, eta: Floats) -> Floats:
+        """That of the response; for successes, of their share of the trials."""
+        return moments.mean_and_variance(self, eta)[1]
+
+    def distribution(self, y: Floats, eta: Floats) -> Floats:
+        """The distribution function, P(Y ≤ y | η)."""
+        return moments.distribution(self, y, eta)
+
+    # ---- Optional: what few families need to change ----
+
+    def kinds(self, response: ResponseSummary) -> dict[str, Kind]:
+        """The parameters, with starts that suit the response."""
+        parameters = declared(type(self), Kind)
+        return {name: kind.adapted(Context(), self, response.unit**2) for name, kind in parameters.items()}
+
+    def along_parameters(self, y: Floats, along: Mapping[str, Floats]) -> Mapping[str, Floats]:
+        """Each row's derivatives along the declared parameters, from those along the names that the kernel uses."""
+        return along
+
+    def at_limits(self, y: Floats) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """The rows that are best explained by η = −∞, and those by η = +∞. Such rows can be separated."""
+        nowhere = np.zeros(len(y), bool)
+        low = y == 0 if self.outcome in ("counts", "successes") else nowhere
+        return low, y == self.trials if self.outcome == "successes" else nowhere
+
+    def probability_range(self, y: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        """The values between which the distribution function lies, for all that is known of each response."""
+        upper = self.distribution(y, eta)
+        return upper - np.exp(self.log_density(y, eta)) if self.outcome in DISCRETE else upper, upper
+
+    def latent_variance(self, mean: Floats) -> Floats:
+        """A row's own variance on the scale of η, at this mean response."""
+        if isinstance(self.link, BinaryLink) and self.outcome in DISCRETE:
+            return np.full(np.shape(mean), self.link.latent_variance)
+        eta = self.link.eta(mean)
+        relative = self.variance(eta) / self.link.mean_derivative(eta) ** 2
+        return np.log1p(relative) if isinstance(self.link, Log) else relative  # a lognormal's, or the delta method's
+
+    @property
+    def ratio(self) -> str | None:
+        """What exp(β) is, if anything."""
+        return "mean ratio" if isinstance(self.link, Log) and self.outcome != "counts" else self.link.ratio
+
+    # ---- Copies ----
+
+    def replace(self, **values: Any) -> Self:
+        """A copy with other values."""
+        other = object.__new__(type(self))
+        other.__dict__.update(vars(self), **values)
+        return other
+
+    def take(self, rows: Ints | slice) -> Self:
+        """The family of some of its rows."""
+        return self.replace(**{name: own[rows] for name, own in vars(self).items() if isinstance(own, np.ndarray)})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"A {type(self).__name__} is immutable; use .replace({name}=...) for a changed copy.")
+
+    def __repr__(self) -> str:
+        values = [f"{name}={value}" for name, value in held_values(self).items()]
+        return f"{type(self).__name__}({', '.join([f'link={self.link.name!r}', *values])})"
+
+
+class ClosedForm(Family):
+    """A family that gives its kernel and its derivatives exactly, and whose mean is the inverse link."""
+
+    def log_density(self, y: Floats, eta: Floats) -> Floats:
+        return self.kernel(y, eta).value + self.normaliser(y)[0]
 
     @abstractmethod
-    def variance(self, n: Floats, mean: Floats) -> Floats:
-        """The variance of y / n."""
+    def kernel(self, y: Floats, eta: Floats) -> Kernel: ...
 
-    def latent_variance(self, mean: float) -> float:
-        """A row's variance on the scale of η. For counts, that of a lognormal with the family's mean and variance."""
-        return float(np.log1p(self.variance(np.ones(1), np.array([mean]))[0] / mean**2))
-
-    def at_limits(self, y: Floats, n: Floats) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """The rows that are best explained by η = −∞, and those by η = +∞."""
-        return y == 0, np.zeros(len(y), bool)
+    def mean(self, eta: Floats) -> Floats:
+        return self.link.mean(eta)
 
 
-@dataclass(frozen=True)
-class Binomial(GeneralisedFamily):
-    """y successes in n trials. The link gives the density, so that its tails stay exact."""
-
-    link: BinaryLink
-
-    name = "binomial"
-    outcome = "successes"
-    links = (Logit(), Probit(), Cloglog())
-
-    def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        return self.link.log_density(y, n, eta)
-
-    def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
-        return self.link.derivatives(y, n, eta)
-
-    def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
-        mixed = (y > 0) & (y < n)  # the other rows' binomial coefficients are one
-        y, n = y[mixed], n[mixed]
-        return -float((np.log1p(n) + special.betaln(y + 1, n - y + 1)).sum()), np.zeros(0)
-
-    def variance(self, n: Floats, mean: Floats) -> Floats:
-        return mean * (1 - mean) / n
-
-    def latent_variance(self, mean: float) -> float:
-        return self.link.latent_variance
-
-    def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
-        return random.binomial(n.astype(np.int64), mean).astype(float)
-
-    def at_limits(self, y: Floats, n: Floats) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        return y == 0, y == n
-
-
-@dataclass(frozen=True)
-class Poisson(GeneralisedFamily):
-    """The density is taken relative to that at μ = y, so that large counts cause no cancellation."""
-
-    name = "poisson"
-    outcome = "counts"
-    links = (Log(),)
-
-    def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        near = np.maximum(y, 1)
-        distance = eta - np.log(near)
-        excess = near * np.expm1(np.minimum(distance, LARGEST)) + (near - y)  # μ − y
-        return y * distance - excess, -excess
-
-    def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
-        mean = self.link.mean(eta)
-        return y - mean, -mean, -mean
-
-    def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
-        y = y[y > 0]
-        return -float((np.log(2 * np.pi * y) / 2 + stirling_remainder(1 / y)[0]).sum()), np.zeros(0)
-
-    def variance(self, n: Floats, mean: Floats) -> Floats:
-        return mean
-
-    def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
-        return random.poisson(mean).astype(float)
-
-
-class _Shape(Variance):
-    """Its constrained form is 1 / shape, the variance of a gamma frailty. So Poisson's limit is a boundary like any."""
-
-    def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
-        assert variance is not None
-        # `variance` is the counts' mean square. A frailty begins to show where its variance is one over the count.
-        super()._adapt(context, structure, 1 / (2 + np.sqrt(variance)))
-
-    def starts(self) -> list[Floats]:
-        return [self.unconstrained(_STARTING_SHAPE)]
-
-    def reported(self, value: Any) -> Any:
-        return 1 / value if value else np.inf
-
-    def unconstrained(self, value: Any) -> Floats:
-        return super().unconstrained(1 / value)
-
-
-@dataclass(frozen=True)
-class NegativeBinomial(GeneralisedFamily):
-    """The variance is μ + μ² / shape. As for Poisson's, the density is taken relative to that at μ = y."""
-
-    shape: float = _STARTING_SHAPE
-
-    name = "negative_binomial"
-    outcome = "counts"
-    links = (Log(),)
-    parameters: ClassVar[Mapping[str, Kind]] = {"shape": _Shape()}
-
-    def simpler(self) -> GeneralisedFamily:
-        return Poisson(self.link)
-
-    def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        # It is symmetric in y and the shape, with η reversed. Led by the smaller of them, its terms stay small.
-        shape = min(self.shape, _LARGEST_SHAPE)
-        sign = np.where(y <= shape, 1, -1)
-        smaller = np.minimum(y, shape)
-        is_zero = y == 0  # as in Poisson's, such a row is measured from μ = 1
-        distance = sign * (eta - np.log(y + is_zero))
-        excess = (smaller + is_zero) * np.expm1(np.minimum(distance, LARGEST)) + is_zero
-        share = excess / (y + shape)
-        derivative = (excess - smaller * share) / (1 + share)
-        return smaller * distance - (y + shape) * np.log1p(share), -sign * derivative
-
-    def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
-        mean = self.link.mean(eta)
-        kept = 1 / (1 + mean / self.shape)
-        second = -(1 + y / self.shape) * mean * kept**2
-        return (y - mean) * kept, second, second * (2 * kept - 1)
-
-    def normaliser(self, y: Floats, n: Floats) -> tuple[float, Floats]:
-        y, repeats = np.unique(y[y > 0], return_counts=True)
-        kept = 1 / (1 + y / self.shape)
-        # What Stirling's formula leaves of log Γ(y + shape), log Γ(shape) and log Γ(y).
-        of_sum, sum_derivative = stirling_remainder(kept / self.shape)
-        of_shape, shape_derivative = stirling_remainder(np.array([1 / self.shape]))
-        of_y, _ = stirling_remainder(1 / y)
-        value = np.log(kept / (2 * np.pi * y)) / 2 + of_sum - of_shape - of_y
-        derivative = sum_derivative * kept**2 - shape_derivative - y * kept / 2
-        return float(repeats @ value), np.array([repeats @ derivative])
-
-    def parameter_derivatives(self, y: Floats, n: Floats, eta: Floats) -> list[Derivatives]:
-        mean = self.link.mean(eta)
-        kept = 1 / (1 + mean / self.shape)
-        first = (y - mean) * kept
-        ratio = (1 + y / self.shape) * kept  # (shape + y) / (shape + μ)
-        damped = mean * kept
-        of_density = first**2 * log_remainder(ratio)
-        of_first = -first * damped
-        of_second = damped * (2 * damped * ratio - y * kept)
-        return [(of_density, of_first, of_second)]
-
-    def variance(self, n: Floats, mean: Floats) -> Floats:
-        return mean + mean**2 / self.shape
-
-    def draw(self, random: np.random.Generator, n: Floats, mean: Floats) -> Floats:
-        rate = random.gamma(self.shape, mean / self.shape) if np.isfinite(self.shape) else mean
-        return random.poisson(rate).astype(float)
-
-
-FAMILIES: Mapping[str, type[Family]] = {
-    family.name: family for family in (GaussianFamily, Binomial, Poisson, NegativeBinomial)
-}
+def held_values(family: Family) -> dict[str, Any]:
+    """The parameters that have a value, by name."""
+    return {name: vars(family)[name] for name in declared(type(family), Kind) if name in vars(family)}

@@ -73,6 +73,29 @@ class BinaryLink(Link):
     def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
         """That sum's first three derivatives along η."""
 
+    @abstractmethod
+    def log_tails(self, x: Floats) -> tuple[Floats, Floats]:
+        """log F and log(1 − F)."""
+
+    @abstractmethod
+    def log_slope(self, x: Floats) -> Derivatives:
+        """log F′, and its first two derivatives."""
+
+    def interval(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Floats]:
+        """log(F(upper) − F(lower)); and F′(lower) and F′(upper), each over that difference. An end may be infinite."""
+        with np.errstate(all="ignore"):
+            below_lower, above_lower = self.log_tails(lower)
+            below_upper, above_upper = self.log_tails(upper)
+            # The difference is taken in the smaller tail, where it does not cancel.
+            in_upper_tail = above_lower < below_upper
+            larger = np.where(in_upper_tail, above_lower, below_upper)
+            smaller = np.where(in_upper_tail, above_upper, below_lower)
+            value = larger + np.log(-np.expm1(smaller - larger))
+            at_lower, at_upper = (
+                np.where(np.isinf(x), 0, np.exp(self.log_slope(x)[0] - value)) for x in (lower, upper)
+            )
+        return value, at_lower, at_upper
+
 
 class Logit(BinaryLink):
     """F is the logistic distribution function, 1 / (1 + exp(−η))."""
@@ -113,6 +136,33 @@ class Logit(BinaryLink):
         failure -= success
         return first, second, np.multiply(second, failure, out=failure)
 
+    def log_tails(self, x: Floats) -> tuple[Floats, Floats]:
+        return special.log_expit(x), special.log_expit(-x)
+
+    def log_slope(self, x: Floats) -> Derivatives:
+        below, above = special.expit(x), special.expit(-x)
+        return np.add(*self.log_tails(x)), above - below, -2 * below * above
+
+    def interval(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Floats]:
+        # The difference is the product F(upper) · (1 − F(lower)) · (1 − exp(lower − upper)).
+        if max(lower.max(), -upper.min()) > LARGEST:
+            return super().interval(lower, upper)
+        odds_lower, odds_upper = np.exp(lower), np.exp(-upper)
+        overlap = odds_lower * odds_upper
+        kept = 1 - overlap
+        overlap /= kept
+        over_lower, over_upper = 1 + odds_lower, 1 + odds_upper
+        value = np.log(kept / (over_lower * over_upper))
+        return value, odds_lower / over_lower + overlap, odds_upper / over_upper + overlap
+
+    def log_means(self, eta: Floats) -> list[tuple[Floats, Derivatives]]:
+        """μ and then 1 − μ, each with the first three derivatives of its logarithm along η."""
+        eta = eta.clip(-LARGEST, LARGEST)
+        success, failure = special.expit(eta), special.expit(-eta)
+        second = -success * failure
+        third = second * (failure - success)
+        return [(success, (failure, second, third)), (failure, (-success, second, third))]
+
 
 class Probit(BinaryLink):
     """F is the standard normal distribution function."""
@@ -129,22 +179,33 @@ class Probit(BinaryLink):
     def eta(self, mean: Floats) -> Floats:
         return special.ndtri(mean)
 
+    def log_tails(self, x: Floats) -> tuple[Floats, Floats]:
+        return special.log_ndtr(x), special.log_ndtr(-x)
+
+    def log_slope(self, x: Floats) -> Derivatives:
+        return -(x**2 + np.log(2 * np.pi)) / 2, -x, np.full(x.shape, -1.0)
+
     @staticmethod
-    def _hazard(eta: Floats) -> Floats:
+    def hazard(eta: Floats) -> Floats:
         """F′(η) / F(η), the inverse Mills ratio."""
         return np.sqrt(2 / np.pi) / special.erfcx(-np.minimum(eta, _LARGEST_PROBIT) / np.sqrt(2))
 
+    @classmethod
+    def log_distribution_derivatives(cls, eta: Floats) -> Derivatives:
+        """The first three of log F."""
+        first = cls.hazard(eta)
+        second = -first * (eta + first)
+        return first, second, -(second * (eta + 2 * first) + first)
+
     def log_density(self, y: Floats, n: Floats, eta: Floats) -> tuple[Floats, Floats]:
         value = y * special.log_ndtr(eta) + (n - y) * special.log_ndtr(-eta)
-        return value, y * self._hazard(eta) - (n - y) * self._hazard(-eta)
+        return value, y * self.hazard(eta) - (n - y) * self.hazard(-eta)
 
     def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
         total = np.zeros((3, *eta.shape))
         for count, sign in ((y, 1), (n - y, -1)):
-            first = self._hazard(sign * eta)
-            second = -first * (sign * eta + first)
-            third = -sign * (second * (sign * eta + 2 * first) + first)
-            total += count * np.array([sign * first, second, third])
+            first, second, third = self.log_distribution_derivatives(sign * eta)
+            total += count * np.array([sign * first, second, sign * third])
         return total[0], total[1], total[2]
 
 
@@ -164,6 +225,14 @@ class Cloglog(BinaryLink):
     def eta(self, mean: Floats) -> Floats:
         return np.log(-np.log1p(-mean))
 
+    def log_tails(self, x: Floats) -> tuple[Floats, Floats]:
+        rate = self._rate(x)
+        return np.log(-np.expm1(-rate)) + np.minimum(x + LARGEST, 0), np.where(x < np.inf, -rate, -np.inf)
+
+    def log_slope(self, x: Floats) -> Derivatives:
+        rate = self._rate(x)
+        return x - rate, 1 - rate, -rate
+
     @staticmethod
     def _rate(eta: Floats) -> Floats:
         return np.exp(np.clip(eta, -LARGEST, LARGEST))
@@ -181,3 +250,6 @@ class Cloglog(BinaryLink):
         second = np.minimum(first * (1 - rate - first), 0)
         third = second * (1 - rate - 2 * first) - first * rate
         return y * first - failures, y * second - failures, y * third - failures
+
+
+LINKS: dict[str, Link] = {link.name: link for link in (Identity(), Log(), Logit(), Probit(), Cloglog())}

@@ -13,7 +13,7 @@ from sparselmm.errors import InputError
 from sparselmm.inference.wald import chosen_options, wald_inference
 from sparselmm.labels import NULL_VALUE
 from sparselmm.messages import nearest, require_switch
-from sparselmm.model.fitted import FittedModel, Overrides, covariance_used
+from sparselmm.model.fitted import FittedModel, Overrides, covariance_used, reported_terms
 
 _FORMS = "Give a mapping from terms to weights, a DataArray with a `term` dimension, or one or two axes of numbers."
 
@@ -28,8 +28,9 @@ def contrast(fit: FittedModel, given: Any, value: Any, joint: bool, overrides: O
     record = chosen.record | covariance_used(fit)
 
     space = fit.model.specification.row_space
-    terms = [space.columns[place] for place in space.kept]
-    weights = _read_weights(given, terms, space.columns)
+    terms, _ = reported_terms(fit)
+    hidden = len(space.kept) - len(terms)  # an ordinal model's intercept
+    weights = _read_weights(given, list(terms), space.columns[hidden:]).reindex(term=list(space.columns), fill_value=0)
     layout = weights.sum("term")  # only its dimensions and labels are used, which are the result's
     rows = estimable_contrasts(space, weights.values.reshape(layout.size, weights.sizes["term"]))
     null = _read_values(value, layout).ravel()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sparselmm.arrays import Floats
 from sparselmm.engine.gaussian import GaussianPasses, GaussianPoint
 from sparselmm.engine.generalised import GeneralisedPoint
-from sparselmm.families.family import GaussianFamily
+from sparselmm.families.response import GaussianFamily
 from sparselmm.model.fitted import Derived, FittedModel, maximum_of
 from sparselmm.optimise.newton import Maximum, attempt, inverse_square_root, probes
 from sparselmm.optimise.search import FEW_ROWS

@@ -4,6 +4,9 @@ They act on the whitened model.
 In coordinates where Φ = I, cluster i has the information Fᵢ = XᵢᵀVᵢ⁻¹Xᵢ and the score sᵢ = XᵢᵀVᵢ⁻¹rᵢ. Its score is
 inflated by (I − Fᵢ)^(−power), which takes the eigenvectors of Fᵢ. A cluster has no more of those than it has rows,
 so together they take no more memory than X.
+
+For a generalised fit, V is the working model's. The score is then the cluster's exact influence on β̂: its gradient
+along all the parameters, times their covariance.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,6 +21,9 @@ from sparselmm.arrays import Floats
 from sparselmm.codes import equal_blocks, renumber
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.engine.chunks import Chunk, ChunkedData
+from sparselmm.engine.generalised import Conditions, GeneralisedPoint
+from sparselmm.inference.information import joint_root
+from sparselmm.inference.small_sample import working_sensitivity
 from sparselmm.linalg.resources import require_memory
 from sparselmm.model.fitted import Derived, FittedModel, Options, maximum_of, rows_of
 
@@ -31,10 +37,39 @@ def sandwich_of(fit: FittedModel, options: Options) -> "Sandwich":
     def derive() -> Sandwich:
         chunks = rows_of(fit).clustered(fit, options.cluster)
         point = maximum_of(fit).point
-        power = POWERS[options.covariance]
-        return Sandwich(chunks, point.model, point.coefficient_root, point.residual, fit.model.basis.matrix, power)
+        if isinstance(point, GeneralisedPoint):
+            root = np.linalg.cholesky(working_sensitivity(fit).covariance)
+            everything = joint_root(fit)
+            influence = everything @ np.linalg.solve(root, everything[len(point.constrained) :]).T
+            rows = partial(_generalised_rows, point.conditions, root, influence)
+        else:
+            root = point.coefficient_root[:-1]
+            rows = partial(_gaussian_rows, point.model, point.coefficient_root, point.residual)
+        return Sandwich(chunks, rows, root, fit.model.basis.matrix, POWERS[options.covariance])
 
     return fit.estimates.once((Derived.SANDWICH, options.covariance, options.cluster), derive)
+
+
+class WhitenedRows(NamedTuple):
+    """A chunk's rows in coordinates where Φ = I. Each array is (n, p)."""
+
+    x: Floats
+    solved: Floats  # V⁻¹X
+    scores: Floats  # their sum over a cluster is its score
+
+
+def _gaussian_rows(model: CovarianceModel, root: Floats, residual: Floats, chunk: Chunk) -> WhitenedRows:
+    """[X y] · root = X Φ^½, and [X y] · residual = r."""
+    x = chunk.data @ root
+    solved = chunk.by_rows(model).data.solved @ np.column_stack([root, residual])
+    return WhitenedRows(x, solved[:, :-1], x * solved[:, -1:])
+
+
+def _generalised_rows(conditions: Conditions, root: Floats, influence: Floats, chunk: Chunk) -> WhitenedRows:
+    mode = conditions.mode(chunk)
+    x = mode.x @ root
+    solved = mode.weights[:, None] * x if mode.z_matrix is None else mode.working.solve(x)
+    return WhitenedRows(x, solved, conditions.scores(chunk) @ influence)
 
 
 class ClusterScores(NamedTuple):
@@ -46,10 +81,9 @@ class ClusterScores(NamedTuple):
     inflations: Floats  # (clusters, k)
 
     @classmethod
-    def of(cls, x: Floats, solved: Floats, power: float) -> Self:
-        """From each cluster's X, as (clusters, n, p), and its V⁻¹[X r], as (clusters, n, p + 1)."""
-        solved_x, solved_r = solved[..., :-1], solved[..., -1]
-        if x.shape[1] < x.shape[2]:  # Fᵢ and sᵢ lie in the span of the cluster's rows of X
+    def of(cls, x: Floats, solved_x: Floats, row_scores: Floats, power: float) -> Self:
+        """From each cluster's `WhitenedRows`, as (clusters, n, p)."""
+        if x.shape[1] < x.shape[2]:  # Fᵢ lies in the span of the cluster's rows of X
             span, r_factor = np.linalg.qr(x.mT)
             leverages, axes = np.linalg.eigh(r_factor @ solved_x @ span)
             axes = span @ axes
@@ -57,18 +91,19 @@ class ClusterScores(NamedTuple):
             leverages, axes = np.linalg.eigh(x.mT @ solved_x)
         # A direction that one cluster alone informs has no residual, and takes no part.
         inflations = np.where(leverages < 1 - _ROUNDING, (1 - leverages).clip(_ROUNDING) ** -power, 0)
-        scores = np.einsum("cnp,cn->cp", x, solved_r)
+        scores = row_scores.sum(axis=1)
         along_axes = np.einsum("cpk,cp->ck", axes, scores)
         inflated = np.einsum("cpk,ck->cp", axes, inflations * along_axes)
+        if x.shape[1] < x.shape[2]:  # by way of G, a generalised fit's score may reach outside that span
+            inflated += scores - np.einsum("cpk,ck->cp", axes, along_axes)
         return cls(inflated, axes, leverages, inflations)
 
 
 @dataclass(frozen=True, eq=False)
 class Sandwich:
     chunks: ChunkedData  # no cluster is in two chunks
-    model: CovarianceModel
-    root: Floats  # (p + 1, p): [X y] · root = X Φ^½
-    residual: Floats  # (p + 1,): [X y] · residual = r
+    rows: Callable[[Chunk], WhitenedRows]
+    root: Floats  # (p, p): Φ^½
     basis: Floats  # (p, p): takes a contrast to the working coefficients
     power: float
     token: UUID = field(default_factory=uuid4, init=False)
@@ -76,7 +111,7 @@ class Sandwich:
     @property
     def clusters(self) -> Callable[[Chunk], list[ClusterScores]]:
         """A function that gives a chunk's clusters in batches. It is sent to the chunks, so it must not hold them."""
-        model, root, residual, power, token = self.model, self.root, self.residual, self.power, self.token
+        whitened, root, power, token = self.rows, self.root, self.power, self.token
 
         def make(chunk: Chunk) -> list[ClusterScores]:
             count, size = len(chunk.rows), root.shape[1]
@@ -86,9 +121,8 @@ class Sandwich:
                 "Use covariance='model', smaller clusters or fewer fixed effects.",
             )
             codes = renumber(chunk.observations.components)[1]
-            x = chunk.data @ root
-            solved = chunk.by_rows(model).data.solved @ np.column_stack([root, residual])
-            return [ClusterScores.of(x[rows], solved[rows], power) for rows in equal_blocks(codes)]
+            x, solved, scores = whitened(chunk)
+            return [ClusterScores.of(x[rows], solved[rows], scores[rows], power) for rows in equal_blocks(codes)]
 
         return lambda chunk: chunk.remembered(token, lambda: make(chunk))
 
@@ -101,13 +135,13 @@ class Sandwich:
             scores = np.concatenate([batch.scores for batch in clusters(chunk)])
             return (scores.T @ scores,)
 
-        return self.root[:-1] @ self.chunks.sum(squares)[0] @ self.root[:-1].T
+        return self.root @ self.chunks.sum(squares)[0] @ self.root.T
 
     def df(self, contrasts: Floats) -> Floats:
         """tr(G)² / tr(G²), for Gᵢⱼ = δᵢⱼ aᵢᵀFᵢaᵢ − (Fᵢaᵢ)ᵀ(Fⱼaⱼ), where aᵢ is the contrast inflated for cluster i."""
         # Each contrast costs a pass over the clusters, and the rows of a prediction often repeat.
         distinct, places = np.unique(contrasts, axis=0, return_inverse=True)
-        working = distinct @ self.basis @ self.root[:-1]
+        working = distinct @ self.basis @ self.root
         working /= np.linalg.norm(working, axis=1, keepdims=True)
         df = np.empty(len(working))
         for some in in_steps(len(working), working.shape[1] ** 2):

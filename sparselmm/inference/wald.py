@@ -17,16 +17,27 @@ from scipy import special
 from sparselmm.arrays import Floats
 from sparselmm.design.encoding import Design
 from sparselmm.errors import InputError
-from sparselmm.families.family import Family, GaussianFamily
 from sparselmm.families.links import Link
+from sparselmm.families.response import GaussianFamily, ModelFamily
 from sparselmm.inference.between_within import Strata, smallest_df
 from sparselmm.inference.information import coefficient_covariance, parameter_errors, sensitivity_of
 from sparselmm.inference.kenward_roger import adjusted_covariance
 from sparselmm.inference.profile import profile_limits
 from sparselmm.inference.sandwich import POWERS, sandwich_of
+from sparselmm.inference.small_sample import working_sensitivity
 from sparselmm.labels import square, table
 from sparselmm.messages import require_choice
-from sparselmm.model.fitted import Derived, FittedModel, Options, beta_of, covariance_used, maximum_of, rows_of
+from sparselmm.model.fitted import (
+    Derived,
+    FittedModel,
+    Options,
+    beta_of,
+    covariance_used,
+    maximum_of,
+    n_reported_parameters,
+    reported_terms,
+    rows_of,
+)
 
 _LARGEST_QUANTILE = 1e99  # as df nears zero SciPy's quantile stalls, at 1e100 or more, far short of the true one
 _NORMAL_DF = 1e18  # from which Student's distribution is the normal to the last digit
@@ -42,8 +53,8 @@ _EXACT_ANOVA, _EXACT_HOTELLING = 1e-10, 1e-6
 def fixed_effects(fit: FittedModel, **overrides: Any) -> xr.Dataset:
     """A t test and an interval for each fixed effect."""
     options = chosen_options(fit, **overrides)
-    terms = fit.model.metadata.columns
-    found = wald_inference(fit, options).table(np.eye(len(terms)), options.confidence)
+    terms, contrasts = reported_terms(fit)
+    found = wald_inference(fit, options).table(contrasts, options.confidence)
     return table(found._asdict(), {"term": terms}, **options.record, **covariance_used(fit))
 
 
@@ -51,20 +62,23 @@ def fixed_covariance(fit: FittedModel) -> xr.DataArray:
     """The covariance of β̂: the model's, or the sandwich or Kenward and Roger's form if that is the fit's default."""
     plain = fit.options.covariance == "model" and fit.options.df != "kenward_roger"
     working = coefficient_covariance(fit) if plain else wald_inference(fit, chosen_options(fit)).covariance
-    basis = fit.model.basis.matrix
-    return square(basis @ working @ basis.T, "coef_covariance", "term", fit.model.metadata.columns)
+    terms, contrasts = reported_terms(fit)
+    basis = contrasts @ fit.model.basis.matrix
+    return square(basis @ working @ basis.T, "coef_covariance", "term", terms)
 
 
-def ratios(fit: FittedModel, confidence: float | None) -> xr.Dataset:
+def ratios(fit: FittedModel, **overrides: Any) -> xr.Dataset:
     """exp(β) with its interval: odds, hazard or rate ratios, by the link."""
-    link = fit.model.family.link
-    if link.ratio is None:
-        raise InputError("exp(β) is a ratio only under a logit, cloglog or log link. Use fixed_effects().")
-    found = fixed_effects(fit, confidence=confidence)
+    family = fit.model.family
+    if family.ratio is None:
+        raise InputError(
+            "exp(β) is a ratio only under a logit or log link, or a binomial's cloglog. Use fixed_effects()."
+        )
+    found = fixed_effects(fit, **overrides)
     with np.errstate(over="ignore"):
         result = found[["estimate", "lower", "upper"]].map(np.exp)
-    result["p_value"] = found["p_value"]
-    return result.assign_attrs(found.attrs, scale="response", link=link.name, kind=link.ratio)
+    result = result.assign(std_error=result.estimate * found.std_error, df=found.df, p_value=found.p_value)
+    return result.assign_attrs(found.attrs, scale="response", link=family.link.name, kind=family.ratio)
 
 
 def covariance_parameters(
@@ -81,12 +95,14 @@ def covariance_parameters(
         lower, upper = profile_limits(fit, errors, options.confidence)
         found = found._replace(lower=lower, upper=upper)
     attributes = {"interval": interval, "information": options.information, "confidence": options.confidence}
-    return table(found._asdict(), {"parameter": parameters.labels}, **attributes, **covariance_used(fit))
+    shown = slice(n_reported_parameters(fit))
+    columns = {name: column[shown] for name, column in found._asdict().items()}
+    return table(columns, {"parameter": parameters.labels[shown]}, **attributes, **covariance_used(fit))
 
 
-def default_options(family: Family, restricted: bool, given: Mapping[str, Any]) -> Options:
+def default_options(family: ModelFamily, restricted: bool, given: Mapping[str, Any]) -> Options:
     """A fit's own options, from those that were given to `fit`."""
-    df = "satterthwaite" if isinstance(family, GaussianFamily) else "asymptotic"
+    df = "satterthwaite" if isinstance(family, GaussianFamily) else "small_sample"
     options = replace(Options(df), **{name: value for name, value in given.items() if value is not None})
     _check(options, family, restricted)
     return options
@@ -109,17 +125,20 @@ def chosen_options(fit: FittedModel, **overrides: Any) -> Options:
     return replace(options, cluster=coarsest)
 
 
-def _check(options: Options, family: Family, restricted: bool) -> None:
+def _check(options: Options, family: ModelFamily, restricted: bool) -> None:
     gaussian = isinstance(family, GaussianFamily)
     choices = {"df": DF_METHODS, "information": ("observed", "expected"), "covariance": ("model", *POWERS)}
     for name, allowed in choices.items():
         value = getattr(options, name)
         require_choice(name, value, allowed)
-        if not gaussian and value != getattr(Options("asymptotic"), name):
-            raise InputError(f"{name}={value!r} applies only to Gaussian fits; others get Wald tests. Leave it out.")
+    if options.df not in df_methods(family):
+        fits, default = ("fits of other families", "satterthwaite") if gaussian else ("Gaussian fits", "small_sample")
+        raise InputError(f"df={options.df!r} applies only to {fits}. Leave it out, for df={default!r}.")
+    if options.information != "observed" and not gaussian:
+        raise InputError(f"information={options.information!r} applies only to Gaussian fits. Leave it out.")
     require_confidence(options.confidence)
-    if options.cluster is not None and not (gaussian and isinstance(options.cluster, str)):
-        raise InputError("cluster takes the name of a column, and applies only to Gaussian fits.")
+    if not isinstance(options.cluster, str | None):
+        raise InputError("cluster takes the name of a column.")
     if options.df == "kenward_roger" and not restricted:
         raise InputError("Kenward and Roger's method is for REML. Refit with method='reml', or choose another df.")
     if options.df == "kenward_roger" and options.covariance != "model":
@@ -127,6 +146,12 @@ def _check(options: Options, family: Family, restricted: bool) -> None:
             f"df='kenward_roger' adjusts the model's covariance, so it does not go with {options.covariance!r}. "
             "Use df='satterthwaite' with a sandwich."
         )
+
+
+def df_methods(family: ModelFamily) -> list[str]:
+    """Those that apply to this family."""
+    others = ("small_sample",) if isinstance(family, GaussianFamily) else ("satterthwaite", "kenward_roger")
+    return [name for name in DF_METHODS if name not in others]
 
 
 def require_confidence(confidence: Any) -> None:
@@ -338,13 +363,19 @@ def _finite(df: Floats | float) -> Floats:
 
 
 def bounded_table(estimate: Floats, std_error: Floats, lower: Floats, upper: Floats, confidence: float) -> WaldTable:
-    """Wald intervals on a scale that stretches each range over the whole line: a logarithm or a logit.
-
-    On a limit, where that scale fails, the plain interval is cut at the limit. Where zero is a limit, the test of
-    zero is one-sided.
-    """
+    """Wald tests, with intervals that stay in each range. Where zero is a limit, the test of zero is one-sided."""
     plain = t_table(estimate, std_error, np.full(len(estimate), np.inf), confidence)
-    margin = np.array([plain.lower, plain.upper]) - estimate  # (2, estimates): down and up
+    limits = stretched_limits(estimate, t_quantile(np.inf, confidence) * std_error, lower, upper)
+    p_value = np.where(lower == 0, plain.p_value / 2, plain.p_value)
+    return plain._replace(p_value=p_value, lower=limits[0], upper=limits[1])
+
+
+def stretched_limits(estimate: Floats, margin: Floats, lower: Floats | float, upper: Floats | float) -> Floats:
+    """estimate ± margin, as (2, estimates), on a scale that stretches the range over the line: a logarithm or a logit.
+
+    On a limit, where that scale fails, the plain interval is cut at the limit.
+    """
+    margin = np.array([-margin, margin])
     with np.errstate(all="ignore"):
         above, below = estimate - lower, upper - estimate
         logits = np.log(above / below) + margin * (1 / above + 1 / below)
@@ -352,9 +383,7 @@ def bounded_table(estimate: Floats, std_error: Floats, lower: Floats, upper: Flo
         by_logarithm = lower + above * np.exp(margin / above)
         stretched = np.where(np.isfinite(upper), by_logit, by_logarithm)
         inside = np.isfinite(lower) & (above > 0) & (below > 0)
-        limits = np.where(inside, stretched, np.clip(estimate + margin, lower, upper))
-    p_value = np.where(lower == 0, plain.p_value / 2, plain.p_value)
-    return plain._replace(p_value=p_value, lower=limits[0], upper=limits[1])
+        return np.where(inside, stretched, np.clip(estimate + margin, lower, upper))
 
 
 def through_link(link: Link, found: WaldTable) -> WaldTable:
@@ -403,6 +432,15 @@ def _satterthwaite(fit: FittedModel, options: Options, asymptotic: WaldInference
     return Satterthwaite(beta, basis, covariance, df, derivatives)
 
 
+def _small_sample(fit: FittedModel, options: Options, asymptotic: WaldInference) -> WaldInference:
+    beta, basis, covariance = asymptotic.coefficients, asymptotic.basis, asymptotic.covariance
+    if not len(beta):
+        return asymptotic
+    if options.covariance != "model":
+        return Satterthwaite(beta, basis, covariance, sandwich_of(fit, options).df)
+    return Satterthwaite(beta, basis, covariance, partial(working_sensitivity(fit).df, basis=basis))
+
+
 def _kenward_roger(fit: FittedModel, options: Options, asymptotic: WaldInference) -> WaldInference:
     sensitivity = sensitivity_of(fit, options.information)
     key = Derived.ADJUSTED, options.information
@@ -429,6 +467,7 @@ def _residual(fit: FittedModel, options: Options, asymptotic: WaldInference) -> 
 DF_METHODS: Mapping[str, DfMethod] = {
     "satterthwaite": DfMethod("Satterthwaite's degrees of freedom", _satterthwaite),
     "kenward_roger": DfMethod("Kenward-Roger", _kenward_roger),
+    "small_sample": DfMethod("small-sample degrees of freedom", _small_sample),
     "between_within": DfMethod("between-within degrees of freedom", _between_within),
     "residual": DfMethod("residual degrees of freedom", _residual),
     "asymptotic": DfMethod("Wald tests", lambda fit, options, asymptotic: asymptotic),

@@ -14,7 +14,6 @@ from sparselmm.arrays import Floats
 from sparselmm.design.formula import parse_formula, with_response
 from sparselmm.design.sources import flatten
 from sparselmm.errors import InputError, SparseLMMError
-from sparselmm.families.family import GaussianFamily
 from sparselmm.fitting import Fitter
 from sparselmm.labels import RESIDUAL_USED, residual_record
 from sparselmm.linalg.resources import one_thread
@@ -23,6 +22,7 @@ from sparselmm.many.responses import Responses
 from sparselmm.messages import few, no_such_column, progress_bar, require_switch, require_unused
 from sparselmm.model.estimation import bind, check
 from sparselmm.model.fitted import DataInMemory
+from sparselmm.outcomes import DISCRETE
 from sparselmm.results import Fit
 
 # With spaces, so that no name of the user's is the same.
@@ -145,7 +145,7 @@ def _survey(
         for name, own in varying.items()
         if set(own) <= rows.keys()
     }
-    values = random.normal(size=shape) if isinstance(request.family, GaussianFamily) else np.resize([0, 1], shape)
+    values = np.resize([0, 1], shape) if request.family.outcome in DISCRETE else random.uniform(0.1, 0.9, shape)
     trial = shared.assign(stand_ins | {_STAND_IN: (tuple(rows), values)})
     chain = replace(request, formula=with_response(request.formula, _STAND_IN)).read(trial, context)
 

@@ -11,7 +11,7 @@ import xarray as xr
 from sparselmm.arrays import Floats
 from sparselmm.design.formula import parse_formula
 from sparselmm.design.sources import Original
-from sparselmm.families.family import GaussianFamily
+from sparselmm.families.response import GaussianFamily
 from sparselmm.fitting import Fitter
 from sparselmm.model.checks import exactly_fitted
 from sparselmm.model.fitted import DataInMemory
@@ -49,8 +49,9 @@ class Responses:
         column = values[0].astype(float).ravel()
         missing_pattern = np.packbits(np.isnan(column)).tobytes()
         chain, like = self._known.get(missing_pattern, (None, None))
+        gaussian = isinstance(request.family, GaussianFamily)
         # A transform, a family's checks and an infinite value are all the design's business.
-        if chain is None or response.code or request.family.outcome != "measurements" or np.any(np.abs(column) > _HUGE):
+        if chain is None or response.code or not gaussian or np.any(np.abs(column) > _HUGE):
             chain = request.read(self.data(values), self.context)
         else:
             chain = [data.with_response(column[data.summary.design.rows.used]) for data in chain]
@@ -59,7 +60,7 @@ class Responses:
             if whole:
                 original = Original(self.data(values))
                 chain = [_with_columns(data, column, original) for data in chain]
-        fit = self.fitter.fit(chain, like=like if isinstance(request.family, GaussianFamily) else None)
+        fit = self.fitter.fit(chain, like=like if gaussian else None)
         if like is None and len(self._known) < _REMEMBERED:
             self._known[missing_pattern] = chain, fit
         return fit

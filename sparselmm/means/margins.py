@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -13,9 +13,8 @@ import pandas as pd
 from sparselmm.arrays import Floats, Ints
 from sparselmm.design.columns import DAY, is_labels
 from sparselmm.design.encoding import Design, ModelSpecification
-from sparselmm.design.expressions import encode
+from sparselmm.design.expressions import Expression, encode
 from sparselmm.design.factors import to_factor
-from sparselmm.design.formula import ModelFormula
 from sparselmm.means.nesting import Nesting
 from sparselmm.means.type3 import Coding
 from sparselmm.model.fitted import Derived, FittedModel, rows_of
@@ -72,7 +71,7 @@ class Margins:
     @classmethod
     def of(cls, specification: ModelSpecification, table: pd.DataFrame, levels: Mapping[str, pd.Index]) -> Self:
         """Of one row or more, with the specification as the fit made it."""
-        _, covariate_names = margin_columns(specification.formula, table)
+        _, covariate_names = margin_columns(margin_variables(specification), table)
         covariates = {name: Covariate.of(table[name]) for name in covariate_names}
         codes = pd.DataFrame({name: labels.get_indexer(table[name]) for name, labels in levels.items()})
         cells = codes.value_counts().items() if levels else [((), len(table))]
@@ -126,7 +125,7 @@ def margins_of(fit: FittedModel) -> Margins:
     def derive() -> Margins:
         rows = rows_of(fit)
         specification = fit.model.specification
-        factors, _ = margin_columns(specification.formula, rows.sample.columns)
+        factors, _ = margin_columns(margin_variables(specification), rows.sample.columns)
         levels = {name: to_factor(rows.sample.columns[name], name).levels for name in factors}
         for name, subjects in rows.total(_SubjectCounts.of).counts.items():
             # A covariate is not counted by its values if one of them is a single subject's own.
@@ -147,7 +146,7 @@ class _SubjectCounts:
     def of(cls, design: Design) -> "_SubjectCounts":
         subjects = pd.Series(np.arange(len(design)) if design.subject is None else design.subject.codes)
         counts = {}
-        _, covariate_names = margin_columns(design.specification.formula, design.columns)
+        _, covariate_names = margin_columns(margin_variables(design.specification), design.columns)
         for name in covariate_names:
             values = design.columns[name]
             counts[name] = subjects.groupby(pd.Index(values)).nunique() if values.nunique() <= FEW_VALUES else None
@@ -162,9 +161,18 @@ class _SubjectCounts:
         return _SubjectCounts(counts)
 
 
-def margin_columns(formula: ModelFormula, table: Mapping[str, pd.Series]) -> tuple[list[str], list[str]]:
-    """The factors and the covariates among the columns that the fixed terms and the offsets read."""
-    variables = (*formula.fixed.variables, *formula.offsets)
+def margin_variables(specification: ModelSpecification) -> list[Expression]:
+    """Those on which a mean depends. Under a link that includes the random terms' and the parts'."""
+    formula = specification.formula
+    variables = [*formula.fixed.variables, *formula.offsets]
+    if not specification.axis_requests:  # there is no R, so the family is not the Gaussian
+        others = [*(spec.terms for spec in formula.random), *(part.terms for part in specification.parts)]
+        variables += [variable for terms in others for variable in terms.variables]
+    return variables
+
+
+def margin_columns(variables: Sequence[Expression], table: Mapping[str, pd.Series]) -> tuple[list[str], list[str]]:
+    """The factors and the covariates among the columns that these variables read."""
     names = list(dict.fromkeys(name for variable in variables for name in variable.names if name in table))
     declared = " ".join(variable.code or "" for variable in variables if variable.makes_labels)
     factors = [

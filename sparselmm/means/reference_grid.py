@@ -16,7 +16,8 @@ import pandas as pd
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.design.columns import DAY
-from sparselmm.design.encoding import ModelSpecification, Wanted, encode_new_rows, fixed_matrix
+from sparselmm.design.encoding import ModelSpecification, Wanted, encode_new_rows, terms_matrix
+from sparselmm.design.formula import Terms
 from sparselmm.errors import InputError
 from sparselmm.linalg.resources import require_memory
 from sparselmm.means.margins import Covariate, Margins
@@ -74,11 +75,28 @@ class ReferenceGrid:
         rows = self._encode(frame) if slope is None else self._derivatives(frame, slope)
         result = np.zeros((*self.shape, width))
         for (names, columns), own in zip(subgrids.items(), np.split(rows, np.cumsum(sizes)[:-1]), strict=True):
-            weights = self._weights([name for name in names if name not in self.factors], proportional)
-            shape = [size if name in names else 1 for name, size in zip(self.factors, self.shape, strict=True)]
-            own = own[:, columns].reshape(*shape, weights.shape[-1], len(columns))
-            result[..., columns] = (weights[..., None, :] @ own)[..., 0, :]
+            result[..., columns] = self._averaged(names, own[:, columns], proportional)
         return result
+
+    def average_of(self, terms: Terms, columns: tuple[str, ...], proportional: bool, squared: bool = False) -> Floats:
+        """The mean row of some other terms, or its flattened outer product, with a row for each mean."""
+        read = [
+            name for variable in terms.variables for name in variable.names if name in self.specification.column_types
+        ]
+        if lacking := [name for name in read if name not in self.values]:
+            raise InputError(f"This saved fit holds no mean of {lacking[0]!r}. Fit it again, or use predict().")
+        names = tuple(name for name in dict.fromkeys([*self.factors, *self.values]) if name in read)
+        rows = terms_matrix(self.specification, terms, columns, self._frame(names))
+        if squared:
+            rows = (rows[:, :, None] * rows[:, None, :]).reshape(len(rows), -1)
+        averages = np.broadcast_to(self._averaged(names, rows, proportional), (*self.shape, rows.shape[1]))
+        return averages.reshape(-1, rows.shape[1])
+
+    def _averaged(self, names: tuple[str, ...], rows: Floats, proportional: bool) -> Floats:
+        """The means of rows over the `_frame` of these columns, with a length of 1 along the factors that it lacks."""
+        weights = self._weights([name for name in names if name not in self.factors], proportional)
+        shape = [size if name in names else 1 for name, size in zip(self.factors, self.shape, strict=True)]
+        return (weights[..., None, :] @ rows.reshape(*shape, weights.shape[-1], rows.shape[1]))[..., 0, :]
 
     def _is_at(self, name: str, levels: pd.Index) -> bool:
         """Whether the grid holds this column at some of its levels. A mean that is a level by chance is not."""
@@ -151,7 +169,9 @@ class ReferenceGrid:
         offset = None
         if self.specification.formula.offsets:
             offset = encode_new_rows(self.specification, frame, Wanted()).offset
-        x = fixed_matrix(self.specification, frame)
+        x = terms_matrix(
+            self.specification, self.specification.formula.fixed, self.specification.row_space.columns, frame
+        )
         return np.column_stack([x, np.zeros(len(frame)) if offset is None else offset])
 
     def _derivatives(self, frame: pd.DataFrame, name: str) -> Floats:

@@ -1,6 +1,6 @@
 """Least-squares means, their slopes and their differences; and the table of type III tests."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,19 +8,29 @@ import numpy as np
 import xarray as xr
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.design.encoding import ModelSpecification
 from sparselmm.errors import InputError
-from sparselmm.families.family import GeneralisedFamily
-from sparselmm.families.links import Link, Log
+from sparselmm.families.links import Identity, Link, Log
+from sparselmm.families.means import mean_is_inverse_link, mean_range
+from sparselmm.families.response import GeneralisedFamily, ModelFamily, RowData
 from sparselmm.inference.contrasts import estimable_contrasts, refuse_confidence
-from sparselmm.inference.wald import JointTest, WaldInference, WaldTable, chosen_options, through_link, wald_inference
+from sparselmm.inference.wald import (
+    JointTest,
+    WaldInference,
+    WaldTable,
+    chosen_options,
+    stretched_limits,
+    t_table,
+    through_link,
+    wald_inference,
+)
 from sparselmm.labels import table
-from sparselmm.means.margins import Margins, margins_of
+from sparselmm.means.margins import margins_of
 from sparselmm.means.multiplicity import ADJUSTMENTS, adjusted_table
 from sparselmm.means.reference_grid import ReferenceGrid, require_columns
+from sparselmm.means.response_scale import response_means
 from sparselmm.means.type3 import type3_contrasts
-from sparselmm.messages import few, require_choice, require_unused, show
-from sparselmm.model.fitted import FittedModel, Options, Overrides, covariance_used
+from sparselmm.messages import few, require_choice, require_switch, require_unused, show
+from sparselmm.model.fitted import FittedModel, Options, Overrides, covariance_used, reported_terms, without_thresholds
 
 _CHOICES = {"weights": ("equal", "proportional"), "adjust": (None, *ADJUSTMENTS), "scale": ("link", "response")}
 
@@ -35,18 +45,28 @@ def marginal_means(
     reference: Any = None,
     slope: str | None = None,
     adjust: str | None = None,
-    scale: str = "link",
+    scale: str | None = None,
+    population: bool = False,
     **overrides: Any,
 ) -> xr.Dataset:
     """Least-squares means (Searle, Speed and Milliken, 1980). See `Fit.marginal_means` for the arguments."""
+    require_switch("population", population)
     family = fit.model.family
-    link = family.link if isinstance(family, GeneralisedFamily) else None
+    if population and scale == "link":
+        raise InputError("A population's means are on the response's scale. Leave out scale.")
+    # Where the mean is η itself, the means are the population's already.
+    population = population and not (isinstance(family.link, Identity) and _follows_link(family))
+    if scale is None:
+        scale = "response" if population else "link"
     request = MeansRequest(
-        factors, {} if at is None else at, weights, difference, reference, slope, adjust, scale, link
+        factors, {} if at is None else at, weights, difference, reference, slope, adjust, scale, population, family
     )
-    chosen = chosen_options(fit, **overrides)
-    found = means_table(fit.model.specification, margins_of(fit), wald_inference(fit, chosen), chosen, request)
-    return found.assign_attrs(covariance_used(fit))
+    return _means_table(fit, chosen_options(fit, **overrides), request).assign_attrs(covariance_used(fit))
+
+
+def _follows_link(family: ModelFamily) -> bool:
+    """Whether the mean response is the inverse link of η."""
+    return not isinstance(family, GeneralisedFamily) or mean_is_inverse_link(family.on(RowData(1)), np.zeros(1))
 
 
 def anova(fit: FittedModel, overrides: Overrides) -> xr.Dataset:
@@ -74,7 +94,26 @@ class MeansRequest:
     slope: str | None
     adjust: str | None
     scale: str
-    link: Link | None
+    population: bool
+    family: ModelFamily
+
+    @property
+    def link(self) -> Link | None:
+        return self.family.link if isinstance(self.family, GeneralisedFamily) else None
+
+    @property
+    def ratio(self) -> str | None:
+        """What the differences become on the response's scale; None where they stay differences."""
+        if self.difference is None or self.scale != "response" or self.population:
+            return None
+        return self.family.ratio if self.is_contrast else "mean ratio"
+
+    @property
+    def is_contrast(self) -> bool:
+        """Whether each result is a contrast of β, or a transform of one. Odds ratios of ordered categories are."""
+        if self.scale == "link" or self.population:
+            return not self.population
+        return _follows_link(self.family) or (self.family.outcome == "categories" and self.difference is not None)
 
     @property
     def factors(self) -> list[str]:
@@ -109,48 +148,91 @@ class MeansRequest:
         if self.link is None:
             raise InputError("A Gaussian fit has no link, and its response is never transformed back. Leave out scale.")
         if self.slope is not None:
-            raise InputError("Slopes are given on the link scale only. Leave out scale.")
-        if self.difference is not None and self.link.ratio is None:
-            raise InputError(f"Under a {self.link.name} link a difference is no ratio. Leave out scale.")
+            raise InputError("Slopes are given on the link scale only. Leave out scale and population.")
+        if self.difference is not None and not self.population and self.ratio is None:
+            raise InputError(
+                f"Under a {self.link.name} link a difference is no ratio. Leave out scale, or pass population=True."
+            )
 
 
-def means_table(
-    specification: ModelSpecification,
-    margins: Margins,
-    inference: WaldInference,
-    chosen: Options,
-    request: MeansRequest,
-) -> xr.Dataset:
-    """Average the rows of X over the reference grid, take any differences, and test each row as a contrast."""
+def _means_table(fit: FittedModel, chosen: Options, request: MeansRequest) -> xr.Dataset:
+    """Average the rows of X over the reference grid, take any differences, and test each."""
+    specification, margins = fit.model.specification, margins_of(fit)
     factors, difference, slope = request.factors, request.difference, request.slope
     if slope is not None and slope not in margins.covariates:
         require_columns([slope], margins)
         raise InputError(f"{slope!r} is a factor, and has no slope. Compare its levels with difference={slope!r}.")
     grid = ReferenceGrid.of(specification, margins, factors, request.at)
-    rows = grid.averages(request.weights == "proportional", slope)  # (*grid, all columns + 1), with the offset last
+    means = grid.averages(request.weights == "proportional", slope)  # (*grid, all columns + 1), with the offset last
+    means = means.reshape(-1, means.shape[-1])
     counts = grid.counts()
     coords: dict[str, Any] = {name: np.array(grid.values[name]) for name in factors}
     families = np.arange(counts.size).reshape(1, -1)  # (families, members): the rows that are adjusted together
-    if difference is not None:  # before estimability is judged: a difference may be estimable where its means are not
+    pairs = None
+    if difference is not None:
         axis = factors.index(difference)
         levels = grid.values[difference]
         first, second = _pairs(levels, request)
-        rows = rows.take(first, axis) - rows.take(second, axis)
+        places = np.arange(counts.size).reshape(counts.shape)
+        pairs = places.take(first, axis).ravel(), places.take(second, axis).ravel()
         counts = counts.take(first, axis) + counts.take(second, axis)
-        sign = "/" if request.scale == "response" else "-"
+        sign = "/" if request.ratio else "-"
         coords[difference] = [f"{levels[one]} {sign} {levels[other]}" for one, other in zip(first, second, strict=True)]
         numbers = np.arange(counts.size).reshape(counts.shape)
         families = np.moveaxis(numbers, axis, -1).reshape(-1, len(first))
-    rows = rows.reshape(counts.size, -1)
-    terms = [specification.row_space.columns[place] for place in specification.row_space.kept]
-    contrasts = estimable_contrasts(specification.row_space, rows[:, :-1])
-    found = _tests(inference, contrasts, rows[:, -1], families, chosen.confidence, request.adjust)
-    if request.link is not None and request.scale == "response":
-        found = through_link(request.link if difference is None else Log(), found)
+
+    def compared(values: Floats) -> Floats:
+        return values if pairs is None else values[pairs[0]] - values[pairs[1]]
+
+    inference = wald_inference(fit, chosen)
+    rows = compared(means)  # before estimability is judged: a difference may be estimable where its means are not
+    contrasts = without_thresholds(fit, estimable_contrasts(specification.row_space, rows[:, :-1]))
+    if request.is_contrast:
+        found = _tests(inference, contrasts, rows[:, -1], families, chosen.confidence, request.adjust)
+        if request.link is not None and request.scale == "response":
+            found = through_link(request.link if difference is None else Log(), found)
+    else:
+        found = _response_tests(fit, grid, means, compared, families, chosen, request)
+    terms, shown = reported_terms(fit)
     columns = {name: (factors, column.reshape(counts.shape)) for name, column in found._asdict().items()}
     columns["n"] = (factors, np.array(counts))
-    columns["L"] = ([*factors, "term"], contrasts.reshape(*counts.shape, len(terms)))
-    return xr.Dataset(columns, coords | {"term": terms}, chosen.record | _record(request, grid))
+    columns["L"] = ([*factors, "term"], (contrasts @ shown.T).reshape(*counts.shape, len(terms)))
+    return xr.Dataset(columns, coords | {"term": list(terms)}, chosen.record | _record(request, grid))
+
+
+def _response_tests(
+    fit: FittedModel,
+    grid: ReferenceGrid,
+    means: Floats,
+    compared: Callable[[Floats], Floats],
+    families: Ints,
+    chosen: Options,
+    request: MeansRequest,
+) -> WaldTable:
+    """Mean responses, their differences or their ratios, by the delta method. `means` are the rows of [X offset]."""
+    assert isinstance(request.family, GeneralisedFamily)
+    contrasts = estimable_contrasts(fit.model.specification.row_space, means[:, :-1])
+    linear = response_means(fit, grid, contrasts, means[:, -1], request.weights == "proportional", request.population)
+    divisor = linear.estimate[:, None] if request.ratio else 1
+    estimates = compared(np.log(linear.estimate) if request.ratio else linear.estimate)
+    along_beta, rest = compared(linear.along_beta / divisor), compared(linear.rest / divisor)
+
+    inference = wald_inference(fit, chosen)
+    of_beta = inference.table(along_beta @ np.linalg.inv(inference.basis), chosen.confidence)
+    errors = np.sqrt(of_beta.std_error**2 + np.square(rest).sum(axis=1))
+    columns = np.array(t_table(estimates, errors, of_beta.df, chosen.confidence))
+    if request.adjust is not None:
+        for family in families:
+            covariance = (
+                along_beta[family] @ inference.covariance @ along_beta[family].T + rest[family] @ rest[family].T
+            )
+            plain = WaldTable(*columns[:, family])
+            columns[:, family] = adjusted_table(plain, covariance, chosen.confidence, request.adjust)
+    found = WaldTable(*columns)
+    if request.difference is not None:
+        return through_link(Log(), found) if request.ratio else found
+    lower, upper = stretched_limits(estimates, found.upper - estimates, *mean_range(request.family))
+    return found._replace(lower=lower, upper=upper)
 
 
 def _pairs(levels: Any, request: MeansRequest) -> tuple[Ints, Ints]:
@@ -190,7 +272,6 @@ def _record(request: MeansRequest, grid: ReferenceGrid) -> dict[str, str]:
         family = f"the differences in {request.difference}"
         if others:
             family += f" within each {' and '.join(others)}"
-    ratio = request.link.ratio if request.link and request.difference and request.scale == "response" else None
     record = {
         "weights": request.weights,
         "at": "; ".join(at),
@@ -198,7 +279,8 @@ def _record(request: MeansRequest, grid: ReferenceGrid) -> dict[str, str]:
         "slope": request.slope,
         "scale": request.link and request.scale,
         "link": request.link and request.link.name,
-        "kind": ratio,
+        "kind": request.ratio,
+        "population": request.population and "averaged over the random effects",
         "adjust": request.adjust or "none",
         "family": request.adjust and family,
         "intervals": "bonferroni" if request.adjust == "holm" else request.adjust,

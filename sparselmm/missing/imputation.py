@@ -18,7 +18,8 @@ from sparselmm.missing.cells import missed_cells
 from sparselmm.model.fitted import FittedModel, design_of, maximum_of, require_gaussian
 from sparselmm.optimise.newton import hessian
 from sparselmm.predict.kriging import Kriging
-from sparselmm.simulation.draws import DRAW, Sampler, Seed, generator, on_rows, require_draws, with_bar
+from sparselmm.seeds import Seed, generator
+from sparselmm.simulation.draws import DRAW, Sampler, on_rows, require_draws, with_bar
 
 _TRIES = 50  # at drawing parameters for which V is positive definite
 _UNMOVED = 1e-10  # a draw that changes by no more than this share of its size does not depend on a parameter

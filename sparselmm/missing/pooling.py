@@ -8,14 +8,22 @@ import xarray as xr
 
 from sparselmm.arrays import Floats
 from sparselmm.errors import InputError
-from sparselmm.families.links import Cloglog, Link, Log, Logit, Probit
-from sparselmm.inference.wald import fixed_effects, require_confidence, t_quantile, t_table, through_link
+from sparselmm.families.links import LINKS, BinaryLink, Link, Log, Logit
+from sparselmm.inference.wald import fixed_effects, require_confidence, t_table, through_link
 from sparselmm.labels import NULL_VALUE, RESIDUAL_USED
 from sparselmm.model.fitted import FittedModel, Options
 from sparselmm.simulation.draws import DRAW
 
-_LINKS = {link.name: link for link in (Log(), Logit(), Probit(), Cloglog())}
-_QUESTION = ("scale", "link", "kind", "difference", "slope", "weights")  # attributes that say what is estimated
+_QUESTION = (
+    "population",
+    "part",
+    "scale",
+    "link",
+    "kind",
+    "difference",
+    "slope",
+    "weights",
+)  # attributes that say what is estimated
 _LOPSIDED = 0.01  # of an interval's width: more than the rounding of its limits can move its middle
 
 
@@ -101,9 +109,6 @@ def _checked(table: Any) -> xr.Dataset:
         raise InputError(
             "Rubin's rules pool estimates, and an F test has none. Pool its contrasts, without joint=True."
         )
-    if is_table and "kind" in table.attrs and "std_error" not in table and {"estimate", "upper"} <= set(table):
-        margin = np.log(table.upper / table.estimate)  # as of ratios(), whose intervals are normal on the log scale
-        table = table.assign(std_error=table.estimate * margin / t_quantile(np.inf, table.attrs["confidence"]))
     if not is_table or not {"estimate", "std_error"} <= set(table.data_vars):
         raise InputError(
             "pool() takes fits, or Datasets with `estimate` and `std_error`, such as those of fixed_effects(). "
@@ -147,7 +152,10 @@ def _link_of(attributes: dict[str, Any]) -> Link | None:
     """The link through which the tables' estimates were transformed. A ratio is exp of a difference under any link."""
     if attributes.get("scale") != "response":
         return None
-    return Log() if "kind" in attributes else _LINKS.get(attributes.get("link", ""))
+    link = LINKS.get(attributes.get("link", ""))
+    if "population" in attributes:  # its differences are plain ones, and its shares have intervals on the logit's scale
+        return None if "difference" in attributes else Logit() if isinstance(link, BinaryLink) else link
+    return Log() if "kind" in attributes else link
 
 
 def _on_link_scale(table: xr.Dataset, link: Link | None) -> xr.Dataset:

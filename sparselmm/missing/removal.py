@@ -15,7 +15,7 @@ from sparselmm.errors import InputError
 from sparselmm.messages import few, require_switch
 from sparselmm.missing.imputation import spread_over
 from sparselmm.missing.schedule import Cells
-from sparselmm.simulation.draws import Seed, generator
+from sparselmm.seeds import Seed, generator
 
 Mechanism = Callable[[xr.DataArray, xr.DataArray], Any]
 

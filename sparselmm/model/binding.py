@@ -22,7 +22,9 @@ from sparselmm.engine.chunks import ChunksInMemory
 from sparselmm.engine.observations import Basis, GroupingFactor, Observations
 from sparselmm.engine.routes import Route
 from sparselmm.errors import InputError
-from sparselmm.families.family import Family, GeneralisedFamily
+from sparselmm.families.links import Identity
+from sparselmm.families.ordinal import Ordinal
+from sparselmm.families.response import GeneralisedFamily, ModelFamily, Part
 from sparselmm.messages import few
 
 # Limits on the share of the residual variance with which a grouping starts.
@@ -36,7 +38,7 @@ class Model:
     """All that is settled before the likelihood is maximised. It holds no rows."""
 
     metadata: DesignMetadata
-    family: Family
+    family: ModelFamily
     residual: Residual | None  # as it was stated; None where the family has no R
     restricted: bool  # by REML
     covariance: CovarianceModel  # in a fit, this and the family are at the estimates
@@ -52,6 +54,12 @@ class Model:
     def method(self) -> str:
         return "reml" if self.restricted else "ml"
 
+    @property
+    def inner(self) -> int | None:
+        """The grouping that quadrature would take: the one with the fewest rows to a level."""
+        counts = [self.metadata.level_counts[group.name] for group in self.metadata.groups]
+        return int(np.argmax(counts)) if counts else None
+
     def observations(self, *designs: Design) -> Observations:
         """The designs' rows one after the other, with their labels matched.
 
@@ -66,9 +74,22 @@ class Model:
         if self.residual is None:
             y = concatenated([design.response for design in designs])
             offset = None if designs[0].offset is None else _column(designs, "offset")
-            trials = np.ones(len(y)) if designs[0].trials is None else _column(designs, "trials")
-            no_coordinates = Coordinates(x[:, :0])
-            return Observations(x, y, transform, groupings, (no_coordinates,), None, offset, trials)
+            trials = None if designs[0].trials is None else _column(designs, "trials")
+            censored = None if designs[0].censored is None else _column(designs, "censored")
+            parts = {name: _part_columns(designs, name) for name in designs[0].parts}
+            return Observations(
+                x,
+                y,
+                transform,
+                groupings,
+                coordinate_sets=(Coordinates(x[:, :0]),),
+                blocks=None,
+                offset=offset,
+                trials=trials,
+                censored=censored,
+                parts=parts,
+                inner=self.inner,
+            )
 
         y = concatenated([design.target for design in designs])
         coordinate_sets, blocks = residual_coordinates(self.residual, self.covariance.parameters.centring, designs)
@@ -111,10 +132,11 @@ class Starts(NamedTuple):
     residuals: Floats | None = None  # of least squares, on those rows
 
     @classmethod
-    def of(cls, sample: Design, family: Family, basis: Basis) -> "Starts":
+    def of(cls, sample: Design, family: ModelFamily, basis: Basis) -> "Starts":
         groups = list(sample.groups.values())
-        if isinstance(family, GeneralisedFamily):  # on the scale of the link, a variance is of order one
-            return cls([1 / len(groups) for _ in groups], 1.0, 1.0)
+        if isinstance(family, GeneralisedFamily):
+            variance = family.response.unit**2
+            return cls([variance / len(groups) for _ in groups], 1.0, variance)
         residuals = sample.target + sample.x @ basis.transform[:-1, -1]
         if not (sample.has_response and residuals.any()):  # the rows of a sample may be fitted exactly
             return cls([1.0] * len(groups), 1.0, len(groups) + 1.0, sample)
@@ -123,17 +145,40 @@ class Starts(NamedTuple):
         return cls(shares, left * weight, left + sum(shares), sample, residuals)
 
 
-def working_basis(metadata: DesignMetadata, family: Family) -> Basis:
+def working_basis(metadata: DesignMetadata, family: ModelFamily) -> Basis:
     """The basis of X's columns in which the engine works.
 
-    They are orthonormal, or under a link have a mean square of one, so that their coefficients are of order one.
+    They are orthonormal. For a generalised family their mean square is that of η, so that their coefficients are of
+    order one, and those count from zero and not from least squares.
     """
-    length = np.sqrt(metadata.n_obs) if isinstance(family, GeneralisedFamily) else 1
-    return Basis(metadata.r_factor / length)
+    if not isinstance(family, GeneralisedFamily):
+        return Basis(metadata.r_factor)
+    r_factor = metadata.r_factor / (np.sqrt(metadata.n_obs) * family.response.unit)
+    r_factor[:-1, -1] = 0
+    return Basis(r_factor)
+
+
+def bind_family(family: ModelFamily, metadata: DesignMetadata) -> ModelFamily:
+    """The family with the model's parts, its categories, and the unit of its η."""
+    if not isinstance(family, GeneralisedFamily):
+        return family
+    specification = metadata.specification
+    parts = {}
+    for part in specification.parts:
+        factor = metadata.part_factors[part.name]
+        columns = tuple(part.row_space.columns[place] for place in part.row_space.kept)
+        basis = np.linalg.inv(np.linalg.qr(factor[:, 1:], mode="r"))
+        parts[part.name] = Part(columns, basis, factor[:, 0] @ factor[:, 1:])
+    stated = family.stated
+    if isinstance(stated, Ordinal):
+        stated = stated.replace(categories=tuple(map(str, specification.categories)))
+    in_own_units = isinstance(family.link, Identity) and specification.outcome == "measurements"
+    unit = float(metadata.r_factor[-1, -1] / np.sqrt(metadata.n_obs)) if in_own_units else 1.0
+    return GeneralisedFamily(family.name, stated, parts, replace(family.response, unit=unit))
 
 
 def bind_covariance(
-    metadata: DesignMetadata, family: Family, residual: Residual | None, starts: Starts
+    metadata: DesignMetadata, family: ModelFamily, residual: Residual | None, starts: Starts
 ) -> tuple[CovarianceModel, tuple[Mapping[str, Any], ...]]:
     """V as a function of its parameters, which are G's and then R's or the family's; and the model's `facts`."""
     binder = Binder()
@@ -142,6 +187,7 @@ def bind_covariance(
         for group, share in zip(metadata.groups, starts.groups, strict=True)
     )
     if residual is None:
+        assert isinstance(family, GeneralisedFamily)
         return with_family(binder.slots, effects, family), ()
 
     specification = metadata.specification
@@ -159,20 +205,20 @@ def bind_covariance(
 
 
 def with_family(
-    slots: Sequence[Slot], effects: tuple[RandomCovariance, ...], family: Family, mean_square: float = 1.0
+    slots: Sequence[Slot], effects: tuple[RandomCovariance, ...], family: GeneralisedFamily
 ) -> CovarianceModel:
-    """The covariance of a family with no R: G's `slots`, then the family's, which scale with y's `mean_square`."""
+    """The covariance of a family with no R: G's `slots`, then the family's."""
     binder, context = Binder(), Context()
     binder.slots.extend(slots)
-    for name, kind in family.parameters.items():
-        span = slice(binder.size, binder.size + kind.size)
-        binder.slots.append(Slot(family.name, name, kind.adapted(context, family, mean_square), span))
+    for (owner, name), kind in family.kinds.items():
+        binder.slots.append(Slot(owner, name, kind, slice(binder.size, binder.size + kind.size)))
     noise = Binder().leaf(Independent(variance=1.0), 0, context, "", Scale(1.0))  # there is no R to estimate
     return CovarianceModel(Parameters(tuple(binder.slots)), effects, noise, ())
 
 
 def rebind(model: Model, metadata: DesignMetadata, design: Design) -> Model:
     """The same model and route for another response, with the starts and scales that suit that one."""
+    model = replace(model, family=bind_family(model.family, metadata))
     basis = working_basis(metadata, model.family)
     covariance = model.covariance
     starts = Starts.of(design, model.family, basis)
@@ -265,3 +311,9 @@ def _column(designs: Sequence[Design], name: str) -> Floats:
         array = getattr(design, name)
         arrays.append(np.ones(len(design)) if array is None else array)
     return concatenated(arrays)
+
+
+def _part_columns(designs: Sequence[Design], name: str) -> Floats:
+    """One part's columns in each design, end to end, with zeros where a design lacks them."""
+    width = designs[0].parts[name].shape[1]
+    return concatenated([design.parts.get(name, np.zeros((len(design), width))) for design in designs])

@@ -13,6 +13,7 @@ from sparselmm.covariance.binding import variances
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.structure import Residual, as_residual, is_built_in
 from sparselmm.design.encoding import Design
+from sparselmm.design.formula import parse_formula
 from sparselmm.design.sources import column_names
 from sparselmm.design.summary import Variables, require_text, summarise
 from sparselmm.engine.chunks import Chunk, ChunkedData
@@ -20,10 +21,18 @@ from sparselmm.engine.gaussian import GaussianLikelihood
 from sparselmm.engine.observations import Observations
 from sparselmm.engine.routes import choose_route, grouping_to_absorb
 from sparselmm.errors import InputError
-from sparselmm.families.family import FAMILIES, Family, GaussianFamily, GeneralisedFamily
+from sparselmm.families.continuous import CensoredGaussian
+from sparselmm.families.response import ZEROS, GaussianFamily, GeneralisedFamily, ModelFamily, choose_family
 from sparselmm.linalg.solvers import choose_solver
-from sparselmm.messages import require_choice
-from sparselmm.model.binding import Model, Starts, bind_covariance, rebind, residual_coordinates, working_basis
+from sparselmm.model.binding import (
+    Model,
+    Starts,
+    bind_covariance,
+    bind_family,
+    rebind,
+    residual_coordinates,
+    working_basis,
+)
 from sparselmm.model.checks import (
     fault_anywhere,
     identified_parameters,
@@ -45,16 +54,19 @@ from sparselmm.model.fitted import (
     rows_in_memory,
 )
 from sparselmm.model.generalised import maximise_generalised
+from sparselmm.model.parts import AT_ITS_LIMIT
 from sparselmm.optimise.newton import inverse_square_root
 from sparselmm.optimise.search import search
 
 _FOR_A_RATE = "For a rate, give the count as the response, and add offset(log(exposure)) to the formula."
-_INSTEAD = {  # advice for an option that does not apply, by option and family
-    ("weights", "binomial"): (
-        "For a proportion, give the number of successes as the response, and name their totals with trials=."
-    ),
-    ("weights", "poisson"): _FOR_A_RATE,
-    ("weights", "negative_binomial"): _FOR_A_RATE,
+_FOR_A_PROPORTION = (
+    "For a proportion, give the number of successes as the response, and name their totals with trials=."
+)
+_INSTEAD = {  # advice for an option that does not apply, by option and outcome
+    ("weights", "successes"): _FOR_A_PROPORTION,
+    ("weights", "counts"): _FOR_A_RATE,
+    ("dispersion", "successes"): "It models a parameter that is estimated, as the precision of family='beta_binomial'.",
+    ("dispersion", "counts"): "It models a parameter that is estimated, as the shape of family='negative_binomial'.",
 }
 _RUNAWAY_GROWTH = 100  # times a variance's start, which is at least a fiftieth of the response's variance
 _RUNAWAY_ERROR = 30  # a standard error, in estimates; a variance that a single level informs has about 1.4
@@ -67,7 +79,7 @@ class FitRequest:
 
     formula: str
     residuals: tuple[Residual | None, ...]  # the fallback chain; None where the family has no R
-    family: Family
+    family: ModelFamily
     restricted: bool
     nodes: int | None
     columns: Mapping[str, Any]  # the options that name columns
@@ -76,7 +88,7 @@ class FitRequest:
     def checked(
         cls, formula: str, residual: Any, method: Any, family: Any, link: Any, nodes: Any, **columns: Any
     ) -> Self:
-        chosen = choose_family(family, link)
+        chosen = choose_family(family, link, censored=columns["censored"] is not None)
         if method is not None and str(method).lower() not in ("reml", "ml"):
             raise InputError(
                 f"method must be 'reml' or 'ml', not {method!r}. Degrees of freedom are chosen with df=, "
@@ -92,8 +104,11 @@ class FitRequest:
         restricted = gaussian if method is None else method.lower() == "reml"
         foreign = _foreign_options(chosen, restricted, columns | {"residual": residual, "nodes": nodes})
         if foreign:
-            cure = _INSTEAD.get((foreign[0], family), "Leave it out, or change the family.")
-            raise InputError(f"{foreign[0]} does not apply with family={family!r}. {cure}")
+            cure = _INSTEAD.get((foreign[0], chosen.outcome), "Leave it out, or change the family.")
+            stated = "censored=" if family == "gaussian" and not gaussian else f"family={chosen.name!r}"
+            raise InputError(f"{foreign[0]} does not apply with {stated}. {cure}")
+        if isinstance(chosen, GeneralisedFamily):
+            _check_generalised(formula, chosen, columns)
         chain = list(residual) if isinstance(residual, list | tuple) else [residual]
         if not chain:
             raise InputError("residual=[] leaves nothing to try. List one or more covariances, or leave it out.")
@@ -123,30 +138,39 @@ class FitRequest:
                 check(model, data, model.observations(data.summary.design))
 
 
-def choose_family(name: Any, link: Any) -> Family:
-    """The named family with the named link, by default its first."""
-    require_choice("family", name, FAMILIES)
-    links = {one.name: one for one in FAMILIES[name].links}
-    if link is not None:
-        require_choice(f"With family={name!r}, link", link, links)
-    return FAMILIES[name](links[link or next(iter(links))])
-
-
-def _foreign_options(family: Family, restricted: bool, given: Mapping[str, Any]) -> list[str]:
+def _foreign_options(family: ModelFamily, restricted: bool, given: Mapping[str, Any]) -> list[str]:
     """The options that were given, and mean nothing with this family."""
-    gaussian = isinstance(family, GaussianFamily)
-    names = ["nodes"] if gaussian else ["residual", "dispersion", "weights"]
-    foreign = [name for name in names if given[name] is not None]
-    if restricted and not gaussian:
-        foreign.append("method='reml'")
-    if given["trials"] is not None and family.outcome != "successes":
-        foreign.append("trials")
-    return foreign
+    if isinstance(family, GaussianFamily):
+        return [name for name in ("nodes", "trials", *ZEROS) if given[name] is not None]
+    applies = {
+        "residual": False,
+        "dispersion": family.dispersion_parameter is not None,
+        "weights": False,
+        "trials": family.outcome == "successes",
+        "censored": isinstance(family.stated, CensoredGaussian),
+        **dict.fromkeys(ZEROS, family.outcome == "counts" or given["trials"] is not None),
+    }
+    foreign = [name for name in applies if given[name] is not None and not applies[name]]
+    return [*foreign, "method='reml'"] if restricted else foreign
+
+
+def _check_generalised(formula: str, family: GeneralisedFamily, given: Mapping[str, Any]) -> None:
+    if all(given[name] is not None for name in ZEROS):
+        raise InputError("zero_inflation and hurdle are two accounts of the same zeros. Choose one.")
+    if family.outcome == "successes" and family.dispersion_parameter and given["trials"] is None:
+        raise InputError(
+            f"Single trials say nothing of the {family.dispersion_parameter} of family={family.name!r}. "
+            "Name the column of totals with trials=, or use family='binomial'."
+        )
+    require_text(formula)
+    if family.outcome == "categories" and all(term.degree for term in parse_formula(formula).fixed.formula):
+        raise InputError("In an ordinal model the thresholds take the intercept's place. Leave out the 0 + or the - 1.")
 
 
 def bind(request: FitRequest, residual: Residual | None, data: Data, solver: str) -> Model:
     """The model for one residual covariance of the chain, with its route chosen."""
-    summary, family = data.summary, request.family
+    summary = data.summary
+    family = bind_family(request.family, summary.metadata)
     basis = working_basis(summary.metadata, family)
     covariance, facts = bind_covariance(summary.metadata, family, residual, Starts.of(summary.design, family, basis))
     if residual is not None:
@@ -258,7 +282,7 @@ def conclude(found: Found) -> tuple[Model, Estimates]:
     model, point = found.model, found.maximum.point
     growth = model.covariance.parameters.growth(point.constrained)
     runaway = _runaway(point, (growth > _RUNAWAY_GROWTH) & found.identified)
-    noise = partial(_mean_noise, model.covariance, found.rows.chunks)
+    noise = partial(_mean_noise, model, found.rows.chunks)
     estimates = Estimates(
         constrained=point.constrained,
         identified=found.identified,
@@ -273,7 +297,8 @@ def conclude(found: Found) -> tuple[Model, Estimates]:
         factorisations=found.rows.chunks.factorisations(),
     )
     # The model of a refit arrives with the note of the original fit.
-    notes = [note for note in model.metadata.notes if not note.startswith(SINGULAR)]
+    notes = [note for note in model.metadata.notes if not note.startswith((SINGULAR, AT_ITS_LIMIT))]
+    notes += found.notes
     if runaway and estimates.converged:
         quoted = " and ".join(f"'{name}'" for name in runaway)
         notes.insert(
@@ -299,8 +324,11 @@ def _runaway(point: Any, large: NDArray[np.bool_]) -> list[str]:
     return [labels[index] for index in np.flatnonzero(large & levelled_off)]
 
 
-def _mean_noise(covariance: CovarianceModel, chunks: ChunkedData) -> float:
-    """The mean of R's diagonal, beside which a random effect's variance may count as zero. With no R it is 1."""
+def _mean_noise(model: Model, chunks: ChunkedData) -> float:
+    """The mean of R's diagonal, or with no R the square of η's unit: beside it a variance may count as zero."""
+    if isinstance(model.family, GeneralisedFamily):
+        return model.family.response.unit**2
+    covariance = model.covariance
 
     def total(chunk: Chunk) -> tuple[float]:
         diagonal = variances(covariance.residual, chunk.observations.coordinate_sets, np.arange(len(chunk.rows)))

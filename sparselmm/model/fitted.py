@@ -20,7 +20,7 @@ from sparselmm.design.summary import TableSummary
 from sparselmm.engine.chunks import ChunkedData, ChunksInMemory
 from sparselmm.engine.observations import Observations
 from sparselmm.errors import InputError
-from sparselmm.families.family import GaussianFamily
+from sparselmm.families.response import GaussianFamily, GeneralisedFamily
 from sparselmm.labels import residual_record
 from sparselmm.model.binding import Model
 from sparselmm.optimise.newton import Maximum
@@ -40,11 +40,15 @@ class Attempt(NamedTuple):
 
 @dataclass(frozen=True)
 class QuadratureError:
-    """How far the next larger rule would move the fit; or where there is none, how far the last one did."""
+    """The measured error of an integral that the fit chose for itself. Moves of estimates are in standard errors."""
 
-    estimates: float  # in standard errors
-    loglik: float
-    enough: bool  # both are too small to matter
+    # How far the next larger rule would move the fit; or where there is none, how far the last one did.
+    estimates: float = 0.0
+    loglik: float = 0.0
+    enough: bool = True  # both are too small to matter
+    # How far quadrature would move it, over the groupings that have Laplace's approximation. None where there are none.
+    laplace_estimates: float | None = None
+    laplace_loglik: float | None = None
 
 
 class Derived(StrEnum):
@@ -57,6 +61,7 @@ class Derived(StrEnum):
     ERRORS = auto()  # of the covariance parameters, for each information
     ADJUSTED = auto()  # Kenward and Roger's covariance, for each information
     BETWEEN_WITHIN = auto()  # each term's degrees of freedom
+    SMALL_SAMPLE = auto()  # the working model's sensitivity, for a family other than the Gaussian
     SANDWICH = auto()  # for each kind and cluster
     MARGINS = auto()
     SHARES = auto()
@@ -242,10 +247,10 @@ class DataInMemory:
     def rows(self, model: Model, observations: Observations) -> RowsInMemory:
         return RowsInMemory(self.summary.design, observations, model.chunks(observations))
 
-    def with_response(self, values: Floats) -> "DataInMemory":
+    def with_response(self, values: Floats, censored: Floats | None = None) -> "DataInMemory":
         """The same data with other values of the response, (n,). The design's table keeps the old ones."""
         metadata = self.summary.metadata
-        design = replace(self.summary.design, response=values)
+        design = replace(self.summary.design, response=values, censored=censored)
         if metadata.specification.outcome == "measurements":
             r_factor = with_other_response(metadata.r_factor, design.x, design.target, design.response_name)
             metadata = replace(metadata, r_factor=r_factor)
@@ -274,6 +279,7 @@ class Found(NamedTuple):
     identified: NDArray[np.bool_]
     nodes: int | None = None
     quadrature_error: QuadratureError | None = None
+    notes: tuple[str, ...] = ()
 
 
 def rows_of(fit: FittedModel) -> FittedRows:
@@ -304,6 +310,31 @@ def require_gaussian(fit: FittedModel, what: str) -> None:
 def beta_of(fit: FittedModel) -> Floats:
     """The fixed effects, over X's own columns."""
     return fit.model.basis.coefficients(fit.estimates.coefficients)
+
+
+def reported_terms(fit: FittedModel) -> tuple[tuple[str, ...], Floats]:
+    """The fixed effects that are shown, and their contrasts over X's columns.
+
+    An ordinal model's intercept, which comes first, is shown among its thresholds instead.
+    """
+    first = int(fit.model.family.outcome == "categories")
+    columns = fit.model.metadata.columns
+    return columns[first:], np.eye(len(columns))[first:]
+
+
+def without_thresholds(fit: FittedModel, x: Floats) -> Floats:
+    """Rows of X as they make the η that is shown, in which an ordinal model has no intercept."""
+    return x * reported_terms(fit)[1].sum(axis=0)
+
+
+def n_reported_parameters(fit: FittedModel) -> int:
+    """How many of the covariance parameters are shown as such. The rest are thresholds, or a part's coefficients."""
+    family = fit.model.family
+    return len(fit.estimates.constrained) - (family.n_coefficients if isinstance(family, GeneralisedFamily) else 0)
+
+
+def n_covariance_parameters(fit: FittedModel) -> int:
+    return int(fit.estimates.identified[: n_reported_parameters(fit)].sum())
 
 
 def loglik_of(fit: FittedModel) -> float:

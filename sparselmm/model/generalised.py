@@ -1,10 +1,8 @@
-"""The maximum for a binary or counted response, whose random effects are integrated out numerically."""
+"""The maximum for a generalised family, whose random effects are integrated out numerically."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from numbers import Integral
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,25 +19,34 @@ from sparselmm.design.summary import GroupMetadata
 from sparselmm.design.terms import RandomTerm
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.generalised import GeneralisedLikelihood, GeneralisedPoint
-from sparselmm.engine.laplace import outcomes
+from sparselmm.engine.integrals.rules import MOST_DIMENSIONS
 from sparselmm.engine.observations import Basis, Observations
-from sparselmm.engine.quadrature import MOST_DIMENSIONS, MOST_NODES
 from sparselmm.errors import IdentifiabilityError, InputError
-from sparselmm.families.family import GeneralisedFamily
+from sparselmm.families.family import ResponseSummary
+from sparselmm.families.ordinal import Ordinal
+from sparselmm.families.response import GeneralisedFamily
 from sparselmm.model.binding import Model, Starts, bind_covariance, with_family
 from sparselmm.model.checks import identified_parameters, refuse_faulty_effects
-from sparselmm.model.fitted import Data, FittedRows, Found, Settings
+from sparselmm.model.fitted import Data, FittedRows, Found, QuadratureError, Settings
 from sparselmm.model.glm import fit_glm
-from sparselmm.model.nodes import FIRST_NODES, add_nodes
+from sparselmm.model.integral import (
+    FIRST_NODES,
+    GOOD_LAPLACE,
+    add_nodes,
+    allows_quadrature,
+    first_nodes,
+    laplace_error,
+    refuse_bad_integral,
+)
+from sparselmm.model.parts import notes_on_parts, refuse_separation_in_parts, refuse_vanishing_dispersion
 from sparselmm.model.separation import (
-    is_binary,
+    has_latent_error,
     ordered_share,
     refuse_constant_levels,
     refuse_crossed_separation,
+    refuse_fixed_separation,
     refuse_runaway_separation,
-    refuse_separation,
     refuse_unsettled_separation,
-    separating_columns,
 )
 from sparselmm.optimise.newton import Maximum
 from sparselmm.optimise.search import search
@@ -69,36 +76,93 @@ class _Layout:
 
 
 def maximise_generalised(model: Model, data: Data, nodes: int | None, settings: Settings) -> Found:
-    """The maximum with `nodes` quadrature nodes for each effect; by default, enough that more change nothing."""
+    """The maximum with `nodes` quadrature nodes for each effect; by default, with an integral found to be accurate."""
+    layout, maximum, identified = _first_maximum(model, data, nodes, settings)
+    quadrature_error = None
+    if nodes is not None or len(model.metadata.groups) > 1 or not allows_quadrature(model):
+        _refuse_separation_within(maximum.point, layout.model, data, settings)
+    if nodes is None and model.metadata.groups:
+        maximum, quadrature_error = _with_accurate_integral(layout.model, maximum, settings)
+    point = maximum.point
+    refuse_faulty_effects(model.metadata, point.model, "at the estimates")
+    refuse_vanishing_dispersion(maximum, model.metadata)
+    model = replace(layout.model, covariance=point.model, family=point.family)
+    notes = notes_on_parts(point)
+    return Found(model, layout.rows, maximum, identified, point.likelihood.nodes, quadrature_error, notes)
+
+
+def _first_maximum(
+    model: Model, data: Data, nodes: int | None, settings: Settings
+) -> tuple[_Layout, Maximum[GeneralisedPoint], NDArray[np.bool_]]:
+    """The rows laid out, the maximum under the first rule, and which parameters are identified."""
     family, metadata = model.family, model.metadata
     assert isinstance(family, GeneralisedFamily)
-    if family.parameters and metadata.n_obs == len(metadata.columns):
+    if family.size and metadata.n_obs == len(metadata.columns):
         raise InputError(f"A {family.name} fit needs more rows than columns. Drop terms, or use family='poisson'.")
-    first_nodes = _first_nodes(nodes, [len(group.columns) for group in metadata.groups])
-    layout = _Layout.of(replace(model, covariance=_of_g_alone(model.covariance)), data)
-    identified = np.r_[_identified_in_g(layout, family), np.ones(len(family.parameters), bool)]
+    first = first_nodes(nodes, model)
+    layout = _Layout.of(replace(model, covariance=_of_g_alone(model.covariance, family)), data)
+    family = with_response(family, layout.rows.chunks)
+    identified = np.r_[_identified_in_g(layout, family), np.ones(family.size, bool)]
+    refuse_separation_in_parts(layout.rows.chunks, family, layout.model)
     layout, beta = _start(layout, family, data)
     refuse_constant_levels(layout.rows.chunks, layout.model.covariance, family, metadata)
 
-    maximum = _highest(layout, family, beta, first_nodes, settings)
+    maximum = _highest(layout, family, beta, first, settings)
     if maximum is None:
-        raise InputError("The likelihood overflows at the starting values. Check that any offset is a logarithm.")
-    quadrature_error = None
-    if nodes is None and first_nodes > 1:
-        maximum, quadrature_error = add_nodes(maximum, settings.tick)
-        refuse_unsettled_separation(maximum.point, quadrature_error, metadata)
-    else:
-        _refuse_separation_within(maximum.point, layout.model, data, settings)
-    point = maximum.point
-    refuse_faulty_effects(metadata, point.model, "at the estimates")
-    model = replace(layout.model, covariance=point.model, family=point.family)
-    return Found(model, layout.rows, maximum, identified, point.likelihood.nodes, quadrature_error)
+        raise InputError(
+            "The likelihood is not finite at the starting values. Check that any offset is a logarithm, and a family "
+            "of your own with sparselmm.check_family."
+        )
+    return layout, maximum, identified
 
 
-def _of_g_alone(covariance: CovarianceModel) -> CovarianceModel:
+def _with_accurate_integral(
+    model: Model, maximum: Maximum[GeneralisedPoint], settings: Settings
+) -> tuple[Maximum[GeneralisedPoint], QuadratureError | None]:
+    """The maximum under a rule that is large enough, with its measured error. A bad one is refused."""
+    metadata = model.metadata
+    likelihood = maximum.point.likelihood
+    if likelihood.nodes == 1 and maximum.converged:
+        error = laplace_error(model, maximum, QuadratureError())
+        if not allows_quadrature(model) or (error.laplace_estimates or 0) < GOOD_LAPLACE:
+            refuse_bad_integral(model, maximum, error)
+            return maximum, error
+    if not allows_quadrature(model):
+        return maximum, None
+    if likelihood.nodes == 1:
+        maximum = (
+            search(likelihood.with_nodes(FIRST_NODES), None, maximum.point.unconstrained, settings.tick) or maximum
+        )
+    maximum, of_rule = add_nodes(model, maximum, settings.tick)
+    if len(metadata.groups) == 1:
+        refuse_unsettled_separation(maximum.point, of_rule, metadata)
+    if of_rule is None:
+        return maximum, None
+    error = laplace_error(model, maximum, of_rule) if len(metadata.groups) > 1 else of_rule
+    refuse_bad_integral(model, maximum, error)
+    return maximum, error
+
+
+def with_response(family: GeneralisedFamily, chunks: ChunkedData) -> GeneralisedFamily:
+    """The family with starts that suit the response."""
+    categories = family.stated.categories if isinstance(family.stated, Ordinal) else ()
+
+    def sums(chunk: Chunk) -> tuple[float, float, Floats]:
+        y, trials = chunk.observations.y, chunk.observations.trials
+        frequencies = np.bincount(y.astype(np.intp) - 1, minlength=len(categories)) if categories else np.zeros(0)
+        return (y if trials is None else y / trials).sum(), float(y @ y), frequencies.astype(float)
+
+    total, squares, frequencies = chunks.sum(sums)
+    if not frequencies.all():  # as in a bootstrap's draw
+        raise InputError(f"No row has the category {categories[frequencies.argmin()]}, so it has no thresholds.")
+    summary = ResponseSummary(family.response.unit, total / chunks.rows, squares / chunks.rows, frequencies)
+    return replace(family, response=summary, constrained=None)
+
+
+def _of_g_alone(covariance: CovarianceModel, family: GeneralisedFamily) -> CovarianceModel:
     """The covariance model without the family's parameters, which each family that is tried adds for itself."""
-    size = covariance.effects[-1].span.stop if covariance.effects else 0
-    slots = tuple(slot for slot in covariance.parameters.slots if slot.span.stop <= size)
+    slots = covariance.parameters.slots
+    slots = slots[: len(slots) - len(family.kinds)]
     return replace(covariance, parameters=Parameters(slots))
 
 
@@ -115,12 +179,13 @@ def _refuse_separation_within(point: GeneralisedPoint, model: Model, data: Data,
             refuse_runaway_separation(point, group.name, metadata)
         for alone in _within_reach_of_quadrature(group):
             one_group = replace(metadata, groups=(alone,))
-            covariance, _ = bind_covariance(
-                one_group, model.family, None, Starts(groups=[1.0], residual=1.0, total=1.0)
-            )
+            variance = point.family.response.unit**2
+            covariance, _ = bind_covariance(one_group, model.family, None, Starts([variance], 1.0, variance))
             smaller = replace(model, metadata=one_group, covariance=covariance)
             with suppress(IdentifiabilityError):  # then those effects alone show nothing
-                maximise_generalised(smaller, data, None, replace(settings, start=None))
+                _, maximum, _ = _first_maximum(smaller, data, None, replace(settings, start=None))
+                maximum, error = add_nodes(smaller, maximum, settings.tick)
+                refuse_unsettled_separation(maximum.point, error, one_group)
     refuse_crossed_separation(point, data.summary.design)
 
 
@@ -141,7 +206,7 @@ def _highest(
     layout: _Layout, family: GeneralisedFamily, beta: Floats, nodes: int, settings: Settings
 ) -> Maximum[GeneralisedPoint] | None:
     """The highest maximum found under one rule; None if the likelihood overflows at every start."""
-    whole = generalised_likelihood(layout.rows.chunks, layout.model.covariance, family, beta, nodes)
+    whole = _likelihood(layout.rows.chunks, layout.model.covariance, family, beta, nodes)
     sample = None if layout.sample is None else replace(whole, chunks=layout.sample)
     found = search(whole, sample, settings.given(whole.parameters), settings.tick)
     simpler = family.simpler()
@@ -152,22 +217,29 @@ def _highest(
     if simpler_maximum is None or simpler_maximum.point.value < found.point.value + _HIGHER:
         return found
     after_g = layout.model.covariance.parameters.size
-    start = np.insert(simpler_maximum.point.unconstrained, after_g, np.zeros(len(family.parameters)))
+    start = np.insert(simpler_maximum.point.unconstrained, after_g, np.zeros(family.size - simpler.size))
     return search(whole, None, start, settings.tick)
 
 
-def generalised_likelihood(
-    chunks: ChunkedData, covariance: CovarianceModel, family: GeneralisedFamily, beta: Floats, nodes: int
+def generalised_likelihood(model: Model, chunks: ChunkedData, beta: Floats, nodes: int) -> GeneralisedLikelihood:
+    """A bound model's likelihood on these rows."""
+    family = model.family
+    assert isinstance(family, GeneralisedFamily)
+    return _likelihood(chunks, _of_g_alone(model.covariance, family), with_response(family, chunks), beta, nodes)
+
+
+def _likelihood(
+    chunks: ChunkedData, of_g: CovarianceModel, family: GeneralisedFamily, beta: Floats, nodes: int
 ) -> GeneralisedLikelihood:
     """The likelihood whose parameters are G's, then the family's, then β, which starts at `beta`."""
 
-    def sums(chunk: Chunk) -> tuple[float, float]:
-        y, trials = outcomes(chunk)
-        return float(y @ y), y.sum() + trials.sum()
+    def size(chunk: Chunk) -> tuple[float]:
+        y, trials = chunk.observations.y, chunk.observations.trials
+        counts = len(y) if trials is None else trials.sum()
+        return (counts + (0 if family.outcome == "positive" else np.abs(y).sum() / family.response.unit),)
 
-    squares, counts = chunks.sum(sums)
-    slots = _of_g_alone(covariance).parameters.slots
-    model = with_family(slots, covariance.effects, family, squares / chunks.rows)
+    (counts,) = chunks.sum(size)
+    model = with_family(of_g.parameters.slots, of_g.effects, family)
     rounding = _ROUNDING_FLOOR + _ROUNDING_PER_ROW * chunks.rows + _ROUNDING_PER_COUNT * counts
     return GeneralisedLikelihood(chunks, model, family, _with_coefficients(model.parameters, beta), nodes, rounding)
 
@@ -179,35 +251,19 @@ def _with_coefficients(parameters: Parameters, start: Floats) -> Parameters:
     return Parameters((*parameters.slots, Slot("fixed", "coefficients", kind, span)))
 
 
-def _first_nodes(nodes: Any, widths: list[int]) -> int:
-    """The nodes for each effect in the first rule, where 1 is Laplace. `widths` counts each grouping's effects."""
-    possible = len(widths) == 1 and widths[0] <= MOST_DIMENSIONS
-    if nodes is None:
-        return FIRST_NODES if possible else 1
-    if not widths:
-        raise InputError("nodes does not apply: with no random term there is no integral. Leave it out.")
-    most = MOST_NODES[widths[0] - 1] if possible else 1
-    if not isinstance(nodes, Integral) or isinstance(nodes, bool) or not 1 <= int(nodes) <= most:
-        if possible:
-            raise InputError(f"nodes must be a whole number from 1 to {most} for this model, not {nodes!r}.")
-        raise InputError(
-            f"Quadrature needs one grouping factor with at most {MOST_DIMENSIONS} effects for each level, so "
-            f"nodes={nodes!r} does not apply. Leave it out, for the Laplace approximation."
-        )
-    return int(nodes)
-
-
 def _identified_in_g(layout: _Layout, family: GeneralisedFamily) -> NDArray[np.bool_]:
     """Which of G's parameters are identified, which they are where ZGZᵀ is.
 
-    A row with two outcomes shows nothing of its own variance, so there ZGZᵀ is tested beside an unknown σ²I.
+    Where a row is η plus a latent error, ZGZᵀ is tested beside an unknown σ²I.
     """
     covariance, chunks = layout.model.covariance, layout.rows.chunks
     size = covariance.parameters.size
-    if is_binary(chunks, family):
+    if has_latent_error(chunks, family):
         binder = Binder()
         binder.slots.extend(covariance.parameters.slots)
-        noise = binder.leaf(Independent(), 0, Context(), "the binary response's own", Scale(1.0))
+        noise = binder.leaf(
+            Independent(), 0, Context(), f"the {family.name} response's own", Scale(family.response.unit**2)
+        )
         covariance = replace(covariance, parameters=Parameters(tuple(binder.slots)), residual=noise)
     return identified_parameters(chunks, covariance, restricted=False)[:size]
 
@@ -216,6 +272,8 @@ def _start(layout: _Layout, family: GeneralisedFamily, data: Data) -> tuple[_Lay
     """The layout in which to search, and β from the model without its random effects. It refuses separation."""
     model, chunks = layout.model, layout.rows.chunks
     size = len(model.metadata.columns)
+    if family.outcome == "categories":  # with the thresholds held, the fit below would miss some separation
+        refuse_fixed_separation(chunks, family, model.basis.r_factor[:-1, :-1], model.metadata)
     parameters = _with_coefficients(model.covariance.parameters, np.zeros(size))
     some = layout.observations.sample(parameters, chunks.rows)
     if some is not None:
@@ -228,8 +286,7 @@ def _start(layout: _Layout, family: GeneralisedFamily, data: Data) -> tuple[_Lay
     if found.well_determined:
         return layout, found.beta
     r_factor = model.basis.r_factor.copy()
-    if columns := separating_columns(chunks, family, r_factor[:-1, :-1]):
-        refuse_separation(model.metadata, columns)
+    refuse_fixed_separation(chunks, family, r_factor[:-1, :-1], model.metadata)
 
     # Outlying rows that are fitted perfectly have set X's scale. It should be that of the rows that inform β.
     axes, std_errors, _ = np.linalg.svd(found.covariance_root)

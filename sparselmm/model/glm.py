@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from sparselmm.arrays import Floats
 from sparselmm.engine.chunks import Chunk, ChunkedData
-from sparselmm.engine.laplace import fixed_part, outcomes
-from sparselmm.families.family import GeneralisedFamily
-from sparselmm.families.links import BinaryLink
+from sparselmm.engine.integrals.modes import fixed_part, working_weights
+from sparselmm.families.links import Identity, Link
+from sparselmm.families.ordinal import Ordinal
+from sparselmm.families.response import GeneralisedFamily
 
 _MOST_STEPS = 200
 _MOST_HALVINGS = 30
@@ -41,40 +43,57 @@ class GLMFit:
         return bool(std_errors.max(initial=0) < _LARGEST_ERROR)
 
 
+class Expansion(NamedTuple):
+    """A chunk's log-likelihood near one β, as a sum over the rows of a matrix."""
+
+    matrix: Floats  # (rows, p)
+    value: float
+    first: Floats  # (rows,): the derivative along each row's predictor
+    weights: Floats  # (rows,): minus the second, or a positive stand-in for that
+
+
 def fit_glm(chunks: ChunkedData, family: GeneralisedFamily, size: int) -> GLMFit:
-    """The maximum likelihood fit of the `size` fixed effects alone."""
+    """The maximum likelihood fit of the `size` fixed effects alone, with the family's parameters at their starts."""
+    level = _typical_eta(family)
 
-    def offset_products(chunk: Chunk) -> tuple[Floats]:
-        return (fixed_part(chunk, np.zeros(size)) @ chunk.data[:, :-1],)
+    def products(chunk: Chunk) -> tuple[Floats, Floats]:
+        x = chunk.data[:, :-1]
+        target = chunk.observations.y if level is None else level
+        return x.T @ x, (target - fixed_part(chunk, np.zeros(size))) @ x
 
-    def rows(chunk: Chunk, beta: Floats) -> tuple[Floats, Floats, Floats]:
-        return *outcomes(chunk), fixed_part(chunk, beta)
+    def expand(chunk: Chunk, beta: Floats) -> Expansion:
+        rows, eta = chunk.observations, fixed_part(chunk, beta)
+        on_rows = family.on(rows.for_family)
+        derivatives = on_rows.derivatives(rows.y, eta)
+        weights = working_weights(derivatives, family.log_concave)
+        return Expansion(chunk.data[:, :-1], on_rows.kernel(rows.y, eta).value.sum(), derivatives[0], weights)
 
-    # XᵀX = nI, so this start takes out as much of the offset as X's columns can.
-    (products,) = chunks.sum(offset_products)
-    return newton(chunks, family, rows, -products / chunks.rows, np.eye(size))
+    start, *_ = np.linalg.lstsq(*chunks.sum(products))
+    return newton(chunks, expand, start, np.eye(size))
 
 
-def newton(
-    chunks: ChunkedData,
-    density: GeneralisedFamily | BinaryLink,
-    rows: Callable[[Chunk, Floats], tuple[Floats, Floats, Floats]],
-    beta: Floats,
-    basis: Floats,
-) -> GLMFit:
-    """Newton's method with step halving from β, (p,), within the span of `basis`, (p, r).
+def _typical_eta(family: GeneralisedFamily) -> float | None:
+    """A constant η from which to start; or None, where the response itself is the best guess of each row's."""
+    link: Link = family.link
+    if isinstance(link, Identity):
+        return None
+    frequencies = family.response.frequencies
+    if isinstance(family.stated, Ordinal) and frequencies is not None:
+        return -float(link.eta(frequencies[0] / frequencies.sum()))
+    level = float(link.eta(np.asarray(family.response.mean)))
+    return level if np.isfinite(level) else 0.0
 
-    `rows` gives a chunk's counts, trials and linear predictor η at any β.
-    """
+
+def newton(chunks: ChunkedData, expand: Callable[[Chunk, Floats], Expansion], beta: Floats, basis: Floats) -> GLMFit:
+    """Newton's method with step halving from β, (p,), within the span of `basis`, (p, r)."""
 
     def evaluate(beta: Floats, basis: Floats) -> tuple[float, Floats, Floats]:
         """The log-likelihood, with its gradient and information along the basis."""
 
         def sums(chunk: Chunk) -> tuple[float, Floats, Floats]:
-            given = rows(chunk, beta)
-            x = basis.T @ chunk.data[:, :-1].T
-            first, second, _ = density.derivatives(*given)
-            return density.log_density(*given)[0].sum(), x @ first, (x * -second) @ x.T
+            matrix, value, first, weights = expand(chunk, beta)
+            x = basis.T @ matrix.T
+            return value, x @ first, (x * weights) @ x.T
 
         return chunks.sum(sums)
 

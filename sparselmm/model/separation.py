@@ -4,9 +4,12 @@ Complete and quasi-complete separation are meant as in Albert and Anderson (1984
 is the least or the greatest possible, such as a count of zero.
 """
 
+from collections.abc import Callable
 from itertools import combinations
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import block_diag
 
 from sparselmm.arrays import Floats
 from sparselmm.codes import lies_within, renumber
@@ -15,13 +18,15 @@ from sparselmm.design.encoding import Design
 from sparselmm.design.summary import DesignMetadata
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.generalised import GeneralisedPoint
-from sparselmm.engine.laplace import outcomes
 from sparselmm.errors import InputError
-from sparselmm.families.family import GeneralisedFamily
+from sparselmm.families.continuous import CensoredGaussian
 from sparselmm.families.links import Logit
+from sparselmm.families.ordinal import Ordinal
+from sparselmm.families.response import GeneralisedFamily, RowData
 from sparselmm.model.fitted import QuadratureError
-from sparselmm.model.glm import newton
+from sparselmm.model.glm import Expansion, newton
 from sparselmm.optimise.newton import attempt
+from sparselmm.outcomes import DISCRETE
 
 _ADRIFT = 0.02  # standard errors, by which the largest rule still moves the estimates
 _PLATEAU = 2e-3  # a fall in log-likelihood that would give the scale of η a standard error of three times itself
@@ -35,40 +40,91 @@ _LOSS_PER_GAIN = 1e-7  # and the share of that by which any other row may move t
 _LEAST_MARGIN = 1e-6  # by which every η must be on its own side of zero, to show complete separation
 
 
-def separating_columns(chunks: ChunkedData, family: GeneralisedFamily, r_factor: Floats) -> list[int]:
-    """A minimal set of the user's columns that shows separation. The user's X is the engine's times `r_factor`."""
-    direction = _separating_direction(chunks, family, np.eye(len(r_factor)))
+# For one chunk: a matrix, and for each of its rows 0 or 1 if it is best explained by a predictor of −∞ or +∞, else ½.
+Sides = Callable[[Chunk], tuple[Floats, Floats]]
+
+
+def _at_limits(chunk: Chunk, family: GeneralisedFamily) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    return family.on(chunk.observations.for_family).at_limits(chunk.observations.y)
+
+
+def refuse_fixed_separation(
+    chunks: ChunkedData, family: GeneralisedFamily, r_factor: Floats, metadata: DesignMetadata
+) -> None:
+    """Refuse a response that some of X's columns separate. The user's X is the engine's times `r_factor`."""
+    size = len(r_factor)
+
+    def sides(chunk: Chunk) -> tuple[Floats, Floats]:
+        low, high = _at_limits(chunk, family)
+        informative = ~(low & high)
+        return chunk.data[informative, :-1] / family.response.unit, (1.0 + high - low)[informative] / 2
+
+    def cumulative_sides(chunk: Chunk) -> tuple[Floats, Floats]:
+        """Thresholds can part as β grows. So a row counts twice: above its lower threshold, and below its upper."""
+        position = chunk.observations.y.astype(np.intp)
+        thresholds = np.eye(count - 1)[:, 1:]  # the first is the intercept
+        above, below = np.flatnonzero(position > 1), np.flatnonzero(position < count)
+        columns = np.vstack([thresholds[position[above] - 2], thresholds[position[below] - 1]])
+        matrix = np.hstack([chunk.data[np.r_[above, below], :-1], -columns])
+        return matrix, np.r_[np.ones(len(above)), np.zeros(len(below))]
+
+    if isinstance(family.stated, Ordinal):
+        count = len(family.stated.categories)
+        columns = separating_columns(chunks, cumulative_sides, block_diag(r_factor, np.eye(count - 2)))
+    else:
+        columns = separating_columns(chunks, sides, r_factor * family.response.unit)
+    if names := [metadata.columns[index] for index in columns if index < size]:
+        raise separation_error(f"The response {metadata.response_name!r}", names)
+
+
+def separation_error(what: str, columns: list[str]) -> InputError:
+    named = " and ".join(repr(name) for name in columns if name != "Intercept" or len(columns) == 1)
+    return InputError(
+        f"{what} shows complete or quasi-complete separation by {named}: some rows are predicted perfectly, so the "
+        "estimate would be infinite. Drop that term, or merge the level that has only one outcome with another."
+    )
+
+
+def separating_columns(chunks: ChunkedData, sides: Sides, r_factor: Floats) -> list[int]:
+    """A minimal set of the user's columns that shows separation. Those are the matrix of `sides` times `r_factor`."""
+    direction = _separating_direction(chunks, sides, np.eye(len(r_factor)))
     if direction is None:
         return []
     shares = np.abs(np.linalg.solve(r_factor, direction)) * np.linalg.norm(r_factor, axis=0)
     needed = [int(index) for index in np.argsort(shares) if shares[index] > _LEAST_SHARE * shares.max()]
     for index in list(needed):
         fewer = [other for other in needed if other != index]
-        if fewer and _separating_direction(chunks, family, np.linalg.qr(r_factor[:, fewer]).Q) is not None:
+        if fewer and _separating_direction(chunks, sides, np.linalg.qr(r_factor[:, fewer]).Q) is not None:
             needed = fewer
     return sorted(needed)
 
 
-def _separating_direction(chunks: ChunkedData, family: GeneralisedFamily, basis: Floats) -> Floats | None:
+def _separating_direction(chunks: ChunkedData, sides: Sides, basis: Floats) -> Floats | None:
     """A direction in the span of `basis` along which no row's likelihood falls, and some rise for ever.
 
     That depends only on which rows are at which limit. So it is sought by a logistic regression of 0, ½ and 1, in
     which no large count or offset can hide it.
     """
 
-    def sides(chunk: Chunk, beta: Floats) -> tuple[Floats, Floats, Floats]:
-        low, high = family.at_limits(*outcomes(chunk))
-        return (1.0 + high - low) / 2, np.ones(len(low)), chunk.data[:, :-1] @ beta
+    def expand(chunk: Chunk, beta: Floats) -> Expansion:
+        matrix, side = sides(chunk)
+        if not len(side):
+            return Expansion(matrix, 0.0, side, side)
+        given = side, np.ones(len(side)), matrix @ beta
+        first, second, _ = Logit().derivatives(*given)
+        return Expansion(matrix, Logit().log_density(*given)[0].sum(), first, -second)
 
-    found = newton(chunks, Logit(), sides, np.zeros(len(basis)), basis)
+    found = newton(chunks, expand, np.zeros(len(basis)), basis)
 
     def extremes(chunk: Chunk) -> tuple[float, float, float]:
-        side, _, eta = sides(chunk, found.beta)
-        changes = np.array([eta, chunk.data[:, :-1] @ found.step])
+        matrix, side = sides(chunk)
+        eta = matrix @ found.beta
+        changes = np.array([eta, matrix @ found.step])
         # Positive towards a row's limit. A row at neither limit loses by any change.
         along_beta, along_step = np.where(side == 0.5, -np.abs(changes), (2 * side - 1) * changes)
         # A row far out moves a long way under any step. It is no evidence, since it has nothing left to gain.
-        return along_beta.min(), along_step.min(), along_step[np.abs(eta) < _FAR_OUT].max(initial=0)
+        gain = along_step[np.abs(eta) < _FAR_OUT].max(initial=0)
+        return along_beta.min(initial=np.inf), along_step.min(initial=np.inf), gain
 
     margins, least_gains, greatest_gains = np.transpose(list(chunks.map(extremes)))
     gain = greatest_gains.max()
@@ -79,14 +135,16 @@ def _separating_direction(chunks: ChunkedData, family: GeneralisedFamily, basis:
     return None
 
 
-def is_binary(chunks: ChunkedData, family: GeneralisedFamily) -> bool:
-    """Whether each row is one trial with two outcomes."""
+def has_latent_error(chunks: ChunkedData, family: GeneralisedFamily) -> bool:
+    """Whether a row is η plus an error, or a category of that, so that its own random effect would add nothing."""
 
     def binary(chunk: Chunk) -> bool:
-        y, trials = outcomes(chunk)
-        return bool(np.logical_or(*family.at_limits(y, trials)).all() and trials.max() == 1)
+        trials = chunk.observations.trials
+        return trials is None or bool(trials.max() == 1)
 
-    return all(chunks.map(binary))
+    if family.outcome == "successes":
+        return all(chunks.map(binary))
+    return isinstance(family.stated, Ordinal | CensoredGaussian)
 
 
 def _separated_by_levels(chunks: ChunkedData, family: GeneralisedFamily, grouping: int) -> bool:
@@ -94,9 +152,12 @@ def _separated_by_levels(chunks: ChunkedData, family: GeneralisedFamily, groupin
 
     def exceptions(chunk: Chunk) -> tuple[int, Floats, Floats]:
         own = chunk.observations.groupings[grouping]
-        low, high = family.at_limits(*outcomes(chunk))
+        low, high = _at_limits(chunk, family)
         sizes = np.bincount(own.codes)
         mixed = (np.bincount(own.codes, low) < sizes) & (np.bincount(own.codes, high) < sizes)
+        if family.outcome == "categories":  # the thresholds can part too, so any constant category will do
+            y = chunk.observations.y
+            mixed = np.bincount(own.codes, y**2) * sizes > np.bincount(own.codes, y) ** 2
         return int(mixed.sum()), (own.values < 0).sum(axis=0), (own.values > 0).sum(axis=0)
 
     mixed, negative, positive = chunks.sum(exceptions)
@@ -111,7 +172,7 @@ def ordered_share(point: GeneralisedPoint, grouping: int) -> float:
     def counts(chunk: Chunk) -> tuple[int, int]:
         mode = conditions.mode(chunk)
         _, codes = renumber(chunk.observations.groupings[grouping].codes)
-        low, high = conditions.family.at_limits(mode.y, mode.trials)
+        low, high = mode.family.at_limits(mode.y)
         last_failure, first_success = np.full(codes.max() + 1, -np.inf), np.full(codes.max() + 1, np.inf)
         np.maximum.at(last_failure, codes[~high], mode.eta[~high])
         np.minimum.at(first_success, codes[~low], mode.eta[~low])
@@ -127,7 +188,7 @@ def _loss_further_out(point: GeneralisedPoint) -> float:
     parameters = point.likelihood.parameters
     values = parameters.values(parameters.constrained(point.unconstrained)[0])
     for slot in parameters.slots:
-        if slot.kind.is_variance:
+        if slot.kind.is_variance and slot.span.stop <= point.conditions.g_size:
             values[slot.key] = values[slot.key] * _FURTHER_OUT**2
         elif slot is parameters.slots[-1]:  # β
             values[slot.key] = values[slot.key] * _FURTHER_OUT
@@ -141,21 +202,10 @@ def _separated_at_modes(point: GeneralisedPoint) -> bool:
 
     def separated(chunk: Chunk) -> bool:
         mode = conditions.mode(chunk)
-        low, high = conditions.family.at_limits(mode.y, mode.trials)
+        low, high = mode.family.at_limits(mode.y)
         return bool(np.all(low | high) and mode.eta[low].max(initial=-np.inf) < mode.eta[high].min(initial=np.inf))
 
     return all(point.likelihood.chunks.map(separated))
-
-
-def refuse_separation(metadata: DesignMetadata, columns: list[int]) -> None:
-    """Refuse a response that these columns of X separate."""
-    names = [metadata.columns[index] for index in columns]
-    named = " and ".join(repr(name) for name in names if name != "Intercept" or len(names) == 1)
-    raise InputError(
-        f"The response {metadata.response_name!r} shows complete or quasi-complete separation by {named}: some rows "
-        "are predicted perfectly, so the estimate would be infinite. Drop that term, or merge the level that has only "
-        "one outcome with another."
-    )
 
 
 def refuse_constant_levels(
@@ -221,4 +271,5 @@ def refuse_crossed_separation(point: GeneralisedPoint, design: Design) -> None:
 def _latent_icc_is_extreme(point: GeneralisedPoint) -> bool:
     """Whether the random effects are so large that a response is all but the sign of η."""
     variance = sum(effects.matrix.trace() for effects in point.model.effects)
-    return bool(variance > _DWARFS * point.family.latent_variance(1.0))
+    own = point.family.on(RowData(1)).latent_variance(np.ones(1)) if point.family.outcome in DISCRETE else np.inf
+    return bool(np.all(variance > _DWARFS * own))

@@ -16,8 +16,8 @@ from sparselmm.design.factors import align, to_factor
 from sparselmm.design.sources import column_names, is_lazy
 from sparselmm.engine.observations import Observations
 from sparselmm.errors import InputError
-from sparselmm.families.family import GeneralisedFamily
-from sparselmm.families.links import Link
+from sparselmm.families.means import parts_in_mean
+from sparselmm.families.response import GeneralisedFamily
 from sparselmm.inference.information import coefficient_covariance
 from sparselmm.inference.wald import chosen_options, wald_inference
 from sparselmm.messages import few, no_such_column, require_choice, require_switch, require_unused
@@ -32,9 +32,11 @@ from sparselmm.model.fitted import (
     group_index,
     require_gaussian,
     rows_of,
+    without_thresholds,
 )
-from sparselmm.predict.predictor import Prediction, Predictor, linearised, population_mean
+from sparselmm.predict.predictor import Prediction, Predictor, linearised
 from sparselmm.predict.random_effects import MODEL_BASED, random_part
+from sparselmm.predict.response_scale import category_probabilities, on_response_scale, population_means
 from sparselmm.predict.uncertainty import uncertainty_of
 
 CallerNames = Mapping[str, Any] | None  # the variables of the calling code, which a formula may use
@@ -50,23 +52,43 @@ def predict(
     groups = _chosen_groups(fit, random)
     if random is True:
         _require_groups(fit, new)
-    rows = encode_new_rows(fit.model.specification, new, Wanted(groups), context)
+    family, specification = fit.model.family, fit.model.specification
+    on_response = isinstance(family, GeneralisedFamily) and scale == "response"
+    parts = parts_in_mean(family) if isinstance(family, GeneralisedFamily) and on_response else ()
+    rows = encode_new_rows(specification, new, Wanted(groups, parts=parts), context)
+    if not on_response:
+        rows = replace(rows, x=without_thresholds(fit, rows.x))
     if groups:
         found = _with_random_effects(fit, new, rows, options.confidence)
         columns = _columns(found.mean, np.sqrt(found.variance), found.margin, rows)
-        method = MODEL_BASED
+        x, covariance, method = found.derivatives.reshape(rows.x.shape), coefficient_covariance(fit), MODEL_BASED
     else:
         chosen = chosen_options(fit)
-        table = wald_inference(fit, chosen).table(rows.x, options.confidence)
+        inference = wald_inference(fit, chosen)
+        table = inference.table(rows.x, options.confidence)
         columns = _columns(table.estimate, table.std_error, table.upper - table.estimate, rows)
-        method = chosen.record
-    family = fit.model.family
-    if isinstance(family, GeneralisedFamily):
-        method = method | {"scale": scale, "link": family.link.name}
-        if scale == "response":
-            columns = _through_link(family.link, columns)
-            columns["population_mean"] = _population_mean(fit, new, rows, context)
-    return _labelled(columns, rows, method | covariance_used(fit), options.confidence)
+        x, covariance, method = rows.x @ inference.basis, inference.covariance, chosen.record
+    if not isinstance(family, GeneralisedFamily):
+        return _labelled(columns, rows, method | covariance_used(fit), options.confidence)
+
+    method = method | {"scale": scale, "link": family.link.name}
+    if not on_response:
+        return _labelled(columns, rows, method, options.confidence)
+    if family.zeros == "hurdle" and specification.trials and rows.trials is None:
+        raise InputError(
+            f"Beyond a hurdle the mean share depends on the trials. Give the new rows {specification.trials!r}."
+        )
+    eta = columns["estimate"]
+    columns = on_response_scale(fit, family, rows, columns, x, covariance)
+    columns["population_mean"] = population_means(
+        fit, family, rows, random_matrices(specification, new, rows.rows, context)
+    )
+    result = _labelled(columns, rows, method, options.confidence)
+    if family.outcome != "categories":
+        return result
+    require_unused({*result.dims, *result.coords}, ("probability", "category"))
+    categories = {"category": specification.categories.tolist()}
+    return result.assign(probability=rows.rows.label(category_probabilities(family, eta), "probability", categories))
 
 
 def forecast(
@@ -119,12 +141,6 @@ def _with_random_effects(fit: FittedModel, new: Any, rows: Design, confidence: f
         predictor = replace(predictor, model=model)
     observed = np.arange(len(joint)) < len(fitted)
     return predictor(joint, observed, errors=False)
-
-
-def _through_link(link: Link, columns: dict[str, Floats]) -> dict[str, Floats]:
-    """The columns on the response's scale. The standard error is the delta method's."""
-    derivative = link.mean_derivative(columns["estimate"])
-    return {name: derivative * values if name == "std_error" else link.mean(values) for name, values in columns.items()}
 
 
 def _require_in_memory(*tables: Any) -> None:
@@ -221,17 +237,6 @@ def _check_history(fit: FittedModel, history: Design, rows: Observations) -> Non
         )
     if fit.model.residual is not None:
         refuse_duplicate_coordinates(fit.model.covariance, rows, fit.model.residual, history.rows.describe)
-
-
-def _population_mean(fit: FittedModel, new: Any, rows: Design, context: CallerNames) -> Floats:
-    """The mean over all random effects, which needs their columns and none of their labels."""
-    variance = np.zeros(len(rows.x))
-    matrices = random_matrices(fit.model.specification, new, rows.rows, context)
-    for effects, user_z in zip(fit.model.covariance.effects, matrices, strict=True):
-        z = user_z @ effects.standardiser
-        variance += np.einsum("nq,nq->n", z @ effects.matrix, z)
-    eta = rows.x @ beta_of(fit) + (0 if rows.offset is None else rows.offset)
-    return np.where(rows.estimable, population_mean(fit.model.family.link, eta, variance.clip(0)), np.nan)
 
 
 def _columns(mean: Floats, std_error: Floats, margin: Floats, rows: Design) -> dict[str, Floats]:

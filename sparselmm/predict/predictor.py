@@ -10,11 +10,11 @@ from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.kernels import KnownScale, Leaf
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.points import Batch, Coordinates
+from sparselmm.engine.integrals.modes import working_weights
 from sparselmm.engine.observations import Observations
 from sparselmm.engine.routes import Route
 from sparselmm.errors import InputError
-from sparselmm.families.family import GeneralisedFamily
-from sparselmm.families.links import Link
+from sparselmm.families.response import GeneralisedFamily
 from sparselmm.linalg.resources import require_memory
 from sparselmm.linalg.solvers import NotPositiveDefinite
 from sparselmm.predict.kriging import Kriging
@@ -25,8 +25,6 @@ _BYTES_PER_ENTRY = 40.0  # of a joint covariance, in the copies that forming it 
 _MEAN_MOVES, _MEAN_ROUNDING = 1e-10, 1e-14
 _NEGATIVE = 1e-8  # a signal's variance that is below zero by more than this share of the noise is not rounding
 _LEAST_WEIGHT = 1e-100  # keeps the variance of a working response finite
-_NORMAL_REACH = 8.5  # standard deviations, beyond which the normal distribution has no mass in double precision
-_TRAPEZOID_STEP = 0.25  # at most, both in standard deviations and on the link's scale
 
 
 class Prediction(NamedTuple):
@@ -34,6 +32,7 @@ class Prediction(NamedTuple):
     variance: Floats  # (targets,): of the prediction error
     covariance: Floats | None = None  # (targets, targets), if it was asked for
     margin: Floats = np.empty(0)  # (targets,): half the width of the interval
+    derivatives: Floats = np.empty((0, 0))  # (targets, p): of the mean, along the coefficients
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class Predictor:
         if covariance is not None and other.covariance is not None:
             moves = np.abs(covariance - other.covariance) > (1 / _MEAN_MOVES) * np.outer(tolerance, tolerance)
             covariance = np.where(moves | mean_moves | mean_moves[:, None], np.nan, covariance)
-        return Prediction(mean, variance, covariance)
+        return found._replace(mean=mean, variance=variance, covariance=covariance)
 
     def _at(
         self,
@@ -124,7 +123,7 @@ class Predictor:
         if not noise and np.any(variance < -_NEGATIVE * np.abs(left_out)):
             raise InputError("With a negative correlation, R is no signal plus noise. Leave out noise=False.")
         covariance = conditional.covariance() - np.diag(left_out) + weighted @ x.T if joint else None
-        return Prediction(mean, variance.clip(0), covariance)
+        return Prediction(mean, variance.clip(0), covariance, derivatives=x)
 
 
 def _noise_variances(model: CovarianceModel, rows: Observations, targets: Ints) -> Floats:
@@ -141,11 +140,11 @@ def linearised(
 
     `eta` is the linear predictor without the offset. It is over the first rows, which are the observed ones.
     """
-    assert rows.trials is not None
     observed = slice(len(eta))
     offset = 0 if rows.offset is None else rows.offset[observed]
-    score, second_derivative, _ = family.derivatives(rows.y[observed], rows.trials[observed], eta + offset)
-    weights = (-second_derivative).clip(_LEAST_WEIGHT)
+    derivatives = family.on(rows.for_family).take(observed).derivatives(rows.y[observed], eta + offset)
+    score = derivatives[0]
+    weights = working_weights(derivatives, family.log_concave).clip(_LEAST_WEIGHT)
 
     y = np.zeros(len(rows))
     y[observed] = eta + score / weights
@@ -153,16 +152,3 @@ def linearised(
     deviations[observed] = weights**-0.5
     working_rows = replace(rows, y=y, coordinate_sets=(Coordinates(deviations[:, None]),))
     return working_rows, replace(model, residual=Leaf(KnownScale(), 0, ()))
-
-
-def population_mean(link: Link, eta: Floats, variance: Floats) -> Floats:
-    """The mean of the inverse link over a normal linear predictor, by the trapezoid rule."""
-    deviations = np.sqrt(variance)
-    largest = float(np.nanmax(deviations, initial=1))
-    step = _TRAPEZOID_STEP / largest
-    mean = np.zeros(len(eta))
-    # Under a log link, the integrand's peak lies as many standard deviations up as the deviation is large.
-    for point in np.arange(-_NORMAL_REACH, _NORMAL_REACH + largest, step):
-        weight = step * np.exp(-(point**2) / 2) / np.sqrt(2 * np.pi)
-        mean += link.mean(eta + deviations * point) * weight
-    return mean

@@ -13,7 +13,7 @@ from sparselmm.covariance.model import CovarianceModel
 from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.dense import Dense
 from sparselmm.engine.generalised import Conditions
-from sparselmm.families.family import GeneralisedFamily
+from sparselmm.families.response import GeneralisedFamily
 from sparselmm.inference.information import coefficient_covariance
 from sparselmm.inference.wald import chosen_options
 from sparselmm.labels import table
@@ -25,6 +25,7 @@ from sparselmm.model.fitted import (
     design_of,
     estimated_g,
     group_index,
+    reported_terms,
     rows_in_memory,
     rows_of,
 )
@@ -113,9 +114,10 @@ def _level_coefficients(fit: FittedModel, index: int, confidence: float) -> xr.D
     """β + b for each level, over the fixed terms and any that are only random."""
     metadata = fit.model.metadata
     posterior = _user_posterior(fit, index)
-    terms = list(dict.fromkeys([*metadata.columns, *metadata.groups[index].columns]))
+    fixed_terms, contrasts = reported_terms(fit)
+    terms = list(dict.fromkeys([*fixed_terms, *metadata.groups[index].columns]))
     # These (terms, p) and (terms, q) matrices put each element of β and of b at its term.
-    fixed = np.eye(len(terms))[:, [terms.index(term) for term in metadata.columns]]
+    fixed = np.eye(len(terms))[:, [terms.index(term) for term in fixed_terms]] @ contrasts
     random = np.eye(len(terms))[:, [terms.index(term) for term in metadata.groups[index].columns]]
     working = fixed @ fit.model.basis.matrix
 
@@ -187,11 +189,11 @@ def _posterior_under(fit: FittedModel, model: CovarianceModel, index: int) -> Po
     family = fit.model.family
     coefficients = fit.estimates.coefficients
     if isinstance(family, GeneralisedFamily):
-        conditions = Conditions(family, model.effects, coefficients)
+        conditions = Conditions.of(family, model.effects, coefficients)
 
         def at_modes(chunk: Chunk) -> tuple[Ints, Floats, Floats]:
             mode = conditions.mode(chunk)
-            return mode.factor.posterior(index, np.hstack([mode.x_spherical, mode.spherical]))
+            return mode.exact.factor.posterior(index, np.hstack([mode.x_spherical, mode.spherical]))
 
         return Posterior.gathered(chunks.map(at_modes), np.r_[np.zeros(len(coefficients)), 1])
 

@@ -17,7 +17,7 @@ from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.gaussian import GaussianPoint
-from sparselmm.families.family import GeneralisedFamily
+from sparselmm.families.response import GeneralisedFamily
 from sparselmm.inference.information import (
     STEP,
     Sensitivity,

@@ -1,18 +1,20 @@
 """What the summary of a fit says."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from html import escape
 from textwrap import fill
 
 import numpy as np
 import xarray as xr
 
-from sparselmm.families.family import GaussianFamily
+from sparselmm.families.family import held_values
+from sparselmm.families.response import GaussianFamily, GeneralisedFamily
 from sparselmm.inference.information import parameter_root
-from sparselmm.inference.wald import DF_METHODS, covariance_parameters, ratios, wald_inference
+from sparselmm.inference.parts import part_effects, part_names, thresholds
+from sparselmm.inference.wald import DF_METHODS, WaldTable, covariance_parameters, fixed_effects, ratios
 from sparselmm.model.estimation import SINGULAR
-from sparselmm.model.fitted import Estimates, FittedModel, Options, criteria_of, estimated_g, loglik_of
+from sparselmm.model.fitted import FittedModel, Options, criteria_of, estimated_g, loglik_of
 
 _SANDWICHES = {"empirical": "CR0", "bias_reduced": "CR2", "jackknife": "CR3"}
 
@@ -25,7 +27,7 @@ def summary_of(fit: FittedModel, options: Options) -> "Summary":
     if not fit.estimates.converged:  # away from a maximum there are no standard errors to show
         return Summary(_title(fit), facts, [_last_iterate(fit)], [])
     parameters = covariance_parameters(fit, "wald", options.information, options.confidence)
-    sections = [*_fixed(fit, options), _random(fit), _parameters(parameters, options)]
+    sections = [*_fixed(fit, options), *_parts(fit, options), _random(fit), _parameters(parameters, options)]
     filled = [section for section in sections if section.rows]
     return Summary(_title(fit), facts, filled, list(_notes(fit, parameters, options)))
 
@@ -102,10 +104,16 @@ def _last_iterate(fit: FittedModel) -> Section:
 def _facts(fit: FittedModel) -> Iterator[tuple[str, str]]:
     metadata = fit.model.metadata
     yield "Formula", fit.model.specification.formula_text
-    if fit.model.residual is None:
-        yield "Family", f"{fit.model.family.name}, {fit.model.family.link.name} link"
+    family = fit.model.family
+    if isinstance(family, GeneralisedFamily):
+        held = [f"{name} held at {value:g}" for name, value in held_values(family.stated).items()]
+        yield "Family", ", ".join([family.name, f"{family.link.name} link", *held])
+        for part in metadata.specification.parts:
+            yield part.name.replace("_", " ").capitalize(), part.text
+        if metadata.specification.censored:
+            yield "Censored", f"where {metadata.specification.censored} is not 0"
         if metadata.groups:
-            yield "Integral", _integral(fit.estimates)
+            yield "Integral", _integral(fit)
     else:
         yield "Residual", str(fit.model.residual)
     levels = [f"{count:,} levels of {name}" for name, count in metadata.level_counts.items()]
@@ -116,47 +124,83 @@ def _facts(fit: FittedModel) -> Iterator[tuple[str, str]]:
     yield "Fit", f"log-likelihood {loglik_of(fit):.3f}, AIC {aic:.2f}, BIC {bic:.2f}"
 
 
-def _integral(estimates: Estimates) -> str:
-    if estimates.nodes == 1:
-        return "Laplace approximation. Estimates are approximate, and can be biased where levels have few rows."
-    rule = f"adaptive Gauss-Hermite quadrature, {estimates.nodes} nodes per effect"
-    change = estimates.quadrature_error
-    if change is None:
-        return f"{rule}, as asked; its error was not checked"
-    if change.enough:
-        return f"{rule}; more would change nothing"
+def _integral(fit: FittedModel) -> str:
+    nodes, error = fit.estimates.nodes, fit.estimates.quadrature_error
+    names = [group.name for group in fit.model.metadata.groups]
+    measured = ""
+    if error is not None and error.laplace_estimates is not None:
+        measured = (
+            f", whose error would move no estimate by more than about {error.laplace_estimates:.1g} standard errors"
+        )
+    if nodes == 1:
+        unmeasured = ". Estimates are approximate, and can be biased where levels have few rows"
+        return f"Laplace approximation{measured or unmeasured}."
+    rule = f"adaptive Gauss-Hermite quadrature, {nodes} nodes per effect"
+    others = ""
+    if len(names) > 1:
+        rule += f" of {names.pop(fit.model.inner or 0)}"
+        others = f". Laplace approximation for {' and '.join(names)}{measured}."
+    if error is None:
+        return f"{rule}, as asked; its error was not checked{others}"
+    if error.enough:
+        return f"{rule}; more would change nothing{others}"
     return (
         f"{rule}, the most allowed. Estimates are approximate: the last increase moved them by "
-        f"{change.estimates:.1g} standard errors, and the log-likelihood by {change.loglik:.1g}."
+        f"{error.estimates:.1g} standard errors, and the log-likelihood by {error.loglik:.1g}{others or '.'}"
     )
 
 
-def _fixed(fit: FittedModel, options: Options) -> Iterator[Section]:
-    found = wald_inference(fit, options).table(np.eye(len(fit.model.metadata.columns)), options.confidence)
+def _tests(title: str, found: xr.Dataset, options: Options) -> Section:
     normal = options.df == "asymptotic"
+    (labels,) = found.indexes.values()
     rows = []
-    for term, values in zip(fit.model.metadata.columns, np.transpose(found), strict=True):
+    for label, *values in zip(labels, *(found[name].values for name in WaldTable._fields), strict=True):
         estimate, error, df, statistic, p_value, lower, upper = values
         shown_df = [] if normal else [f"{df:.1f}"]
         test = [*shown_df, f"{statistic:.2f}", _p_value(p_value)]
-        rows.append([term, *_with_error(estimate, error), *test, *_interval(lower, upper, error)])
+        rows.append([label, *_with_error(estimate, error), *test, *_interval(lower, upper, error)])
+    header = ["", "Estimate", "Std. error", *(["z"] if normal else ["df", "t"]), "p", *_interval_header(options)]
+    return Section(title, header, rows)
+
+
+def _fixed(fit: FittedModel, options: Options) -> Iterator[Section]:
+    overrides = asdict(options) | ({"cluster": None} if options.covariance == "model" else {})
     method = [DF_METHODS[options.df].label]
     if options.information == "expected":
         method.append("expected information")
     if options.covariance != "model":
         method.append(f"{_SANDWICHES[options.covariance]} sandwich over {options.cluster or 'rows'}")
-    header = ["", "Estimate", "Std. error", *(["z"] if normal else ["df", "t"]), "p", *_interval_header(options)]
-    yield Section(f"Fixed effects ({', '.join(method)})", header, rows)
-    name = fit.model.family.link.ratio
-    if name:
-        exponentials = ratios(fit, options.confidence)[["estimate", "lower", "upper"]].to_dataarray().values.T
+    yield _tests(f"Fixed effects ({', '.join(method)})", fixed_effects(fit, **overrides), options)
+    family = fit.model.family
+    if family.ratio:
+        found = ratios(fit, **overrides)
+        exponentials = found[["estimate", "lower", "upper"]].to_dataarray().values.T
         rows = [
             [term, *map(_number, row)]
-            for term, row in zip(fit.model.metadata.columns, exponentials, strict=True)
+            for term, row in zip(found["term"].values, exponentials, strict=True)
             if term != "Intercept"
         ]
+        whose = " of the count" if "zero" in part_names(fit) else ""
         within = ", at fixed random effects" if fit.model.metadata.groups else ""
-        yield Section(f"{name.capitalize()}s{within}", ["", "Estimate", *_interval_header(options)], rows)
+        yield Section(
+            f"{family.ratio.capitalize()}s{whose}{within}", ["", "Estimate", *_interval_header(options)], rows
+        )
+
+
+def _parts(fit: FittedModel, options: Options) -> Iterator[Section]:
+    family = fit.model.family
+    if not isinstance(family, GeneralisedFamily):
+        return
+    overrides = {"df": options.df, "confidence": options.confidence}
+    if family.outcome == "categories":
+        yield _tests("Thresholds", thresholds(fit, **overrides), options)
+    titles = {
+        "zero_inflation": "Logit of an extra zero",
+        "hurdle": "Logit of a zero",
+        "dispersion": f"Logarithm of the {family.dispersion_parameter}",
+    }
+    for name, part in zip(family.parts, part_names(fit), strict=True):
+        yield _tests(titles[name], part_effects(fit, part, **overrides), options)
 
 
 def _random(fit: FittedModel) -> Section:
@@ -190,7 +234,7 @@ def _notes(fit: FittedModel, parameters: xr.Dataset, options: Options) -> Iterat
     if fit.estimates.singular and not any(note.startswith(SINGULAR) for note in fit.model.metadata.notes):
         yield f"{SINGULAR}: a random effect has no variance, or is a combination of the others."
     names, estimates = parameters["parameter"].values, parameters["estimate"].values
-    lower, upper = fit.model.covariance.parameters.limits
+    lower, upper = (limits[: len(names)] for limits in fit.model.covariance.parameters.limits)
     limited = (estimates <= lower) | (estimates >= upper)
     if limited.any():
         yield f"At the limit of its range: {'; '.join(names[limited])}."

@@ -13,7 +13,8 @@ from sparselmm.errors import ConvergenceError, InputError, SparseLMMError
 from sparselmm.labels import as_xarray
 from sparselmm.model.estimation import conclude, estimate_again
 from sparselmm.model.fitted import DataInMemory, FittedModel, Settings, design_of, parameter_values
-from sparselmm.simulation.draws import DRAW, Seed, new_responses, require_draws, with_bar
+from sparselmm.seeds import Seed
+from sparselmm.simulation.draws import DRAW, new_responses, require_draws, with_bar
 
 _Fit = TypeVar("_Fit", bound=FittedModel)
 
@@ -26,10 +27,11 @@ def bootstrap(fit: _Fit, statistic: Callable[[_Fit], Any], n: int, seed: Seed, p
     # The fit's own value shows a mistake in the statistic at once, and gives the shape if every refit fails.
     # It is kept as draw −1, which reindexing drops.
     found = {-1: _one_draw(statistic(fit))}
+    lower, upper = _limits_of_detection(fit)
     status = ["ok"] * n
     for draw, response in enumerate(with_bar(new_responses(fit, n, seed), n, "Bootstrap", progress)):
         try:
-            value = statistic(_refit(fit, response))
+            value = statistic(_refit(fit, response, lower, upper))
         except SparseLMMError as error:
             status[draw] = str(error)
         else:
@@ -40,9 +42,28 @@ def bootstrap(fit: _Fit, statistic: Callable[[_Fit], Any], n: int, seed: Seed, p
     return result.assign_coords(status=(DRAW, status)).assign_attrs(n_failed=n + 1 - len(found))
 
 
-def _refit(fit: _Fit, response: Floats) -> _Fit:
-    """The same design with another response, from the fit's estimates."""
-    data = DataInMemory(TableSummary(fit.model.metadata, (), design_of(fit))).with_response(response)
+def _limits_of_detection(fit: FittedModel) -> tuple[float, float]:
+    """The one lower and the one upper limit at which a fit's rows are censored, each infinite where there is none."""
+    design = design_of(fit)
+    if design.censored is None:
+        return -np.inf, np.inf
+    lower = design.response[design.censored < 0].max(initial=-np.inf)
+    upper = design.response[design.censored > 0].min(initial=np.inf)
+    if np.any(design.response < lower) or np.any(design.response > upper):
+        raise InputError(
+            "The rows have different limits, and the data do not say which would have applied to each measured one. "
+            "Censor the draws of simulate() yourself, and fit those."
+        )
+    return lower, upper
+
+
+def _refit(fit: _Fit, response: Floats, lower: float, upper: float) -> _Fit:
+    """The same design with another response, censored at these limits, from the fit's estimates."""
+    design = design_of(fit)
+    censored = None if design.censored is None else (response > upper).astype(float) - (response < lower)
+    data = DataInMemory(TableSummary(fit.model.metadata, (), design)).with_response(
+        response.clip(lower, upper), censored
+    )
     nodes_were_given = fit.model.metadata.groups and fit.estimates.quadrature_error is None
     settings = Settings(fit.model.route.solver, parameter_values(fit))
     with np.errstate(all="ignore"):  # a step too far is an ordinary event

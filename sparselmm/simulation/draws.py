@@ -14,14 +14,15 @@ from sparselmm.engine.chunks import ChunksInMemory
 from sparselmm.engine.observations import Observations
 from sparselmm.engine.routes import Route
 from sparselmm.errors import InputError
+from sparselmm.families.response import GeneralisedFamily
 from sparselmm.linalg.resources import require_memory
 from sparselmm.messages import progress_bar, require_switch
 from sparselmm.model.binding import Model
 from sparselmm.model.fitted import FittedModel, beta_of, design_of, rows_in_memory
+from sparselmm.seeds import Seed, generator
 
 _Item = TypeVar("_Item")
 DRAW = "draw"
-Seed = int | np.random.Generator | np.random.SeedSequence | None
 
 _BATCH_ENTRIES = 2**22  # rows × draws at a time
 _BYTES_PER_VALUE = 24.0  # of the draws, in the copies that stacking and labelling make
@@ -44,15 +45,15 @@ def responses(
     model: Model, rows: Observations, fixed: Floats, count: int, random: np.random.Generator
 ) -> Iterator[Floats]:
     """One draw after another around `fixed`, which is Xβ with any offset. The first ones do not depend on `count`."""
-    family = model.family
+    family = model.family.on(rows.for_family) if isinstance(model.family, GeneralisedFamily) else None
     sampler = Sampler(rows, model.covariance, model.residual is not None, model.route)
     for_normals, for_outcomes = random.spawn(2)
-    trials = np.ones(len(rows)) if rows.trials is None else rows.trials
     step = max(_BATCH_ENTRIES // len(rows), 1)
     for start in range(0, count, step):
         normals = for_normals.standard_normal((min(step, count - start), sampler.size))
         for eta in fixed + sampler.colour(model.covariance, normals.T).T:
-            yield family.draw(for_outcomes, trials, family.link.mean(eta))
+            # Gaussian errors were drawn with the random effects, as the rest of V.
+            yield eta if family is None else np.asarray(family.draw(for_outcomes, eta), float)
 
 
 class Sampler:
@@ -81,16 +82,6 @@ class Sampler:
             for column, by_level in zip(loads, np.split(spherical, len(loads)), strict=True):
                 total += column[:, None] * by_level[grouping.codes]
         return total
-
-
-def generator(seed: Seed) -> np.random.Generator:
-    """A generator of our own, from which streams can be spawned."""
-    try:
-        random = np.random.default_rng(seed)
-    except (TypeError, ValueError):
-        raise InputError(f"seed must be a whole number from 0 up, or a NumPy Generator, not {seed!r}.") from None
-    # Spawning from the caller's object would ignore a Generator's state, and would change a SeedSequence.
-    return random if isinstance(seed, Integral) else np.random.default_rng(random.integers(2**63, size=4))
 
 
 def require_draws(n: Any, cells: int) -> None:

@@ -17,17 +17,20 @@ from sparselmm.covariance.points import Context
 from sparselmm.covariance.structure import Residual
 from sparselmm.design.encoding import Design, find_group
 from sparselmm.design.frame import Table
+from sparselmm.design.response import read_trials
 from sparselmm.design.sources import column_names
 from sparselmm.design.summary import DesignMetadata, GroupMetadata, Variables, summarise
-from sparselmm.design.terms import RandomTerm, read_trials
+from sparselmm.design.terms import RandomTerm
 from sparselmm.errors import InputError
 from sparselmm.families.family import Family
+from sparselmm.families.response import PARTS, GeneralisedFamily, ModelFamily
 from sparselmm.linalg.solvers import NotPositiveDefinite, choose_solver
 from sparselmm.messages import few
 from sparselmm.model.binding import Model
 from sparselmm.model.estimation import FitRequest, bind, check
 from sparselmm.model.fitted import DataInMemory
-from sparselmm.simulation.draws import Seed, generator, on_rows, responses
+from sparselmm.seeds import Seed, generator
+from sparselmm.simulation.draws import on_rows, responses
 
 
 def simulate(
@@ -39,7 +42,7 @@ def simulate(
     random: Mapping[str, Any] | None = None,
     residual: str | Residual | None = None,
     weights: str | None = None,
-    family: str = "gaussian",
+    family: str | Family = "gaussian",
     link: str | None = None,
     trials: str | None = None,
     shape: float | None = None,
@@ -58,10 +61,11 @@ def simulate(
             state its own values instead, as in `compound_symmetry(0 + machine | worker, variance=2, rho=0.5)`.
         residual: R with all its values, as in `"ar1(week | id, variance=4, rho=0.6)"`.
         weights: A column of precision weights, by which each row's residual variance is divided.
-        family: `"gaussian"`, `"binomial"`, `"poisson"` or `"negative_binomial"`.
+        family: As for `fit`, but not the ordinal. One with parameters is an instance that holds them all, such as
+            `sparselmm.families.Beta(precision=20)`.
         link: As for `fit`.
-        trials: For the binomial, the column of totals of which the response counts the successes.
-        shape: For the negative binomial, whose variance is μ + μ² / shape.
+        trials: The column of totals of which the response counts the successes.
+        shape: For the negative binomial or the gamma, in place of such an instance.
         subject: The column or dimension that labels subjects in the result.
         visit: The column or dimension that labels visits in the result.
         seed: A whole number or a NumPy Generator.
@@ -71,7 +75,8 @@ def simulate(
     """
     if not isinstance(formula, str) or isinstance(residual, list | tuple):
         raise InputError('simulate() takes a formula as text, like "y ~ time + (1 | id)", and one residual.')
-    columns = {"weights": weights, "trials": trials, "subject": subject, "visit": visit, "dispersion": None}
+    columns = {"weights": weights, "trials": trials, "subject": subject, "visit": visit}
+    columns |= dict.fromkeys([*PARTS, "censored"])
     request = FitRequest.checked(formula, residual, None, family, link, None, **columns)
     request = replace(request, family=stated_family(request.family, shape))
     (errors,) = request.residuals
@@ -96,13 +101,23 @@ def simulate(
         raise InputError(f"{errors} is singular on these rows. Add `+ independent(variance=...)`.") from None
 
 
-def stated_family(family: Family, shape: Any) -> Family:
-    if "shape" in family.parameters:
+def stated_family(family: ModelFamily, shape: Any) -> ModelFamily:
+    has_shape = isinstance(family, GeneralisedFamily) and family.dispersion_parameter == "shape"
+    if shape is not None and not has_shape:
+        raise InputError(
+            "shape applies only with family='negative_binomial' or 'gamma'. Leave it out, or change the family."
+        )
+    if not isinstance(family, GeneralisedFamily):
+        return family
+    if family.outcome == "categories":
+        raise InputError("To plan with ordered categories, simulate a Gaussian response and cut it at the thresholds.")
+    if has_shape:
         if not (isinstance(shape, Real) and float(shape) > 0):
-            raise InputError(f"The negative binomial needs a positive shape=, as in shape=2, not {shape!r}.")
-        return family.having(shape=float(shape))
-    if shape is not None:
-        raise InputError("shape applies only with family='negative_binomial'. Leave it out, or change the family.")
+            raise InputError(f"The family {family.name} needs a positive shape=, as in shape=2, not {shape!r}.")
+        family = replace(family, stated=family.stated.replace(shape=float(shape)))
+    if family.size:
+        values = ", ".join(f"{name}=..." for _, name in family.kinds)
+        raise InputError(f"State the family's parameters, as in family={type(family.stated).__name__}({values}).")
     return family
 
 
@@ -174,7 +189,7 @@ def _numbers(value: Any, name: str) -> Floats:
 
 
 def require_stated(model: Model) -> None:
-    slots = [slot for slot in model.covariance.parameters.slots if slot.attribute not in model.family.parameters]
+    slots = model.covariance.parameters.slots
     lacking = [f"{slot.owner}: {slot.attribute}" for slot in slots if slot.kind.size]
     if lacking:
         raise InputError(

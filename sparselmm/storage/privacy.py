@@ -22,7 +22,7 @@ from sparselmm.design.formula import Grouping
 from sparselmm.design.frame import Table
 from sparselmm.design.summary import DesignMetadata, grouping_of
 from sparselmm.errors import InputError
-from sparselmm.means.margins import margin_columns
+from sparselmm.means.margins import margin_columns, margin_variables
 
 _MOST_SUBJECTS = 0.5  # the share that may have a level of their own
 _MOST_LEVELS = 0.75  # the share that may be one subject's, as where a name is known for some subjects only
@@ -172,7 +172,7 @@ def _owners(factor: Factor, subjects: Factor) -> dict[str, str | None]:
 def _named_factors(design: Design, table: Table) -> Iterator[Factor]:
     """Those whose labels reach the names of columns and parameters, the notes, the margins or the model's text."""
     specification = design.specification
-    names = margin_columns(specification.formula, table.columns)[0]
+    names = margin_columns(margin_variables(specification), table.columns)[0]
     names += [name for name, kind in specification.column_types.items() if kind.declared is not None]
     names += _compared_with_labels(specification, table)
     variables = [
@@ -207,6 +207,7 @@ def _interactions(specification: ModelSpecification, table: Table) -> Iterator[F
         specification.formula.fixed,
         *(spec.terms for spec in specification.formula.random),
         specification.dispersion,
+        *(part.terms for part in specification.parts),
     ]
     for terms in filter(None, every):
         coded = {

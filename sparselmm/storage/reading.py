@@ -26,26 +26,26 @@ from sparselmm.engine.gaussian import GaussianLikelihood
 from sparselmm.engine.observations import Basis
 from sparselmm.engine.routes import choose_route
 from sparselmm.errors import InputError
-from sparselmm.families.family import Family, GaussianFamily, GeneralisedFamily
+from sparselmm.families.response import GaussianFamily, GeneralisedFamily, ModelFamily
 from sparselmm.inference.information import Sensitivity
+from sparselmm.inference.small_sample import WorkingSensitivity
 from sparselmm.inference.wald import default_options
 from sparselmm.linalg.solvers import choose_solver
 from sparselmm.means.margins import Margins
 from sparselmm.messages import few
-from sparselmm.model.binding import Model, Starts, bind_covariance
-from sparselmm.model.estimation import choose_family
+from sparselmm.model.binding import Model, Starts, bind_covariance, bind_family
 from sparselmm.model.fitted import Attempt, Derived, Estimates, FittedModel, QuadratureError, RowsInMemory
 from sparselmm.model.generalised import generalised_likelihood
 from sparselmm.optimise.newton import Maximum, attempt
 from sparselmm.storage.guards import refuse_code
 from sparselmm.storage.sandwiches import SummedSandwich
 from sparselmm.storage.schema import read_margins, read_specification
-from sparselmm.storage.statement import Plain, read_group, read_residual
+from sparselmm.storage.statement import Plain, read_family, read_group, read_residual
 from sparselmm.storage.version_1 import migrated
 from sparselmm.storage.version_1_expressions import with_functions
 from sparselmm.storage.version_1_tables import as_fitted
 
-_CHANGED = "A covariance structure has changed since the fit was saved: {}. Register it as it was then, or fit again."
+_CHANGED = "A structure or a family has changed since the fit was saved: {}. Register it as it was then, or fit again."
 
 # A log-likelihood that is further from the saved one than the sum of these two allows is that of another model.
 _ABSOLUTE_CHANGE = 1e-4
@@ -62,7 +62,7 @@ def read_fit(arrays: xr.Dataset, data: Any, context: Mapping[str, Any] | None) -
     """The saved fit, with its rows if `data` are given. `context` holds the caller's functions and constants."""
     arrays = migrated(arrays)
     saved = json.loads(arrays.attrs["description"])
-    family = choose_family(saved["family"], saved["link"])
+    family = read_family(saved["family"], saved["link"], saved.get("held", {}))
     chosen = {name: saved["defaults"][name] for name in ("df", "information", "covariance", "cluster", "confidence")}
     options = default_options(family, saved["method"] == "reml", chosen)
     specification = read_specification(arrays.attrs["recipe"], with_functions(context))
@@ -84,6 +84,8 @@ def read_fit(arrays: xr.Dataset, data: Any, context: Mapping[str, Any] | None) -
     rows = RowsInMemory.of(model, design)
     maximum = _maximum(model, estimates, rows)
     model = replace(model, covariance=maximum.point.model)
+    if isinstance(model.family, GeneralisedFamily):
+        model = replace(model, family=maximum.point.family)
     return FittedModel(model, estimates, rows, maximum, options, attempts)
 
 
@@ -101,6 +103,7 @@ def _metadata(
         level_counts=saved["rows"]["levels"],
         notes=tuple(saved["notes"]),
         subject_is_named=True,  # a guess was checked against every group when the fit was first saved
+        part_factors={name: np.array(factor) for name, factor in saved.get("part_triangles", {}).items()},
     )
 
 
@@ -136,11 +139,14 @@ def _read_facts(plain: Plain) -> dict[str, Any]:
     return facts
 
 
-def _model(saved: Plain, arrays: xr.Dataset, metadata: DesignMetadata, family: Family, design: Design | None) -> Model:
+def _model(
+    saved: Plain, arrays: xr.Dataset, metadata: DesignMetadata, family: ModelFamily, design: Design | None
+) -> Model:
     """The saved model, with its parameters at their starting values."""
     solver = "superlu" if saved["solver"] == "superlu" else choose_solver(None)
     residual = read_residual(saved["residual"]) if isinstance(family, GaussianFamily) else None
-    total_variance = 1.0
+    family = bind_family(family, metadata)
+    total_variance = family.response.unit**2 if isinstance(family, GeneralisedFamily) else 1.0
     if residual is not None:
         total_variance = sum(saved["variances"]["groups"]) + saved["variances"]["residual"]
     covariance, facts = bind_covariance(metadata, family, residual, _starts(total_variance, metadata, design))
@@ -166,18 +172,26 @@ def _starts(total_variance: float, metadata: DesignMetadata, design: Design | No
 
 def _at_estimates(model: Model, constrained: Floats) -> Model:
     """The model at these values of its parameters, of which the family's come last."""
-    family_start = len(constrained) - len(model.family.parameters)
-    return replace(
-        model, covariance=model.covariance.at(constrained), family=model.family.at(constrained[family_start:])
-    )
+    family = model.family.at(constrained) if isinstance(model.family, GeneralisedFamily) else model.family
+    return replace(model, covariance=model.covariance.at(constrained), family=family)
 
 
 def _estimates(saved: Plain, arrays: xr.Dataset, margins: Margins) -> Estimates:
     quadrature_error = None
     if check := saved.get("node_check"):
-        quadrature_error = QuadratureError(check["estimates"], check["loglik"], check["enough"])
+        quadrature_error = QuadratureError(
+            check["estimates"],
+            check["loglik"],
+            check["enough"],
+            check.get("laplace_estimates"),
+            check.get("laplace_loglik"),
+        )
     variances = saved["variances"]
     derived = _derived_for_tests(arrays)
+    if "small_sample_covariance" in arrays:
+        derived[Derived.SMALL_SAMPLE] = WorkingSensitivity(
+            arrays["small_sample_covariance"].values, arrays["small_sample_slopes"].values, saved["residual_df"]
+        )
     derived[Derived.MARGINS] = margins
     derived[Derived.SHARES] = Shares(variances["fixed"], np.array(variances["groups"], float), variances["residual"])
     derived[Derived.FINGERPRINT] = int(saved["rows"]["fingerprint"], 16)
@@ -230,14 +244,14 @@ def _maximum(model: Model, estimates: Estimates, rows: RowsInMemory) -> Maximum[
     if isinstance(model.family, GeneralisedFamily):
         assert estimates.nodes is not None
         beta = estimates.coefficients
-        likelihood = generalised_likelihood(rows.chunks, model.covariance, model.family, beta, estimates.nodes)
+        likelihood = generalised_likelihood(model, rows.chunks, beta, estimates.nodes)
         constrained = np.r_[constrained, beta]
     point = attempt(likelihood, likelihood.parameters.unconstrained(constrained))
     allowed = _ABSOLUTE_CHANGE + _RELATIVE_CHANGE * abs(estimates.loglik)
     if point is None or not abs(point.value - estimates.loglik) <= allowed:
         raise InputError(
             "These are the fitted rows, but the saved model no longer gives them the saved likelihood. A function in "
-            "context=, or the code of a covariance structure, has changed. Use the fit's own, or fit again."
+            "context=, or the code of a covariance structure or a family, has changed. Use the fit's own, or fit again."
         )
     return Maximum(point, True, estimates.iterations, point.curvature)
 

@@ -35,7 +35,7 @@ class SummedSandwich:
         with np.errstate(all="ignore"):
             term_df = sandwich.df(np.eye(size))
         polynomials = _polynomials(sandwich) if size <= MOST_TERMS else (np.zeros((size, size)), np.empty(0))
-        return cls(sandwich.covariance, term_df, sandwich.basis @ sandwich.root[:-1], *polynomials)
+        return cls(sandwich.covariance, term_df, sandwich.basis @ sandwich.root, *polynomials)
 
     def df(self, contrasts: Floats) -> Floats:
         """The degrees of freedom of each row of `contrasts`, (contrasts, p)."""

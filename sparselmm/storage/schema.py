@@ -16,7 +16,7 @@ import pandas as pd
 
 from sparselmm.design.axes import AxisLevels, AxisRequest
 from sparselmm.design.columns import Origin
-from sparselmm.design.encoding import ModelSpecification
+from sparselmm.design.encoding import ModelSpecification, PartSpecification
 from sparselmm.design.expressions import Borrowed, Expression, calls_in
 from sparselmm.design.frame import ColumnType, Learnt
 from sparselmm.design.json_values import Record, pack, unpack
@@ -51,8 +51,11 @@ _SPECIFICATION_RECORDS = (
             "not_row_wise": "not_row_wise",
             "fixed_spec": "fixed_spec",
             "trusted": "trusted",
+            "parts": "parts",
+            "censored": "censored",
         },
     ),
+    Record("Part", PartSpecification, {"name": "name", "text": "text", "row_space": "row_space"}),
     Record(
         "AxisRequest",
         AxisRequest,

@@ -19,6 +19,8 @@ from sparselmm.design.json_values import pack, unpack
 from sparselmm.design.summary import GroupMetadata
 from sparselmm.design.terms import RandomTerm
 from sparselmm.errors import InputError
+from sparselmm.families.registry import GAUSSIAN, lookup_family
+from sparselmm.families.response import GeneralisedFamily, ModelFamily, choose_family
 
 Plain = Mapping[str, Any]
 
@@ -45,6 +47,19 @@ def read_residual(plain: Plain) -> Residual:
         return _COMBINATIONS[plain["operation"]](tuple(map(read_residual, plain["parts"])))
     keywords = {name: _read_keyword(value) for name, value in plain["keywords"].items()}
     return ResidualTerm(_structure(plain["structure"])(**keywords), tuple(plain["coordinates"]), plain["group"])
+
+
+def read_family(name: str, link: str, held: Mapping[str, float]) -> ModelFamily:
+    if name == GAUSSIAN:
+        return choose_family(name, link)
+    try:
+        family = lookup_family(name)
+    except InputError:
+        raise InputError(
+            f"The saved fit uses the family {name!r}, which is not registered, and a file holds no code. "
+            f"Install the package that has it, or define its class with @register({name!r}), and load again."
+        ) from None
+    return GeneralisedFamily(name, family(link, **held))
 
 
 def write_group(group: GroupMetadata) -> Plain:

@@ -4,13 +4,14 @@ from contextlib import suppress
 
 import xarray as xr
 
-from sparselmm.diagnostics.residuals import RESIDUALS, fitted_values, labelled_residuals
+from sparselmm.diagnostics.residuals import KINDS, RESIDUALS, fitted_values, labelled_residuals
 from sparselmm.diagnostics.shares import icc, r_squared
 from sparselmm.errors import InputError
 from sparselmm.inference.components import random_covariance
+from sparselmm.inference.parts import part_effects, part_names, thresholds
 from sparselmm.inference.wald import covariance_parameters, fixed_covariance, fixed_effects
 from sparselmm.means.table import anova
-from sparselmm.model.fitted import FittedModel, criteria_of, loglik_of
+from sparselmm.model.fitted import FittedModel, criteria_of, loglik_of, n_covariance_parameters
 from sparselmm.predict.random_effects import random_effects
 
 
@@ -36,7 +37,7 @@ def _escaped(name: str) -> str:
 
 
 def _tables(fit: FittedModel) -> dict[str, xr.Dataset]:
-    """The two tables of estimates, and the root's attributes, among which netCDF allows no truth value or None."""
+    """The tables of estimates, and the root's attributes, among which netCDF allows no truth value or None."""
     model, estimates = fit.model, fit.estimates
     aic, bic = criteria_of(fit)
     facts = {
@@ -51,14 +52,18 @@ def _tables(fit: FittedModel) -> dict[str, xr.Dataset]:
         "aic": aic,
         "bic": bic,
         "n_obs": model.metadata.n_obs,
-        "n_covariance_parameters": int(estimates.identified.sum()),
+        "n_covariance_parameters": n_covariance_parameters(fit),
         "converged": int(estimates.converged),
         "singular": int(estimates.singular),
     }
+    others = {f"{part}_effects": part_effects(fit, part) for part in part_names(fit)}
+    if model.family.outcome == "categories":
+        others["thresholds"] = thresholds(fit)
     return {
         "/": xr.Dataset(attrs={name: value for name, value in facts.items() if value is not None}),
         "fixed_effects": fixed_effects(fit).assign(covariance=fixed_covariance(fit)),
         "covariance_parameters": covariance_parameters(fit, "wald", None, None),
+        **others,
     }
 
 
@@ -81,7 +86,7 @@ def _by_row(fit: FittedModel) -> dict[str, xr.Dataset]:
     if fit.rows is None:
         return {}
     columns = {"fitted": fitted_values(fit)}
-    for kind in RESIDUALS:
+    for kind in KINDS if fit.model.residual is None else RESIDUALS:
         with suppress(InputError):  # a singular R cannot normalize
             columns[f"{kind}_residuals"] = labelled_residuals(fit, kind)
     return {"rows": xr.Dataset(columns)}

@@ -22,10 +22,11 @@ import xarray as xr
 
 from sparselmm.diagnostics.shares import shares_of
 from sparselmm.errors import InputError
-from sparselmm.families.family import GaussianFamily
+from sparselmm.families.family import held_values
+from sparselmm.families.response import GaussianFamily, GeneralisedFamily
 from sparselmm.inference.information import coefficient_covariance, joint_root, parameter_errors
 from sparselmm.inference.sandwich import POWERS, Sandwich
-from sparselmm.inference.wald import DF_METHODS, chosen_options, wald_inference
+from sparselmm.inference.wald import chosen_options, df_methods, wald_inference
 from sparselmm.means.margins import margins_of
 from sparselmm.model.fitted import Derived, FittedModel, Overrides, fingerprint_of
 from sparselmm.predict.new_rows import subjects_are_independent
@@ -62,16 +63,17 @@ def _work_out_tests(fit: FittedModel) -> None:
     """The estimates keep what each kind of test derives from the rows, and that is what gets saved."""
     metadata = fit.model.metadata
     wald_inference(fit, chosen_options(fit))
-    if not isinstance(fit.model.family, GaussianFamily):
-        return
-    wald_inference(fit, chosen_options(fit, df="satterthwaite", covariance="model"))
+    gaussian = isinstance(fit.model.family, GaussianFamily)
+    usual = "satterthwaite" if gaussian else "small_sample"
+    with suppress(InputError):  # a fit that was itself loaded without its rows has what it has
+        wald_inference(fit, chosen_options(fit, df=usual, covariance="model"))
     if metadata.n_obs > _ALL_TESTS_ROWS:
         return
-    pairs = product(DF_METHODS, ("observed", "expected"))
+    pairs = product(df_methods(fit.model.family), ("observed", "expected") if gaussian else ("observed",))
     others = [Overrides(df=df, information=information, covariance="model") for df, information in pairs]
     clusters = min(metadata.level_counts.values(), default=metadata.n_obs)
     if clusters * len(metadata.columns) ** 3 <= _SANDWICH_WORK:
-        others += [Overrides(df="satterthwaite", covariance=sandwich) for sandwich in POWERS]
+        others += [Overrides(df=usual, covariance=sandwich) for sandwich in POWERS]
     for overrides in others:
         with suppress(InputError, ArithmeticError, np.linalg.LinAlgError):  # not every kind suits every model
             wald_inference(fit, chosen_options(fit, **overrides))
@@ -80,19 +82,26 @@ def _work_out_tests(fit: FittedModel) -> None:
 def _model_group(fit: FittedModel) -> xr.Dataset:
     model, estimates = fit.model, fit.estimates
     parameters = model.covariance.parameters
-    arrays = {
+    arrays: dict[str, Any] = {
         "natural": ("parameter", estimates.constrained),
         "shown": ("parameter", parameters.reported(estimates.constrained)),
         "informed": ("parameter", estimates.identified.astype(np.int8)),
         "triangles": (("triangle", "column", "column_2"), [model.metadata.r_factor, model.basis.r_factor]),
         "coefficients": ("working", estimates.coefficients),
     }
+    derived = estimates.derived
+    if Derived.BETWEEN_WITHIN in derived:
+        arrays["between_within_df"] = "term", derived[Derived.BETWEEN_WITHIN]
+    sandwich_keys = [key for key in derived if isinstance(key, tuple) and key[0] == Derived.SANDWICH]
+    if sandwich_keys:
+        arrays |= _sandwich_arrays([derived[key] for key in sandwich_keys])
+    sandwiches = [{"covariance": kind, "cluster": cluster} for _, kind, cluster in sandwich_keys]
     family_arrays, details = _gaussian(fit) if isinstance(model.family, GaussianFamily) else _generalised(fit)
     return xr.Dataset(
         arrays | family_arrays,
         coords={"parameter": np.array(parameters.labels, object), "term": np.array(model.metadata.columns, object)},
         attrs={
-            "description": json.dumps({**_description(fit), **details}),
+            "description": json.dumps({**_description(fit), "sandwiches": sandwiches, **details}),
             "recipe": write_specification(model.specification),
             "margins": write_margins(margins_of(fit)),
         },
@@ -143,14 +152,10 @@ def _description(fit: FittedModel) -> Plain:
 
 def _gaussian(fit: FittedModel) -> tuple[dict[str, Any], Plain]:
     """The arrays and the entries of the description that only a Gaussian fit has."""
-    model, derived = fit.model, fit.estimates.derived
+    model = fit.model
     arrays = _arrays_for_tests(fit)
-    sandwich_keys = [key for key in derived if isinstance(key, tuple) and key[0] == Derived.SANDWICH]
-    if sandwich_keys:
-        arrays |= _sandwich_arrays([derived[key] for key in sandwich_keys])
     centring = model.covariance.parameters.centring
     return arrays, {
-        "sandwiches": [{"covariance": kind, "cluster": cluster} for _, kind, cluster in sandwich_keys],
         "measured": [_write_facts(facts) for facts in model.facts],
         "dispersion_centre": None if centring is None else centring.means.tolist(),
         "blocks": {
@@ -174,8 +179,6 @@ def _arrays_for_tests(fit: FittedModel) -> dict[str, Any]:
             arrays[f"{information}_slopes"] = (direction, *_SQUARE), sensitivity.derivatives
         if (Derived.ADJUSTED, information) in derived:
             arrays[f"{information}_kenward_roger"] = _SQUARE, derived[Derived.ADJUSTED, information]
-    if Derived.BETWEEN_WITHIN in derived:
-        arrays["between_within_df"] = "term", derived[Derived.BETWEEN_WITHIN]
     return arrays
 
 
@@ -213,12 +216,28 @@ def _write_facts(facts: Mapping[str, Any]) -> Plain:
 def _generalised(fit: FittedModel) -> tuple[dict[str, Any], Plain]:
     """The arrays and the entries of the description that only a generalised fit has."""
     parameter_rows, coefficient_rows = np.split(joint_root(fit), [len(fit.estimates.constrained)])
-    arrays = {
+    arrays: dict[str, Any] = {
         "observed_errors": ("parameter", parameter_errors(fit, "observed")),
         "observed_root": (("parameter", "observed_direction"), parameter_rows),
         "coefficient_root": (("working", "observed_direction"), coefficient_rows),
     }
-    node_check = None
+    family = fit.model.family
+    assert isinstance(family, GeneralisedFamily)
+    details: dict[str, Any] = {
+        "nodes": fit.estimates.nodes,
+        "held": held_values(family.stated),
+        "part_triangles": {name: factor.tolist() for name, factor in fit.model.metadata.part_factors.items()},
+    }
     if error := fit.estimates.quadrature_error:
-        node_check = {"estimates": error.estimates, "loglik": error.loglik, "enough": bool(error.enough)}
-    return arrays, {"nodes": fit.estimates.nodes, "node_check": node_check}
+        details["node_check"] = {
+            "estimates": error.estimates,
+            "loglik": error.loglik,
+            "enough": bool(error.enough),
+            "laplace_estimates": error.laplace_estimates,
+            "laplace_loglik": error.laplace_loglik,
+        }
+    if sensitivity := fit.estimates.derived.get(Derived.SMALL_SAMPLE):
+        arrays["small_sample_covariance"] = _SQUARE, sensitivity.covariance
+        arrays["small_sample_slopes"] = ("small_sample_direction", *_SQUARE), sensitivity.derivatives
+        details["residual_df"] = sensitivity.residual_df
+    return arrays, details

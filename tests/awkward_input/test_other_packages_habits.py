@@ -29,7 +29,8 @@ DATA["p"] = rng.integers(0, 5, 60) / 4
         ("p ~ 1", {"family": "binomial", "weights": "n"}, "trials="),
         ("p ~ 1", {"family": "poisson", "weights": "n"}, "offset(log(exposure))"),
         ("v ~ 1", {"family": "poisson", "nAGQ": 5}, "Write nodes="),
-        ("v ~ 1", {"family": "poisson", "ziformula": "~ 1"}, "Zero inflation is not available"),
+        ("v ~ 1", {"family": "poisson", "ziformula": "~ 1"}, "Write zero_inflation="),
+        ("v ~ 1", {"family": "nbinom1"}, "negative_binomial_1"),
     ],
 )
 def test_a_refusal_gives_our_spelling(formula, options, spelling):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from sparselmm.covariance.structure import as_residual
 from sparselmm.design.axes import parse_axis
 from sparselmm.design.sources import column_names
 from sparselmm.design.summary import Variables, summarise
@@ -9,8 +10,8 @@ from sparselmm.design.summary import Variables, summarise
 
 def variables_of(formula, data, *, axes=(), outcome="measurements", context=None, **options):
     """`axes` are `AxisRequest`s, in place of a residual's. `options` are those of `fit` that name columns."""
-    variables = Variables.of(formula, None, outcome, options, column_names(data), context)
-    return replace(variables, axes=tuple(map(parse_axis, axes)))
+    variables = Variables.of(formula, as_residual("independent()"), outcome, options, column_names(data), context)
+    return replace(variables, residual=None, axes=tuple(map(parse_axis, axes)))
 
 
 def summary_of(formula, data, **options):

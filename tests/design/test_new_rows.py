@@ -12,10 +12,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sparselmm import InputError
 from sparselmm.design.axes import AxisRequest
 from sparselmm.design.columns import Origin
-from sparselmm.design.encoding import Wanted, encode_fitted_rows, encode_new_rows, fixed_matrix, random_matrices
+from sparselmm.design.encoding import Wanted, encode_fitted_rows, encode_new_rows, random_matrices, terms_matrix
 from sparselmm.design.frame import Learnt
 from sparselmm.design.grid import to_grid
 from sparselmm.design.summary import summarise
+
+
+def fixed_matrix(specification, data):
+    return terms_matrix(specification, specification.formula.fixed, specification.row_space.columns, data)
 
 
 def test_one_row_takes_the_fits_centre_scale_levels_and_contrasts(cohort):

@@ -12,7 +12,9 @@ from sparselmm.design.summary import summarise
 from sparselmm.distributed.data import read_lazily
 from sparselmm.model.estimation import FitRequest
 
-OPTIONS = dict.fromkeys(["weights", "dispersion", "trials", "subject", "visit", "cluster"])
+OPTIONS = dict.fromkeys(
+    ["weights", "dispersion", "zero_inflation", "hurdle", "censored", "trials", "subject", "visit", "cluster"]
+)
 
 
 def table(origin):

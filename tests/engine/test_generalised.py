@@ -66,7 +66,7 @@ def test_tiles_change_nothing(monkeypatch):
     data = study("negative_binomial", slope_sd=0.5)
     point = fit("y ~ x + (1 + t | id)", data, "negative_binomial", nodes=5).maximum.point
     whole = point.likelihood(point.unconstrained + 0.1)
-    monkeypatch.setattr("sparselmm.engine.quadrature._CELLS", 100)
+    monkeypatch.setattr("sparselmm.engine.integrals.nodes._CELLS", 100)
     tiled = point.likelihood(point.unconstrained + 0.1)
     assert_allclose([tiled.value, *tiled.gradient], [whole.value, *whole.gradient], rtol=1e-7)
 
@@ -114,7 +114,8 @@ def test_modes_fitted_values_residuals_and_ratios():
     assert_allclose(found.residuals("marginal"), data.y / 4 - special.expit(fixed), atol=1e-6)
     assert_allclose(found.residuals("pearson"), (data.y - 4 * mean) / np.sqrt(4 * mean * (1 - mean)), atol=1e-5)
     assert_allclose(found.ratios().estimate, np.exp(beta))
-    assert_allclose(found.ratios().upper, np.exp(beta + 1.959964 * errors(found)), rtol=1e-6)
+    quantiles = special.stdtrit(found.fixed_effects().df, 0.975)
+    assert_allclose(found.ratios().upper, np.exp(beta + quantiles * errors(found)), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,6 @@ def test_an_effect_for_each_row():
         ({"df": "kenward_roger"}, "df"),
         *(({"nodes": nodes}, "whole number from 1 to") for nodes in (0, 2.5, True, "7", 1000)),
         ({"nodes": 3, "formula": "y ~ x"}, "no integral"),
-        ({"nodes": 3, "formula": "y ~ x + (1 | id) + (1 | rater)"}, "one grouping factor"),
         ({"nodes": 3, "formula": "y ~ x + (x + arm | id)"}, "at most 3 effects"),
         ({"formula": "visit ~ x"}, "neither 0 nor 1"),
         ({"formula": "arm ~ x"}, "3 labels"),

@@ -74,7 +74,9 @@ def test_the_summary_says_how_the_integral_was_taken():
     assert f"{found.nodes} nodes per effect; more would change nothing" in str(found)
     assert "Odds ratios, at fixed random effects" in str(found)
     assert "4 nodes per effect, as asked" in str(fit(MODEL, data, nodes=4))
-    assert "Laplace approximation. Estimates are approximate" in str(fit(MODEL + " + (1 | rater)", data))
+    assert "Laplace approximation. Estimates are approximate" in str(fit(MODEL, data, nodes=1))
+    crossed = " ".join(str(fit(MODEL + " + (1 | rater)", data)).split())
+    assert "of id; more would change nothing. Laplace approximation for rater, whose error would move" in crossed
     assert "Integral" not in str(fit("y ~ x", data))
     assert "the most allowed" in str(fit(MODEL, study("logit", 100, 8, sd=20)))
     with pytest.raises(sparselmm.InputError, match="ratio"):

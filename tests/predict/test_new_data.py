@@ -52,7 +52,7 @@ def test_a_new_subject_gets_the_populations_mean_with_g_in_its_interval(grid):
 
 
 def test_counts_with_an_offset(grid):
-    fit = sparselmm.fit("events ~ week + offset(log(exposure)) + (1 | id)", grid, family="poisson")
+    fit = sparselmm.fit("events ~ week + offset(log(exposure)) + (1 | id)", grid, family="poisson", df="asymptotic")
     xr.testing.assert_allclose(fit.predict(grid).estimate, fit.fitted(), rtol=1e-6)
     row, x = {"week": [2], "exposure": [10]}, np.array([1, 2])
     eta, error = x @ fit.coef.values + np.log(10), np.sqrt(x @ fit.coef_covariance.values @ x)

@@ -185,11 +185,14 @@ def test_other_families_are_drawn_or_refused(visits):
     data = visits.dropna().assign(hits=lambda rows: rows["y"].clip(0, 8).round(), tries=8)
     fit = sparselmm.fit("hits ~ week + (1 | id)", data, family="binomial", trials="tries", nodes=1)
     for name in NAMES:
-        if name in ("qq", "variogram", "covariance", "forecast"):
+        if name in ("variogram", "covariance", "forecast"):
             with pytest.raises(InputError, match="binomial"):
                 draw(fit, name, NEW, None)
         else:
             draw(fit, name, NEW, Figure().subplots())
+    assert fit.plot.residuals(ax=Figure().subplots()).get_ylabel() == "quantile residual"
+    with pytest.raises(InputError, match="not normal even if"):
+        fit.plot.qq("pearson")
     assert fit.plot.means(ax=Figure().subplots()).get_ylabel() == "mean hits (logit scale)"
     dots = fit.plot.profiles(ax=Figure().subplots()).lines[-1]
     assert_allclose(dots.get_ydata(), data.groupby("week")["hits"].mean() / 8)

@@ -47,7 +47,7 @@ def effects_with_variances(fit):
 
 def assert_same_rows(found, expected):
     assert_alike(found, expected, lambda fit: fit.residuals("pearson").sortby("obs"))
-    assert_alike(found, expected, effects_with_variances, 1e-6)
+    assert_alike(found, expected, effects_with_variances, 1e-5)  # the limits rest on one-sided differences
 
 
 @pytest.mark.parametrize("name", FITS)

@@ -33,12 +33,18 @@ class Plots:
         """
         return profiles.draw(self._fit, time, by, subjects, ax)
 
-    def residuals(self, kind: str = "pearson", *, against: str | None = None, ax: Target = None) -> Axes:
-        """Residuals against the fitted values, or against a column, with their local mean and standard deviation."""
+    def residuals(self, kind: str | None = None, *, against: str | None = None, ax: Target = None) -> Axes:
+        """Residuals against the fitted values, or against a column, with their local mean and standard deviation.
+
+        By default they are Pearson's for a Gaussian fit, and quantile residuals for any other.
+        """
         return residuals.draw(self._fit, kind, against, ax)
 
-    def qq(self, kind: str = "normalized", *, ax: Target = None) -> Axes:
-        """The residuals' quantiles against the normal's, with a line through the quartiles."""
+    def qq(self, kind: str | None = None, *, ax: Target = None) -> Axes:
+        """The residuals' quantiles against the normal's, with a line through the quartiles.
+
+        By default they are the normalized residuals of a Gaussian fit, and the quantile residuals of any other.
+        """
         return residuals.draw_quantiles(self._fit, kind, ax)
 
     def variogram(

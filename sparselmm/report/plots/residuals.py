@@ -14,7 +14,8 @@ _MOST_DOTS = 5000  # more rows are drawn as a density, or thinned
 _TAIL = 500  # of many quantiles, so many at each end are all drawn
 
 
-def draw(fit: FittedModel, kind: str, against: str | None, ax: Target) -> Axes:
+def draw(fit: FittedModel, kind: str | None, against: str | None, ax: Target) -> Axes:
+    kind = kind or _usual_kind(fit, "pearson")
     design = design_of(fit)
     residuals = at_fitted_rows(design, labelled_residuals(fit, kind))
     if against is None:
@@ -47,11 +48,16 @@ def draw(fit: FittedModel, kind: str, against: str | None, ax: Target) -> Axes:
     return ax
 
 
-def draw_quantiles(fit: FittedModel, kind: str, ax: Target) -> Axes:
-    if fit.model.family.name != "gaussian":
+def _usual_kind(fit: FittedModel, if_gaussian: str) -> str:
+    return "quantile" if fit.model.residual is None else if_gaussian
+
+
+def draw_quantiles(fit: FittedModel, kind: str | None, ax: Target) -> Axes:
+    kind = kind or _usual_kind(fit, "normalized")
+    if fit.model.residual is None and kind != "quantile":
         raise InputError(
-            f"The residuals of a {fit.model.family.name} fit are not normal even if it is right. "
-            "Use plot.residuals() instead."
+            f"The {kind} residuals of a {fit.model.family.name} fit are not normal even if it is right. "
+            "Leave out kind, for quantile residuals."
         )
     residuals = labelled_residuals(fit, kind).values
     residuals = np.sort(residuals[np.isfinite(residuals)])

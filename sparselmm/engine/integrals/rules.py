@@ -1,0 +1,58 @@
+"""Rules for an integral against a normal density, and the square root of G on which they are laid."""
+
+from functools import cache, cached_property
+from itertools import product
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.model import RandomCovariance
+
+MOST_DIMENSIONS = 3  # of a product rule
+MOST_NODES = (351, 101, 35)  # per dimension. Beyond the first, the outer weights underflow.
+_SOBOL_POWER = 8  # 2⁸ points and their mirror images stand in for a product rule in more dimensions
+_JITTER = 1e-11  # of G's scale, on its diagonal, so that its Cholesky factor has a derivative on the boundary too
+_RELATIVE_JITTER = 1e-14  # besides, for a diagonal so large that rounding would lose the first
+
+
+@cache
+def rule(nodes: int, dimensions: int) -> tuple[Floats, Floats]:
+    """The points, (dimensions, points), and the logarithms of their weights for ∫ f(x) dx / (2π)^(d/2).
+
+    It is a product of Gauss-Hermite rules. In more dimensions than that can afford it is a quasi-random sample, which
+    is good enough to measure the error of Laplace's approximation, and serves for nothing else.
+    """
+    if dimensions > MOST_DIMENSIONS:
+        from scipy.stats import qmc  # slow to import
+
+        half = special.ndtri(qmc.Sobol(dimensions, seed=0).random_base2(_SOBOL_POWER)).T
+        half = np.linalg.solve(np.linalg.cholesky(half @ half.T / half.shape[1]), half)  # exact second moments
+        sample = np.hstack([half, -half])
+        return sample, np.square(sample).sum(axis=0) / 2 - np.log(sample.shape[1])
+    points, weights = special.roots_hermitenorm(nodes)
+    logs = np.log(weights) + points**2 / 2 - np.log(2 * np.pi) / 2
+    chosen = np.array(list(product(range(nodes), repeat=dimensions))).T
+    return points[chosen], logs[chosen].sum(axis=0)
+
+
+class CholeskyCovariance(RandomCovariance):
+    """A G whose Λ is its Cholesky factor. The grid turns with Λ, so unlike eigenvectors it must be smooth in G."""
+
+    @classmethod
+    def of(cls, plain: RandomCovariance) -> Self:
+        return cls(plain.pieces, plain.standardiser, plain.span, plain.scale, plain.r_factor)
+
+    @cached_property
+    def square_roots(self) -> tuple[Floats, Floats]:
+        jitter = _JITTER * self.scale + _RELATIVE_JITTER * self.matrix.diagonal()
+        cholesky = np.linalg.cholesky(self.matrix + np.diag(jitter))
+        return cholesky, np.linalg.inv(cholesky)
+
+
+def cholesky_derivatives(covariance: RandomCovariance) -> Floats:
+    """The derivatives of a triangular Λ along each of G's parameters: (parameters, q, q)."""
+    cholesky, inverse = covariance.square_roots
+    lower_half = np.tri(len(cholesky)) - np.eye(len(cholesky)) / 2
+    return cholesky @ (inverse @ covariance.derivatives @ inverse.T * lower_half)

@@ -1,0 +1,189 @@
+"""The choice of the integral: enough nodes that more would not move the estimates, and a measure of what is left."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from sparselmm.arrays import Floats
+from sparselmm.engine.chunks import Chunk
+from sparselmm.engine.generalised import Conditions, GeneralisedPoint
+from sparselmm.engine.integrals.rules import MOST_DIMENSIONS, MOST_NODES
+from sparselmm.errors import InputError
+from sparselmm.model.binding import Model
+from sparselmm.model.fitted import QuadratureError
+from sparselmm.optimise.newton import Maximum, attempt
+from sparselmm.optimise.search import refine
+
+# Errors of the estimates, in standard errors.
+GOOD_LAPLACE = 0.05  # with less, quadrature under other terms is not worth its cost
+_MOST_ERROR = 0.5  # with more, a fit is refused
+
+FIRST_NODES = 7
+# For one, two and three effects. Each rule has at least twice the points of the one before, but for the last.
+_SIZES = [
+    (FIRST_NODES, 15, 31, 63, 127, 255, MOST_NODES[0]),
+    (FIRST_NODES, 11, 17, 27, 43, 69, MOST_NODES[1]),
+    (FIRST_NODES, 9, 13, 19, 27, MOST_NODES[2]),
+]
+
+# A rule is large enough if the next one moves the fit by less than these.
+_ESTIMATES_TOLERANCE = 2e-4  # in standard errors
+_LOGLIK_TOLERANCE = 2e-5
+_LOGLIK_TOLERANCE_PER_ROW = 1e-9  # added to that
+_UNDER_LAPLACE = 50  # times those, where other groupings have Laplace's approximation, whose error is the larger
+_RETRIES = 2  # larger rules that are tried where the climb under one has not converged
+
+_MANY_ROWS = 20  # to a level of the inner grouping, from which Laplace's approximation is tried first under other terms
+_MEASURING_NODES = (15, 7, 5)  # for one, two, and three or more effects
+
+_LEAST_CURVATURE = 1e-2  # a flatter direction counts as having this curvature
+
+
+def allows_quadrature(model: Model) -> bool:
+    return model.inner is not None and _inner_width(model) <= MOST_DIMENSIONS
+
+
+def _inner_width(model: Model) -> int:
+    assert model.inner is not None
+    return len(model.metadata.groups[model.inner].columns)
+
+
+def first_nodes(nodes: Any, model: Model) -> int:
+    """The nodes for each effect in the first rule, where 1 is Laplace."""
+    metadata = model.metadata
+    possible = allows_quadrature(model)
+    if nodes is None:
+        many_rows = len(metadata.groups) > 1 and metadata.n_obs >= _MANY_ROWS * max(metadata.level_counts.values())
+        return FIRST_NODES if possible and not many_rows else 1
+    if model.inner is None:
+        raise InputError("nodes does not apply: with no random term there is no integral. Leave it out.")
+    most = MOST_NODES[_inner_width(model) - 1] if possible else 1
+    if not isinstance(nodes, Integral) or isinstance(nodes, bool) or not 1 <= int(nodes) <= most:
+        if possible:
+            raise InputError(f"nodes must be a whole number from 1 to {most} for this model, not {nodes!r}.")
+        raise InputError(
+            f"Quadrature takes at most {MOST_DIMENSIONS} effects for each level, and "
+            f"{metadata.groups[model.inner].name} has {_inner_width(model)}, so nodes={nodes!r} does not apply. "
+            "Leave it out, for the Laplace approximation."
+        )
+    return int(nodes)
+
+
+def add_nodes(
+    model: Model, found: Maximum[GeneralisedPoint], tick: Callable[[], object]
+) -> tuple[Maximum[GeneralisedPoint], QuadratureError | None]:
+    """Take larger rules until one more changes nothing that matters, or there is none."""
+    likelihood = found.point.likelihood
+    sizes = _SIZES[_inner_width(model) - 1]
+
+    def with_rule(place: int) -> GeneralisedPoint | None:
+        tick()
+        return attempt(likelihood.with_nodes(sizes[place]), found.point.unconstrained)
+
+    # Where a density is not log-concave, a small rule's error can jump from one point to the next.
+    place = 0
+    while not found.converged and place < _RETRIES and (larger := with_rule(place + 1)):
+        found = refine(larger.likelihood, replace(found, point=larger, curvature=larger.curvature), tick)
+        place += 1
+
+    while place < len(sizes) - 1 and found.converged:
+        point = found.point
+        change = None
+        # Values alone find a rule that looks large enough, so that few rules need a search of their own.
+        while place < len(sizes) - 1 and (larger := with_rule(place + 1)):
+            change = _change(point, larger, found)
+            if change.enough:
+                break
+            point = larger
+            place += 1
+        if point is found.point:
+            return found, change or QuadratureError(np.inf, np.inf, enough=False)
+        found = refine(point.likelihood, replace(found, point=point), tick)
+    smaller = with_rule(place - 1) if found.converged else None
+    return found, None if smaller is None else _change(smaller, found.point, found)
+
+
+def _covariance_root(found: Maximum[GeneralisedPoint]) -> Floats:
+    """A square root of the covariance of the unconstrained parameters."""
+    values, axes = np.linalg.eigh(found.curvature)
+    return axes / np.sqrt(np.abs(values).clip(_LEAST_CURVATURE))
+
+
+def _change(point: GeneralisedPoint, larger: GeneralisedPoint, found: Maximum[GeneralisedPoint]) -> QuadratureError:
+    """How two rules differ at one point. A change g in the gradient moves the maximum √(gᵀH⁻¹g) standard errors."""
+    estimates = float(np.linalg.norm((larger.gradient - point.gradient) @ _covariance_root(found)))
+    loglik = abs(larger.value - point.value)
+    slack = _UNDER_LAPLACE if len(point.model.effects) > 1 else 1
+    loglik_tolerance = slack * (_LOGLIK_TOLERANCE + _LOGLIK_TOLERANCE_PER_ROW * point.likelihood.rows)
+    return QuadratureError(estimates, loglik, estimates < slack * _ESTIMATES_TOLERANCE and loglik < loglik_tolerance)
+
+
+def laplace_error(model: Model, found: Maximum[GeneralisedPoint], of_rule: QuadratureError) -> QuadratureError:
+    """The rule's error, with that of Laplace's approximation over the groupings that the rule does not take.
+
+    Each such grouping is integrated alone, with all other effects held at their modes, by quadrature and by Laplace.
+    The differences of the gradients add up to g, which would move the maximum by H⁻¹g.
+    """
+    point = found.point
+    conditions = point.conditions
+    groupings = [index for index in range(len(point.model.effects)) if conditions.nodes == 1 or index != model.inner]
+
+    def difference(chunk: Chunk) -> tuple[float, Floats]:
+        values, gradients = zip(*(_error_over(chunk, conditions, index) for index in groupings), strict=True)
+        return sum(values), np.sum(gradients, axis=0)
+
+    loglik, gradient = point.likelihood.chunks.sum(difference)
+    root = _covariance_root(found)
+    # The estimates are the covariance parameters as the optimiser moves them, and the user's own fixed effects.
+    size = len(point.constrained)
+    of_estimates = np.vstack([root[:size], model.basis.matrix @ root[size:]])
+    moves = of_estimates @ (gradient @ point.jacobian @ root) / np.linalg.norm(of_estimates, axis=1)
+    return replace(of_rule, laplace_estimates=float(np.abs(moves).max(initial=0)), laplace_loglik=abs(loglik))
+
+
+def _error_over(chunk: Chunk, conditions: Conditions, index: int) -> tuple[float, Floats]:
+    """Quadrature less Laplace for one grouping alone: the log-likelihood, and its gradient along all parameters."""
+    mode, rows = conditions.mode(chunk), chunk.observations
+    assert mode.z_matrix is not None
+    (term,) = (term for term in mode.z_matrix.effects.terms if term.grouping == index)
+    own = np.zeros(mode.spherical.shape)
+    own[term.span] = mode.spherical[term.span]
+    random = mode.exact.spread(own)[:, 0]
+    offset = mode.eta - random - mode.x @ conditions.beta
+    alone = chunk.of_other_rows(
+        replace(rows, groupings=(rows.groupings[index],), offset=offset, inner=0, clusters=None)
+    )
+    alone.warm_start = random[alone.rows]
+
+    covariance = conditions.covariances[index]
+    nodes = _MEASURING_NODES[min(term.width, MOST_DIMENSIONS) - 1]
+    by_laplace, by_rule = (
+        Conditions.of(conditions.family, [covariance], conditions.beta, count).loglik(alone) for count in (1, nodes)
+    )
+    later_groupings = np.zeros(conditions.g_size - covariance.span.stop)
+    return by_rule[0] - by_laplace[0], np.insert(by_rule[1] - by_laplace[1], covariance.span.stop, later_groupings)
+
+
+def refuse_bad_integral(model: Model, found: Maximum[GeneralisedPoint], error: QuadratureError) -> None:
+    """Refuse an integral whose error could move an estimate by more than half a standard error."""
+    assert model.inner is not None
+    names = [group.name for group in model.metadata.groups]
+    nodes = found.point.likelihood.nodes
+    if not error.estimates <= _MOST_ERROR:
+        raise InputError(
+            f"The integral over {names[model.inner]} has not settled at {nodes} nodes, the most that can be used: its "
+            f"error moves the estimates by {error.estimates:.2g} standard errors. Use fewer random effects, or pass "
+            f"nodes={nodes} to accept it."
+        )
+    if not (error.laplace_estimates or 0) <= _MOST_ERROR:
+        by_laplace = [name for index, name in enumerate(names) if nodes == 1 or index != model.inner]
+        better = f", and nodes={nodes} keeps the quadrature over {names[model.inner]}" if nodes > 1 else ""
+        raise InputError(
+            f"Only Laplace's approximation is possible for the effects of {' and '.join(by_laplace)}, and on these "
+            f"data its error could move an estimate by {error.laplace_estimates:.2g} standard errors. The levels have "
+            f"too little information for it. Use fewer random effects. Or accept the error: nodes=1 gives Laplace's "
+            f"approximation throughout{better}."
+        )
