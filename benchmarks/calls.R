@@ -39,10 +39,17 @@ fit_glmmTMB <- function(model, data, variant) {
   # It writes a residual structure as a random term; ou() takes a column per distinct time in the whole data set.
   term <- switch(residual_of(model), unstructured = "us(visit + 0 | subject)", spatial_power = "ou(at + 0 | subject)")
   if (residual_of(model) == "spatial_power") data$at <- numFactor(data$time)
-  fit <- glmmTMB(formula_of(model, term), data, model$family,
+  family <- if (model$family == "negative_binomial") "nbinom2" else model$family
+  zeros <- if (is.null(model$zero_inflation)) ~0 else as.formula(model$zero_inflation)
+  fit <- glmmTMB(formula_of(model, term), data, family, zeros,
     dispformula = if (is.null(term)) ~1 else ~0, REML = model$method == "reml"
   )
   result(fit, other_likelihood = if (isTRUE(model$nodes > 1)) "Laplace")
+}
+
+fit_ordinal <- function(model, data, variant) {
+  data$y <- factor(data$y, ordered = TRUE)
+  result(clmm(formula_of(model), data = data, nAGQ = model$nodes))
 }
 
 # The variants `satterthwaite`, `kr` and `kr-linear` add the table of coefficients.

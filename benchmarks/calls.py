@@ -1,7 +1,8 @@
 """How each Python library fits a model.
 
 Each function does its imports and converts the data, untimed, then returns the call to time: from the table
-to standard errors. The variants `satterthwaite` and `kr` add a table with those degrees of freedom.
+to standard errors. The variants `satterthwaite` and `kr` add a table with those degrees of freedom. Our variant
+`laplace` takes one node.
 """
 
 from dataclasses import replace
@@ -25,7 +26,9 @@ def sparselmm(model, data, variant):
 
     call = {"formula": model.formula, "residual": model.residual, "method": model.method}
     if model.family != "gaussian":
-        call |= {"family": model.family, "nodes": model.nodes}
+        nodes = 1 if variant == "laplace" else model.nodes
+        call |= {"family": model.family, "nodes": nodes, "zero_inflation": model.zero_inflation}
+    other_likelihood = "Laplace" if variant == "laplace" else None
     if variant == "plugin":
         from . import plugin  # noqa: F401 (registers the structure)
 
@@ -34,7 +37,7 @@ def sparselmm(model, data, variant):
 
     def fit():
         m = sparselmm.fit(data=data, **call)
-        return Result(m.loglik, m.fixed_effects(df=df) if df else m.coef_covariance, solver=m.solver)
+        return Result(m.loglik, m.fixed_effects(df=df) if df else m.coef_covariance, other_likelihood, m.solver)
 
     return fit
 

@@ -89,6 +89,28 @@ def logistic(rng: np.random.Generator, scale: float) -> pd.DataFrame:
     return rows.assign(y=(rng.logistic(size=len(rows)) < logit).astype(int))
 
 
+def nested_binary(rng: np.random.Generator, scale: float) -> pd.DataFrame:
+    """Short series of rare events, in sites of about 50 subjects."""
+    rows, mean = _cohort(rng, rng.integers(2, 7, int(25_000 * scale)))
+    subjects, sites = rows.subject.max() + 1, max(10, int(500 * scale))
+    rows["site"] = rng.integers(0, sites, subjects)[rows.subject]
+    logit = mean - 3 + rng.normal(0, 2, subjects)[rows.subject] + rng.normal(0, 0.6, sites)[rows.site]
+    return rows.assign(y=(rng.logistic(size=len(rows)) < logit).astype(int))
+
+
+def zero_inflated(rng: np.random.Generator, scale: float) -> pd.DataFrame:
+    rows, mean = _cohort(rng, rng.integers(1, 16, int(12_500 * scale)))
+    rate = np.exp(mean + 0.5 + rng.normal(0, 0.7, rows.subject.max() + 1)[rows.subject])
+    counts = rng.poisson(rng.gamma(2, rate / 2))
+    return rows.assign(y=np.where(rng.logistic(size=len(rows)) < 0.5 * rows.arm - 1.2, 0, counts))
+
+
+def ordinal(rng: np.random.Generator, scale: float) -> pd.DataFrame:
+    rows, mean = _cohort(rng, rng.integers(1, 16, int(12_500 * scale)))
+    latent = mean + rng.normal(0, 1.5, rows.subject.max() + 1)[rows.subject] + rng.logistic(size=len(rows))
+    return rows.assign(y=1 + np.searchsorted([-2, -0.5, 0.8, 2.5], latent))
+
+
 def small(rng: np.random.Generator, scale: float) -> pd.DataFrame:
     return slope(rng, scale * 40 / 125_000)
 

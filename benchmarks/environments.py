@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).parent
-R_PEERS = ("lme4", "nlme", "mmrm", "glmmTMB")
+R_PEERS = ("lme4", "nlme", "mmrm", "glmmTMB", "ordinal")
 PYTHON_PEERS = ("glmm", "gpboost", "interlace-lme", "lme-python", "mixedlm", "mixedlm-rs", "statsmodels")
 
 

@@ -14,6 +14,7 @@ class Model:
     method: str = "reml"
     family: str = "gaussian"
     nodes: int | None = None
+    zero_inflation: str | None = None
     factors: tuple[str, ...] = ()  # numeric columns to read as categories
 
     @property
@@ -93,6 +94,21 @@ WORKLOADS = {
         peers="gpboost",
         other_peers="glmm lme4 glmmTMB",
     ),
+    "nested-binary": Workload(
+        Model("nested_binary", MEAN, ("(1 | site)", "(1 | subject)"), method="ml", family="binomial"),
+        peers="sparselmm:laplace",
+    ),
+    "zero-inflated": Workload(
+        Model(
+            "zero_inflated", MEAN, INTERCEPT, method="ml", family="negative_binomial", nodes=1, zero_inflation="~ arm"
+        ),
+        peers="glmmTMB",
+    ),
+    "zero-inflated-default": Workload(
+        Model("zero_inflated", MEAN, INTERCEPT, method="ml", family="negative_binomial", zero_inflation="~ arm"),
+        peers="sparselmm:laplace",
+    ),
+    "ordinal": Workload(Model("ordinal", MEAN, INTERCEPT, method="ml", family="ordinal", nodes=11), peers="ordinal"),
     "verbagg": Workload(
         Model(
             "verbagg",

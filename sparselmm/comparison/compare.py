@@ -22,7 +22,7 @@ from sparselmm.model.fitted import (
 from sparselmm.outcomes import DISCRETE
 
 _ROUNDING = 1e-3  # by which a larger model's maximum may seem lower
-_MOST_INTEGRAL_ERROR = 0.25  # in a log-likelihood that is compared with one from another kind of integral
+_MOST_INTEGRAL_ERROR = 0.25  # by which the errors of two kinds of integral may differ, in their log-likelihoods
 _NO_GAIN = 1e-8  # a gain in log-likelihood up to this counts as zero
 _SAME_COLUMN = 1e-8  # the share of its length by which a column of two R factors may differ
 
@@ -109,7 +109,8 @@ def _refuse_incomparable(fits: tuple[FittedModel, ...]) -> None:
     nodes = sorted({estimates.nodes or 0 for estimates in integrals})
     # Integrals that were each found to be accurate agree. Others differ by their errors.
     errors = [estimates.quadrature_error for estimates in integrals]
-    if len(nodes) > 1 and not all(error and (error.laplace_loglik or 0) < _MOST_INTEGRAL_ERROR for error in errors):
+    measured = [error.laplace_loglik or 0 for error in errors if error]
+    if len(nodes) > 1 and (len(measured) < len(errors) or np.ptp(measured) > _MOST_INTEGRAL_ERROR):
         raise InputError(
             f"These likelihoods are different approximations, with nodes={' and '.join(map(str, nodes))} (1 is "
             f"Laplace's), so their difference includes their errors. Refit them all with nodes={nodes[0]}."

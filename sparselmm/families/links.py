@@ -78,8 +78,12 @@ class BinaryLink(Link):
         """log F and log(1 − F)."""
 
     @abstractmethod
-    def log_slope(self, x: Floats) -> Derivatives:
-        """log F′, and its first two derivatives."""
+    def log_slope(self, x: Floats) -> Floats:
+        """log F′."""
+
+    @abstractmethod
+    def log_slope_derivatives(self, x: Floats) -> tuple[Floats, Floats]:
+        """The first two derivatives of log F′."""
 
     def interval(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Floats]:
         """log(F(upper) − F(lower)); and F′(lower) and F′(upper), each over that difference. An end may be infinite."""
@@ -91,9 +95,7 @@ class BinaryLink(Link):
             larger = np.where(in_upper_tail, above_lower, below_upper)
             smaller = np.where(in_upper_tail, above_upper, below_lower)
             value = larger + np.log(-np.expm1(smaller - larger))
-            at_lower, at_upper = (
-                np.where(np.isinf(x), 0, np.exp(self.log_slope(x)[0] - value)) for x in (lower, upper)
-            )
+            at_lower, at_upper = (np.where(np.isinf(x), 0, np.exp(self.log_slope(x) - value)) for x in (lower, upper))
         return value, at_lower, at_upper
 
 
@@ -121,9 +123,9 @@ class Logit(BinaryLink):
         first = n / inverse
         first += y - n
         value = np.log(inverse, out=inverse) if tame else np.logaddexp(0, eta)
-        value *= -n
-        value += y * eta
-        return value, first
+        if np.ndim(n) or n != 1:
+            value *= n
+        return np.subtract(y * eta, value, out=value), first
 
     def derivatives(self, y: Floats, n: Floats, eta: Floats) -> Derivatives:
         success = np.exp(np.minimum(eta, LARGEST))
@@ -139,9 +141,12 @@ class Logit(BinaryLink):
     def log_tails(self, x: Floats) -> tuple[Floats, Floats]:
         return special.log_expit(x), special.log_expit(-x)
 
-    def log_slope(self, x: Floats) -> Derivatives:
-        below, above = special.expit(x), special.expit(-x)
-        return np.add(*self.log_tails(x)), above - below, -2 * below * above
+    def log_slope(self, x: Floats) -> Floats:
+        return np.add(*self.log_tails(x))
+
+    def log_slope_derivatives(self, x: Floats) -> tuple[Floats, Floats]:
+        first = np.tanh(x / -2)
+        return first, (first**2 - 1) / 2
 
     def interval(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Floats]:
         # The difference is the product F(upper) · (1 − F(lower)) · (1 − exp(lower − upper)).
@@ -182,8 +187,11 @@ class Probit(BinaryLink):
     def log_tails(self, x: Floats) -> tuple[Floats, Floats]:
         return special.log_ndtr(x), special.log_ndtr(-x)
 
-    def log_slope(self, x: Floats) -> Derivatives:
-        return -(x**2 + np.log(2 * np.pi)) / 2, -x, np.full(x.shape, -1.0)
+    def log_slope(self, x: Floats) -> Floats:
+        return -(x**2 + np.log(2 * np.pi)) / 2
+
+    def log_slope_derivatives(self, x: Floats) -> tuple[Floats, Floats]:
+        return -x, np.full(x.shape, -1.0)
 
     @staticmethod
     def hazard(eta: Floats) -> Floats:
@@ -229,9 +237,12 @@ class Cloglog(BinaryLink):
         rate = self._rate(x)
         return np.log(-np.expm1(-rate)) + np.minimum(x + LARGEST, 0), np.where(x < np.inf, -rate, -np.inf)
 
-    def log_slope(self, x: Floats) -> Derivatives:
+    def log_slope(self, x: Floats) -> Floats:
+        return x - self._rate(x)
+
+    def log_slope_derivatives(self, x: Floats) -> tuple[Floats, Floats]:
         rate = self._rate(x)
-        return x - rate, 1 - rate, -rate
+        return 1 - rate, -rate
 
     @staticmethod
     def _rate(eta: Floats) -> Floats:

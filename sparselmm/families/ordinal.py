@@ -50,7 +50,7 @@ class Ordinal(ClosedForm):
         _, at_lower, at_upper = self.link.interval(lower, upper)
 
         def along(end: Floats, density: Floats) -> Floats:
-            _, first, second = self.link.log_slope(np.where(density != 0, end, 0))
+            first, second = self.link.log_slope_derivatives(np.where(density != 0, end, 0))
             return np.array([density, -density * first, density * (first**2 + second)])
 
         return along(lower, -at_lower), along(upper, at_upper)

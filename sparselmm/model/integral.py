@@ -141,7 +141,7 @@ def laplace_error(model: Model, found: Maximum[GeneralisedPoint], of_rule: Quadr
     size = len(point.constrained)
     of_estimates = np.vstack([root[:size], model.basis.matrix @ root[size:]])
     moves = of_estimates @ (gradient @ point.jacobian @ root) / np.linalg.norm(of_estimates, axis=1)
-    return replace(of_rule, laplace_estimates=float(np.abs(moves).max(initial=0)), laplace_loglik=abs(loglik))
+    return replace(of_rule, laplace_estimates=float(np.abs(moves).max(initial=0)), laplace_loglik=float(loglik))
 
 
 def _error_over(chunk: Chunk, conditions: Conditions, index: int) -> tuple[float, Floats]:
