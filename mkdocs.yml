@@ -53,6 +53,7 @@ nav:
       - cohort.md
       - generalised.md
       - custom-structure.md
+      - custom-family.md
       - simulation.md
       - missing.md
       - xarray.md
@@ -69,6 +70,7 @@ nav:
   - Background:
       - theory.md
       - engine.md
+      - integral.md
       - validation.md
       - performance.md
       - architecture.md
