@@ -11,7 +11,9 @@ from scipy import special
 from benchmarks.studies.campaign.blocks import Patterns
 from benchmarks.studies.campaign.gaussian import Covariance, DenseGaussian
 from benchmarks.studies.campaign.generalised import DenseGeneralised
-from benchmarks.studies.campaign.models import Model, draw_structure, draw_terms, is_identified, with_outer_slopes
+from benchmarks.studies.campaign.laws import DenseLaw
+from benchmarks.studies.campaign.models import Model, Term, draw_structure, draw_terms, is_identified, with_outer_slopes
+from benchmarks.studies.campaign.responses import add_response, draw_law, is_informative, options_of
 from benchmarks.studies.campaign.structures import FROM_ORIGIN, OVER_DISTANCES, OVER_VISITS, Structure
 from benchmarks.studies.campaign.tables import SIZES, add_covariate, choose, draw_table
 
@@ -29,6 +31,10 @@ _GENERALISED_FLAWS = {"slopes differ": 0.45, "other terms": 0.12, "heavy tails":
 _GAUSSIAN_FLAWS = _GENERALISED_FLAWS | {"other correlation": 0.12, "negative correlation": 0.06}
 _NOISE = 0.03  # in every Gaussian response, so that no block is singular in truth
 
+_FURTHER = 10_000  # the first seed of the further families and parts
+_INTEGRALS = {"scalar": 0.35, "laplace": 0.5, "nested": 0.15}
+_LAPLACE_OVER_SITES = 0.125  # the log-likelihood that is lost half a standard error from the maximum
+
 
 @dataclass(frozen=True)
 class Case:
@@ -43,6 +49,7 @@ class Case:
     likelihood: Callable  # makes the dense one
     truth: np.ndarray | None  # its parameters, where the covariance is the true one
     effort: int  # of the search for its maximum
+    allowance: float = 0.0  # in the log-likelihood, where the fit's integral is approximate and the dense one is not
 
     def __str__(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self.options.items())
@@ -53,7 +60,10 @@ class Case:
 def draw(seed: int) -> Case:
     random = np.random.default_rng(seed)
     form, rows = choose(random, _FORMS), int(random.integers(*choose(random, SIZES)))
-    case = _generalised(random, rows) if form == "family" else _gaussian(random, rows, form)
+    if seed >= _FURTHER:
+        case = _further(random)
+    else:
+        case = _generalised(random, rows) if form == "family" else _gaussian(random, rows, form)
     crossed = "rater" in case.formula
     entry = choose(random, {"fit": 0.9, "fit_many": 0.07, "dask": 0 if crossed else 0.03 if rows < 10_000 else 0.12})
     table = case.table if random.random() < 0.5 else case.table.sample(frac=1, random_state=random, ignore_index=True)
@@ -232,28 +242,15 @@ def _generalised(random: np.random.Generator, rows: int) -> Case:
     if "t2" in terms[0].columns:
         terms = (replace(terms[0], columns=("one", "t")), *terms[1:])
     terms = with_outer_slopes(random, terms, ["site", "rater"])
-    flaws = [flaw for flaw, share in _GENERALISED_FLAWS.items() if chance() < share]
-    fixed, eta, misfit = _covariates(random, table, _confounding_groups(terms, False), "slopes differ" in flaws)
-
-    if misfit.any():
-        eta += (misfit - misfit.mean()) / misfit.std() * random.uniform(0.5, 2.2)
-    true_terms = (
-        draw_terms(random, chance() < 0.6, chance() < 0.3, chance() < 0.2, False) if "other terms" in flaws else terms
-    )
-    for term in true_terms:
-        for name, unit in zip(term.columns, term.effects(table).units, strict=True):
-            size = 10 ** random.uniform(-1.2, -0.2 if misfit.any() else 0.25)
-            eta += size * unit * table[name].to_numpy() * _for_each(random, table[term.group])
-    if "heavy tails" in flaws:
-        eta += 0.3 * random.standard_t(3, len(table))
-    if "outlying subjects" in flaws:
-        eta += _outliers(random, table, 3.0)
+    flaws, fixed, eta = _predictor(random, table, terms)
     options, offset = _add_response(random, table, family, eta)
 
     scalar = len(terms) == 1 and len(terms[0].columns) == 1
     laplace = not scalar or chance() < 0.35
-    if laplace and (len(terms) == 1 or chance() < 0.5):
+    if laplace:
         options["nodes"] = 1
+    if len(terms) > 1:
+        chance()  # unused, but each seed's entry and order of rows depend on its being drawn
     block = "one" if rater else "site" if site else "id"
     effects = [term.effects(table) for term in terms]
     return Case(
@@ -267,6 +264,29 @@ def _generalised(random: np.random.Generator, rows: int) -> Case:
         None,
         3 if rows < 600 else 1 if rows < 3000 else 0,
     )
+
+
+def _predictor(random: np.random.Generator, table: pd.DataFrame, terms: tuple[Term, ...]) -> tuple:
+    """Adds the covariates. Returns the flaws, the fixed columns, and the true η."""
+    flaws = [flaw for flaw, share in _GENERALISED_FLAWS.items() if random.random() < share]
+    fixed, eta, misfit = _covariates(random, table, _confounding_groups(terms, False), "slopes differ" in flaws)
+
+    if misfit.any():
+        eta += (misfit - misfit.mean()) / misfit.std() * random.uniform(0.5, 2.2)
+    true_terms = (
+        draw_terms(random, random.random() < 0.6, random.random() < 0.3, random.random() < 0.2, False)
+        if "other terms" in flaws
+        else terms
+    )
+    for term in true_terms:
+        for name, unit in zip(term.columns, term.effects(table).units, strict=True):
+            size = 10 ** random.uniform(-1.2, -0.2 if misfit.any() else 0.25)
+            eta += size * unit * table[name].to_numpy() * _for_each(random, table[term.group])
+    if "heavy tails" in flaws:
+        eta += 0.3 * random.standard_t(3, len(table))
+    if "outlying subjects" in flaws:
+        eta += _outliers(random, table, 3.0)
+    return flaws, fixed, eta
 
 
 def _add_response(random: np.random.Generator, table: pd.DataFrame, family: str, eta: np.ndarray) -> tuple:
@@ -286,3 +306,40 @@ def _add_response(random: np.random.Generator, table: pd.DataFrame, family: str,
     inverse_links = {"logit": special.expit, "probit": special.ndtr, "cloglog": lambda eta: -np.expm1(-np.exp(eta))}
     table["y"] = random.binomial(table["trials"], inverse_links[family](eta.clip(-30, 30) + random.uniform(-1.5, 0.5)))
     return options, []
+
+
+def _further(random: np.random.Generator) -> Case:
+    """A case of the further families and parts. Its table is small, as the dense derivatives are differences."""
+    law = draw_law(random)
+    integral = "scalar" if law.several_peaks else choose(random, _INTEGRALS)
+    while True:
+        rows, visits, site_size, raters = random.integers([70, 3, 2, 4], [200, 9, 5, 10])
+        table = draw_table(random, rows, visits, 1, 0, site_size, raters)
+        terms = _further_terms(random, integral)
+        flaws, fixed, eta = _predictor(random, table, terms)
+        flaws += add_response(random, table, law, eta)
+        if is_informative(table, law):
+            break
+    groups = {term.group for term in terms}
+    block = "one" if "rater" in groups else "site" if "site" in groups else "id"
+    offset = ["offset(log(w) / 2)"] * bool(table["offset"].any())
+    return Case(
+        f"y ~ {' + '.join([*fixed[1:], *offset, *map(str, terms)])}",
+        options_of(law) | ({"nodes": 1} if integral == "laplace" else {}),
+        table,
+        "fit",
+        flaws,
+        fixed,
+        partial(DenseLaw, table, fixed, [term.effects(table) for term in terms], block, law, integral),
+        None,
+        1,
+        _LAPLACE_OVER_SITES if integral == "nested" else 0.0,
+    )
+
+
+def _further_terms(random: np.random.Generator, integral: str) -> tuple[Term, ...]:
+    if integral != "laplace":
+        return (Term("id"), Term("site")) if integral == "nested" else (Term("id"),)
+    subject = Term("id", ("one", "t"), random.random() < 0.7) if random.random() < 0.45 else Term("id")
+    others = [Term(group) for group in ("site", "rater") if random.random() < 0.4]
+    return with_outer_slopes(random, (subject, *others), ["site"])

@@ -13,7 +13,7 @@ from benchmarks.studies.campaign.search import Comparison
 _GRID = np.linspace(-1, 1, 49)
 _REACH = 7.5  # from the mode. The integrand falls at least as fast as a standard normal density
 _DIFFERENCE = 1e-4
-_VAST = 50.0  # a standard deviation on the link's scale at which each response is a step function of the effects
+VAST = 50.0  # a standard deviation on the link's scale at which each response is a step function of the effects
 _LARGEST_SHAPE = 1e8  # beyond which counts are Poisson's to rounding
 
 
@@ -57,11 +57,14 @@ def negative_binomial(y, trials, eta, shape):
 DENSITIES = {one.__name__: one for one in (logit, probit, cloglog, poisson, negative_binomial)}
 
 
-class DenseGeneralised:
+class DenseMixed:
     """η = Xβ + ZΛu + offset, with standard normal u, and a dense Z for each level of `block`.
 
-    The unconstrained parameters are β on an orthogonal basis, the entries of each Λ, and the logarithm of the shape.
+    A subclass states the `parameters`, and the rows' densities for a `shape`, which stands for the family's own.
+    `laplace` says whether the mode must be exact, and `rough` is a rough link of y.
     """
+
+    parameters: Parameters
 
     def __init__(
         self,
@@ -69,25 +72,18 @@ class DenseGeneralised:
         fixed: Sequence[str],
         terms: Sequence[Effects],
         block: str,
-        family: str,
         laplace: bool,
+        rough: pd.Series,
     ) -> None:
         self.table, self.terms, self.laplace, self.rows = table, terms, laplace, len(table)
-        self.density, self.binomial = DENSITIES[family], family in ("logit", "probit", "cloglog")
-        self.shape = positive(".*shape", 3.0, 1.2) if family == "negative_binomial" else None
         self.beta = real("", len(fixed), 0.1)
-        self.parameters = Parameters([self.beta, *(term.parameter for term in terms), *filter(None, [self.shape])])
-
-        rows = padded_rows(table[block].to_numpy())
+        self.places = rows = padded_rows(table[block].to_numpy())
         self.present = 1.0 * (rows >= 0)
         self.y, self.trials, self.offset = (table[name].to_numpy(float)[rows] for name in ("y", "trials", "offset"))
         self.basis, self.triangle = np.linalg.qr(table[list(fixed)].to_numpy(float))
         self.basis, self.triangle = self.basis * np.sqrt(self.rows), self.triangle / np.sqrt(self.rows)
         self.x = self.basis[rows] * self.present[..., None]
         # β counts from the regression of a rough link of y, so that zero is a fair start.
-        rough = np.log(table["y"] + 0.5) - (
-            np.log(table["trials"] - table["y"] + 0.5) if self.binomial else table["offset"]
-        )
         self.origin = self.basis.T @ rough.to_numpy() / self.rows
         self.z = []  # for each term: (blocks, rows, levels in a block, columns)
         for term in terms:
@@ -108,20 +104,41 @@ class DenseGeneralised:
     def _largest_deviation(self, free: np.ndarray) -> float:
         return max(np.sinh(np.abs(free[self.parameters.spans[term.parameter]])).max() for term in self.terms)
 
-    def _constant(self, shape: float) -> float:
-        y, trials = self.table["y"].to_numpy(int), self.table["trials"].to_numpy()
-        constant = -special.gammaln(y + 1).sum()
-        if self.binomial:
-            return constant + (special.gammaln(trials + 1) - special.gammaln(trials - y + 1)).sum()
-        if self.shape is None:
-            return constant
-        # log Γ(y + shape) − log Γ(shape) − y log(shape), as a sum that holds at any shape
-        return constant + np.r_[0, np.log1p(np.arange(y.max()) / shape).cumsum()][y].sum()
+    def _rows(self, eta: np.ndarray, shape) -> list[np.ndarray]:
+        """The log density, its derivative, and minus its second derivative, for η of shape (blocks, rows, any)."""
+        raise NotImplementedError
 
-    def _rows(self, eta: np.ndarray, shape: float) -> list[np.ndarray]:
-        """The density's three results for η of shape (blocks, rows, any)."""
-        found = self.density(self.y[..., None], self.trials[..., None], eta, shape)
-        return [one * self.present[..., None] for one in found]
+    def _values(self, eta: np.ndarray, shape) -> np.ndarray:
+        return self._rows(eta, shape)[0]
+
+    def _curvature(self, U: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        return U.mT @ (weight * U) + np.eye(U.shape[2])
+
+    def _predictor(self, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Xβ + offset, and U = ZΛ."""
+        if self._largest_deviation(free) > 4 * VAST:
+            raise np.linalg.LinAlgError
+        fixed = (self.x @ (self.origin + free[: self.beta.size]) + self.offset)[..., None]
+        pieces = [
+            (z @ factor).reshape(*self.y.shape, -1) for z, factor in zip(self.z, self._factors(free), strict=True)
+        ]
+        return fixed, np.concatenate(pieces, axis=2)
+
+    def _gradient(self, free: np.ndarray, along_eta: np.ndarray, along_U: np.ndarray) -> list[np.ndarray]:
+        """Along β and each Λ."""
+        gradient = [np.einsum("bkp,bk->p", self.x, along_eta)]
+        pieces = np.split(along_U, np.cumsum([z[0, 0].size for z in self.z])[:-1], axis=2)
+        for term, z, piece in zip(self.terms, self.z, pieces, strict=True):
+            along_factor = z.reshape(-1, z.shape[3]).T @ piece.reshape(-1, z.shape[3])
+            own = free[self.parameters.spans[term.parameter]]
+            gradient.append(along_factor[term.entries] * np.cosh(own) * term.units[term.entries[0]])
+        return gradient
+
+    def _free(self, coefficients: np.ndarray, estimates: pd.Series) -> np.ndarray:
+        """The unconstrained parameters at sparselmm's estimates."""
+        values = Parameters(list(self.parameters.spans)[1:]).read(estimates)
+        values[self.beta] = (self.triangle @ coefficients - self.origin)[None]
+        return self.parameters.unconstrain(values)
 
     def _mode(self, fixed: np.ndarray, U: np.ndarray, shape: float) -> tuple[np.ndarray, np.ndarray]:
         """By Newton's steps, halved block by block; and minus the Hessian there."""
@@ -133,7 +150,7 @@ class DenseGeneralised:
         u = self.modes
         value, slope, weight = at(u)
         for _ in range(100):
-            curvature = U.mT @ (weight * U) + np.eye(U.shape[2])
+            curvature = self._curvature(U, weight)
             step = np.linalg.solve(curvature, U.mT @ slope - u)
             if np.abs(U @ step).max() < (1e-8 if self.laplace else 1e-2):
                 self.modes = u
@@ -146,31 +163,6 @@ class DenseGeneralised:
             u, value = u + step, reached
         self.modes = np.zeros_like(u)
         raise np.linalg.LinAlgError
-
-    def __call__(self, free: np.ndarray, grid: np.ndarray = _GRID) -> tuple[float, np.ndarray]:
-        if self._largest_deviation(free) > 4 * _VAST:
-            raise np.linalg.LinAlgError
-        factors = self._factors(free)
-        shape = min(self.shape.constrain(free[-1]), _LARGEST_SHAPE) if self.shape else np.inf
-        fixed = (self.x @ (self.origin + free[: self.beta.size]) + self.offset)[..., None]
-        U = np.concatenate(
-            [(z @ factor).reshape(*self.y.shape, -1) for z, factor in zip(self.z, factors, strict=True)], axis=2
-        )
-        mode, curvature = self._mode(fixed, U, shape)
-        if self.laplace:
-            value, along_eta, along_U, along_shape = self._laplace(fixed, U, shape, mode, curvature)
-        else:
-            value, along_eta, along_U, along_shape = self._quadrature(fixed, U, shape, mode, curvature, grid)
-
-        gradient = [np.einsum("bkp,bk->p", self.x, along_eta)]
-        pieces = np.split(along_U, np.cumsum([z[0, 0].size for z in self.z])[:-1], axis=2)
-        for term, z, piece in zip(self.terms, self.z, pieces, strict=True):
-            along_factor = z.reshape(-1, z.shape[3]).T @ piece.reshape(-1, z.shape[3])
-            own = free[self.parameters.spans[term.parameter]]
-            gradient.append(along_factor[term.entries] * np.cosh(own) * term.units[term.entries[0]])
-        if self.shape:
-            gradient.append([_difference(lambda h: along_shape(shape * np.exp(h)) + self._constant(shape * np.exp(h)))])
-        return value + self._constant(shape), np.concatenate(gradient)
 
     def _laplace(self, fixed, U, shape, mode, curvature):
         """log p(y | û) − |û|²/2 − log|H|/2. Its derivatives follow the mode and the curvature as they move."""
@@ -207,11 +199,58 @@ class DenseGeneralised:
             logliks.sum(),
             (slope @ posterior)[..., 0],
             slope @ (posterior * u.mT),
-            lambda other: (self._rows(eta, other)[0] @ posterior).sum(),
+            lambda other: (self._values(eta, other) @ posterior).sum(),
         )
 
+
+class DenseGeneralised(DenseMixed):
+    """The unconstrained parameters are β on an orthogonal basis, the entries of each Λ, and the shape's logarithm."""
+
+    def __init__(
+        self,
+        table: pd.DataFrame,
+        fixed: Sequence[str],
+        terms: Sequence[Effects],
+        block: str,
+        family: str,
+        laplace: bool,
+    ) -> None:
+        self.density, self.binomial = DENSITIES[family], family in ("logit", "probit", "cloglog")
+        base = np.log(table["trials"] - table["y"] + 0.5) if self.binomial else table["offset"]
+        super().__init__(table, fixed, terms, block, laplace, np.log(table["y"] + 0.5) - base)
+        self.shape = positive(".*shape", 3.0, 1.2) if family == "negative_binomial" else None
+        self.parameters = Parameters([self.beta, *(term.parameter for term in terms), *filter(None, [self.shape])])
+
+    def _constant(self, shape: float) -> float:
+        y, trials = self.table["y"].to_numpy(int), self.table["trials"].to_numpy()
+        constant = -special.gammaln(y + 1).sum()
+        if self.binomial:
+            return constant + (special.gammaln(trials + 1) - special.gammaln(trials - y + 1)).sum()
+        if self.shape is None:
+            return constant
+        # log Γ(y + shape) − log Γ(shape) − y log(shape), as a sum that holds at any shape
+        return constant + np.r_[0, np.log1p(np.arange(y.max()) / shape).cumsum()][y].sum()
+
+    def _rows(self, eta: np.ndarray, shape: float) -> list[np.ndarray]:
+        found = self.density(self.y[..., None], self.trials[..., None], eta, shape)
+        return [one * self.present[..., None] for one in found]
+
+    def __call__(self, free: np.ndarray, grid: np.ndarray = _GRID) -> tuple[float, np.ndarray]:
+        fixed, U = self._predictor(free)
+        shape = min(self.shape.constrain(free[-1]), _LARGEST_SHAPE) if self.shape else np.inf
+        mode, curvature = self._mode(fixed, U, shape)
+        if self.laplace:
+            value, along_eta, along_U, along_shape = self._laplace(fixed, U, shape, mode, curvature)
+        else:
+            value, along_eta, along_U, along_shape = self._quadrature(fixed, U, shape, mode, curvature, grid)
+
+        gradient = self._gradient(free, along_eta, along_U)
+        if self.shape:
+            gradient.append([_difference(lambda h: along_shape(shape * np.exp(h)) + self._constant(shape * np.exp(h)))])
+        return value + self._constant(shape), np.concatenate(gradient)
+
     def degenerate(self, free: np.ndarray) -> bool:
-        return bool(self.binomial and self._largest_deviation(free) > _VAST)
+        return bool(self.binomial and self._largest_deviation(free) > VAST)
 
     def separated(self) -> bool:
         """Whether the fixed terms predict some rows perfectly, or all terms together predict every row."""
@@ -238,9 +277,7 @@ class DenseGeneralised:
         )
 
     def compare(self, coefficients: np.ndarray, estimates: pd.Series) -> Comparison:
-        values = Parameters(list(self.parameters.spans)[1:]).read(estimates)
-        values[self.beta] = (self.triangle @ coefficients - self.origin)[None]
-        free = self.parameters.unconstrain(values)
+        free = self._free(coefficients, estimates)
         loglik = self(free, np.linspace(-1, 1, 2 * len(_GRID) - 1))[0]
         return Comparison(loglik, abs(loglik - self(free)[0]), 0.0, free)
 

@@ -23,7 +23,7 @@ _SHIFTED = 0.01  # how far the coefficients may differ there, in standard errors
 class Estimates(NamedTuple):
     loglik: float
     coefficients: pd.Series
-    covariance_parameters: pd.Series
+    others: pd.Series  # the covariance parameters, and the family's
 
 
 class Verdict(NamedTuple):
@@ -39,6 +39,8 @@ def _fit(case: Case) -> Estimates:
         # The case's response comes second, so that it meets whatever the first leaves behind.
         y = data["y"].to_numpy()
         first = np.roll(y, 7) if "trials" not in case.options else data["trials"].to_numpy() - y
+        if "censored" in case.options:  # the sides belong to the rows
+            first = 2 * y + 1
         dataset = xr.Dataset({name: ("row", data[name].to_numpy()) for name in data})
         dataset["y"] = ("response", "row"), [first, y]
         found = sparselmm.fit_many(case.formula, dataset, "response", progress=False, **case.options).isel(response=1)
@@ -57,7 +59,15 @@ def _fit(case: Case) -> Estimates:
 
 def _estimates(case: Case, data) -> Estimates:
     fit = sparselmm.fit(case.formula, data, progress=False, **case.options)
-    return Estimates(fit.loglik, fit.coef.to_series(), fit.covariance_parameters()["estimate"].to_series())
+    tables = {"": fit.covariance_parameters()}
+    if case.options.get("family") == "ordinal":
+        tables["threshold: "] = fit.thresholds()
+    if case.options.keys() & {"zero_inflation", "hurdle"}:
+        tables["zero: "] = fit.fixed_effects(part="zero")
+    if "dispersion" in case.options and case.options.keys() & {"family", "censored"}:
+        tables["dispersion: "] = fit.fixed_effects(part="dispersion")
+    others = pd.concat([table["estimate"].to_series().add_prefix(prefix) for prefix, table in tables.items()])
+    return Estimates(fit.loglik, fit.coef.to_series(), others)
 
 
 def judge(case: Case, dense: Maximum) -> Verdict:
@@ -75,21 +85,23 @@ def judge(case: Case, dense: Maximum) -> Verdict:
 
 
 def _compare(case: Case, ours: Estimates, dense: Maximum) -> tuple[str, str]:
-    if dense.loglik - ours.loglik > _BELOW:
+    if dense.loglik - ours.loglik > _BELOW + case.allowance:
         return LOW, f"by {dense.loglik - ours.loglik:.3f}"
     likelihood = case.likelihood()
-    coefficients = ours.coefficients[["Intercept", *case.fixed[1:]]].to_numpy()
+    coefficients = np.r_[
+        ours.coefficients.get("Intercept", np.nan), ours.coefficients[case.fixed[1:]]
+    ]  # ordinal has none
     try:
-        there = likelihood.compare(coefficients, ours.covariance_parameters)
+        there = likelihood.compare(coefficients, ours.others)
     except np.linalg.LinAlgError:  # only the heights can be compared
         if ours.loglik - dense.loglik < _BELOW:
             return RIGHT, ""
         return WRONG_VALUE, f"{ours.loglik - dense.loglik:.3f} above the dense maximum, where V is singular to rounding"
-    if not abs(ours.loglik - there.loglik) <= _APART + there.rounding:
+    if not abs(ours.loglik - there.loglik) <= _APART + there.rounding + case.allowance:
         return WRONG_VALUE, f"loglik {ours.loglik - there.loglik:+.4f} from the dense one at the same estimates"
     if not there.shift <= _SHIFTED + there.rounding:
         return WRONG_VALUE, f"coefficients {there.shift:.3f} standard errors from the dense ones"
     polished, free = climb(likelihood, there.free)
-    if polished - ours.loglik > _BELOW + there.rounding and not likelihood.degenerate(free):
+    if polished - ours.loglik > _BELOW + there.rounding + case.allowance and not likelihood.degenerate(free):
         return LOW, f"by {polished - ours.loglik:.3f}, climbing on from the estimates"
     return RIGHT, ""
