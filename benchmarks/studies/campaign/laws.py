@@ -26,6 +26,9 @@ OWN = {
 _ALONG_ETA, _ALONG_OWN = 1e-3, 1e-5  # the steps of differences
 _LIMIT = 25.0  # a logarithm or logit beyond which a parameter is on its limit, to rounding
 _WIDEST_ETA = 200.0  # within which no density overflows
+# The least curvature at a mode, where the prior's alone is 1: that may set a rule's width; that is sound for Laplace's
+# approximation; and that can be inverted.
+_NARROW, _FLAT, _SINGULAR = 0.5, 0.05, 1e-3
 _POINTS = 49  # of the trapezoidal rule; twice as many where a level's integrand may have several peaks
 _OUTER_NODES, _INNER_NODES = 5, 15  # of the nested integral
 _FINER = 3  # times as many points or nodes judge a fit
@@ -115,6 +118,9 @@ class DenseLaw(DenseMixed):
     def _padded(self, columns: Sequence[str]) -> np.ndarray:
         return self.table[list(columns)].to_numpy(float)[self.places]
 
+    def _own(self, free: np.ndarray) -> np.ndarray:
+        return free[len(free) - self.own_parameters.size :]
+
     def _values(self, eta: np.ndarray, own: np.ndarray) -> np.ndarray:
         constrained = self.own_parameters.constrain(own[None])
         values = {name: constrained[one][0] for name, one in self.own.items()}
@@ -144,12 +150,11 @@ class DenseLaw(DenseMixed):
     def _curvature(self, U: np.ndarray, weight: np.ndarray) -> np.ndarray:
         """Where the integrand is not concave, the rows that make it so are left out, so that a step still climbs."""
         exact = super()._curvature(U, weight)
-        concave = np.linalg.eigvalsh(exact)[:, :1, None] > (0.5 if self.integral == "scalar" else 1e-3)
+        concave = np.linalg.eigvalsh(exact)[:, :1, None] > (_NARROW if self.integral == "scalar" else _SINGULAR)
         return exact if concave.all() else np.where(concave, exact, super()._curvature(U, weight.clip(0)))
 
     def __call__(self, free: np.ndarray, finer: int = 1) -> tuple[float, np.ndarray]:
-        own = free[len(free) - self.own_parameters.size :]
-        fixed, U = self._predictor(free)
+        own, (fixed, U) = self._own(free), self._predictor(free)
         at_mode = (fixed, U, own, *self._mode(fixed, U, own))
         if self.integral == "laplace":
             value, along_eta, along_U, along_own = self._laplace(*at_mode)
@@ -192,11 +197,20 @@ class DenseLaw(DenseMixed):
         )
 
     def degenerate(self, free: np.ndarray) -> bool:
-        return bool(self._largest_deviation(free) > VAST)
+        """Where a density is not log-concave, a mode can flatten, and Laplace's −log|H|/2 then grows without bound."""
+        if self._largest_deviation(free) > VAST:
+            return True
+        if self.integral != "laplace":
+            return False
+        own, (fixed, U) = self._own(free), self._predictor(free)
+        weight = self._rows(fixed + U @ self._mode(fixed, U, own)[0], own)[2]
+        return bool(np.linalg.eigvalsh(super()._curvature(U, weight)).min() < _FLAT)
 
     def separated(self) -> bool:
-        """The cases are drawn so that responses lie within their limits in each arm."""
-        return False
+        """Whether a term of the zero part sets the zeros apart. The cases are drawn so that β is seldom infinite."""
+        zero = self.table["y"] == 0
+        columns = [self.table[name] for name in self.law.zero_columns[1:]]
+        return any(x[zero].max() <= x[~zero].min() or x[~zero].max() <= x[zero].min() for x in columns)
 
     def compare(self, coefficients: np.ndarray, estimates: pd.Series) -> Comparison:
         if self.law.family == "ordinal":
