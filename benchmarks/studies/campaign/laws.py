@@ -203,7 +203,11 @@ class DenseLaw(DenseMixed):
         if self.integral != "laplace":
             return False
         own, (fixed, U) = self._own(free), self._predictor(free)
-        weight = self._rows(fixed + U @ self._mode(fixed, U, own)[0], own)[2]
+        try:
+            mode, _ = self._mode(fixed, U, own)
+        except np.linalg.LinAlgError:  # too flat for Newton's steps to settle
+            return True
+        weight = self._rows(fixed + U @ mode, own)[2]
         return bool(np.linalg.eigvalsh(super()._curvature(U, weight)).min() < _FLAT)
 
     def separated(self) -> bool:
