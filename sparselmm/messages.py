@@ -25,6 +25,7 @@ _OPTIONS = {
     ),
     ("nagq", "qpoints"): "Write nodes=, where nodes=1 is Laplace's approximation.",
     ("ziformula", "zi", "zi_fixed", "exog_infl"): 'Write zero_inflation="~ 1" for extra zeros, or hurdle="~ 1".',
+    ("nominal", "threshold"): "An ordinal model has free thresholds, and the same coefficients at each of them.",
     ("cens", "censoring", "lod", "lloq"): "Name a column of -1, 0 and 1 with censored=, and record the limit there.",
     ("dispformula",): 'Write dispersion=, as in dispersion="~ arm".',
     ("ddf", "ddfm"): 'Write df=, as in df="kenward_roger".',

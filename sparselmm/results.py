@@ -131,12 +131,12 @@ class Fit(FittedModel):
         """An ordinal fit's thresholds, like `fixed_effects` but over `threshold`. The errors are the model's."""
         return parts.thresholds(self, **options)
 
-    def ratios(self, *, confidence: float | None = None) -> xr.Dataset:
+    def ratios(self, **options: Unpack[Overrides]) -> xr.Dataset:
         """Odds, hazard, rate or mean ratios: exp(β) as `estimate`, with `lower`, `upper`, `df` and `p_value`.
 
         The interval and the test are those of β, and `std_error` is the delta method's.
         """
-        return wald.ratios(self, confidence=confidence)
+        return wald.ratios(self, **options)
 
     def contrast(self, L: Any, value: Any = 0, joint: bool = False, **options: Unpack[Overrides]) -> xr.Dataset:
         """Tests that Lβ = value: the columns of `fixed_effects` for each contrast, or with `joint` one F test of all.

@@ -56,10 +56,15 @@ def compare(*fits: FittedModel) -> xr.Dataset:
     labels = {
         "model": np.arange(len(fits)),
         "formula": ("model", [fit.model.specification.formula_text for fit in fits]),
-        "residual": ("model", [str(fit.model.residual or fit.model.family.name) for fit in fits]),
+        "residual": ("model", [str(fit.model.residual or _family_with_parts(fit)) for fit in fits]),
     }
     variables = {name: ("model", np.array(values)) for name, values in columns.items()}
     return xr.Dataset(variables, labels, {"method": first.method, "n_obs": first.metadata.n_obs})
+
+
+def _family_with_parts(fit: FittedModel) -> str:
+    parts = (f"{part.name}={part.text!r}" for part in fit.model.specification.parts)
+    return ", ".join([fit.model.family.name, *parts])
 
 
 class RatioTest(NamedTuple):

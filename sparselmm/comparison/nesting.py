@@ -77,7 +77,7 @@ def family_boundaries(smaller: FittedModel, larger: FittedModel) -> int | None:
         return None
     limits = 0
     if ours.name != theirs.name:
-        if theirs.stated.limit is not type(ours.stated):
+        if theirs.stated.reduces_to is not type(ours.stated):
             return None
         limits += len(theirs.parts[DISPERSION].columns) if DISPERSION in theirs.parts else 1
     if ours.zeros != theirs.zeros:

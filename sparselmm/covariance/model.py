@@ -167,6 +167,14 @@ class CovarianceModel:
         effects = tuple(replace(theirs, constant=ours.derivatives) for theirs, ours in pairs)
         return replace(there, effects=effects, residual=Displaced(there.residual, self.residual))
 
+    def random_variance(self, user_z: Sequence[Floats], rows: int) -> Floats:
+        """Each row's zᵀGz, summed over the groupings. With no Z it is zero."""
+        variance = np.zeros(rows)
+        for effects, own in zip(self.effects, user_z, strict=bool(user_z)):
+            z = own @ effects.standardiser
+            variance += np.einsum("nq,nq->n", z @ effects.matrix, z)
+        return variance.clip(0)
+
     @property
     def absorbed_kernel(self) -> Kernel | None:
         return None if self.absorbed is None else Absorbed(self.effects[self.absorbed], coordinate_set=-1)

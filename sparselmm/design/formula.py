@@ -129,7 +129,9 @@ def parse_part(option: str, formula: str) -> Terms:
     random: list[RandomSpec] = []
     parsed = parse_terms(_fixed_part(terms, offsets, random))
     if offsets or random:
-        raise InputError(f"{option}={formula!r} takes fixed terms only. Leave out its offsets and random terms.")
+        raise InputError(
+            f"{option}={formula!r} takes fixed terms only. Leave out random terms, and make an offset a term."
+        )
     if not len(parsed.formula):
         raise InputError(f'{option}={formula!r} has no terms. Write "~ 1" for a constant, or leave it out.')
     return parsed

@@ -172,7 +172,8 @@ def _binary(variable: Expression, table: Table) -> Response:
         if len(factor.levels) > 2:
             raise InputError(
                 f"The binary response {name!r} has {len(factor.levels)} labels: {few(factor.levels)}. "
-                f"Set any that mean 'missing' to NaN, or name the event, as in I({name} == {show(factor.levels[-1])})."
+                f"Set any that mean 'missing' to NaN, or name the event, as in I({name} == {show(factor.levels[-1])}). "
+                "For categories in order, use family='ordinal'."
             )
         values = factor.codes.astype(float)
         failure, event = factor.levels[0], factor.levels[-1]

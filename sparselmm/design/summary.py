@@ -548,6 +548,8 @@ def require_text(formula: Any, **options: Any) -> None:
     if not isinstance(formula, str):
         raise InputError(f'The formula comes first, as text like "y ~ time + (1 | id)", not {type(formula).__name__}.')
     for name, value in options.items():
+        if name in ("zero_inflation", "hurdle") and not isinstance(value, str | None):
+            raise InputError(f'{name}= takes terms as text. For one share in all rows write {name}="~ 1".')
         if not isinstance(value, str | None):
             raise InputError(f"{name}= must be text that names columns of the data, not {type(value).__name__}.")
 

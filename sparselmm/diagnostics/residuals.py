@@ -12,7 +12,6 @@ from sparselmm.design.fingerprint import fingerprint
 from sparselmm.engine.chunks import Chunk
 from sparselmm.errors import InputError
 from sparselmm.families.family import Family
-from sparselmm.families.means import mean_of
 from sparselmm.families.response import GeneralisedFamily
 from sparselmm.linalg.solvers import NotPositiveDefinite
 from sparselmm.messages import require_choice
@@ -29,7 +28,7 @@ def fitted_values(fit: FittedModel) -> xr.DataArray:
     def of_rows(fit: FittedModel) -> xr.DataArray:
         design = design_of(fit)
         if isinstance(fit.model.family, GeneralisedFamily):
-            return design.rows.label(mean_of(*_family_and_eta(fit, random_part(fit))), "fitted")
+            return design.rows.label(_mean(fit, random_part(fit)), "fitted")
         return design.rows.label(design.response - _response(fit), "fitted")
 
     return rows_of(fit).per_row(fit, of_rows)
@@ -56,8 +55,13 @@ def _about(fit: FittedModel, random: Floats | float) -> Floats:
     """The response less its mean, given this value of Zb. A count of successes is taken as a share of its trials."""
     rows = rows_in_memory(fit).observations
     if isinstance(fit.model.family, GeneralisedFamily):
-        return rows.y / (1 if rows.trials is None else rows.trials) - mean_of(*_family_and_eta(fit, random))
+        return rows.y / (1 if rows.trials is None else rows.trials) - _mean(fit, random)
     return rows.combine(np.r_[-fit.estimates.coefficients, 1]) - random  # on this basis a far origin costs no digits
+
+
+def _mean(fit: FittedModel, random: Floats | float) -> Floats:
+    family, eta = _family_and_eta(fit, random)
+    return family.mean(eta)
 
 
 def _family_and_eta(fit: FittedModel, random: Floats | float) -> tuple[Family, Floats]:

@@ -42,15 +42,17 @@ class Chunk:
         self.route = route
         self._latest: tuple[UUID, Any] | None = None
         self.warm_start: Floats | None = None  # for an iteration inside an evaluation
+        self.outer_start: Floats | None = None  # and for the one around that, under quadrature
         self.layouts: dict[str, Any] = {}  # what an integral has worked out about these rows, for all its evaluations
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_latest": None, "layouts": {}}  # factors do not pickle
 
-    def of_other_rows(self, observations: Observations) -> "Chunk":
-        """A chunk of all these rows, which have as many of the model's groupings as they hold."""
-        model = replace(self._model, effects=self._model.effects[: len(observations.groupings)])
-        return Chunk(observations, observations.order, model, self.route)
+    def with_one_grouping(self, index: int, offset: Floats | None) -> "Chunk":
+        """A chunk of the same rows with this offset, whose only grouping is the one given."""
+        rows = self.observations
+        alone = replace(rows, groupings=(rows.groupings[index],), offset=offset, inner=0, clusters=None)
+        return Chunk(alone, alone.order, replace(self._model, effects=(self._model.effects[index],)), self.route)
 
     def with_response(self, everything: Observations) -> "Chunk":
         """The chunk for another y on the same rows. It shares all that does not depend on y."""

@@ -19,6 +19,7 @@ from sparselmm.covariance.parameters import Parameters
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.integrals.laplace import Integral, laplace, working_information
 from sparselmm.engine.integrals.modes import Mode
+from sparselmm.engine.integrals.nested import nested_quadrature
 from sparselmm.engine.integrals.quadrature import quadrature
 from sparselmm.engine.integrals.rules import CholeskyCovariance
 from sparselmm.engine.rivals import Rivals, Splits, splits_by_rows
@@ -37,6 +38,7 @@ class GeneralisedLikelihood:
     parameters: Parameters  # the model's, then β
     nodes: int
     noise: float
+    both_levels: bool = False  # of a nested model have quadrature
 
     approximate_hessian: ClassVar[bool] = True  # where subjects have few rows, the working model is far from the truth
     simple_errors: ClassVar[bool] = True
@@ -121,7 +123,9 @@ class GeneralisedPoint:
         self.constrained, self.coefficients = np.split(everything, [likelihood.model.parameters.size])
         self.model = likelihood.model.at(self.constrained)
         self.family = likelihood.family.at(self.constrained)
-        self.conditions = Conditions.of(self.family, self.model.effects, self.coefficients, likelihood.nodes)
+        self.conditions = Conditions.of(
+            self.family, self.model.effects, self.coefficients, likelihood.nodes, likelihood.both_levels
+        )
         value, self.constrained_gradient = likelihood.chunks.sum(self.conditions.loglik)
         if not np.isfinite(value):
             raise FloatingPointError
@@ -163,15 +167,21 @@ class Conditions:
     covariances: Sequence[RandomCovariance]
     beta: Floats
     nodes: int
+    both_levels: bool
     token: UUID = field(default_factory=uuid4, init=False)
 
     @classmethod
     def of(
-        cls, family: GeneralisedFamily, covariances: Sequence[RandomCovariance], beta: Floats, nodes: int = 1
+        cls,
+        family: GeneralisedFamily,
+        covariances: Sequence[RandomCovariance],
+        beta: Floats,
+        nodes: int = 1,
+        both_levels: bool = False,
     ) -> "Conditions":
-        return cls(
-            family, [CholeskyCovariance.of(one) for one in covariances] if nodes > 1 else covariances, beta, nodes
-        )
+        if nodes > 1:
+            covariances = [CholeskyCovariance.of(covariance) for covariance in covariances]
+        return cls(family, covariances, beta, nodes, both_levels)
 
     @property
     def g_size(self) -> int:
@@ -203,6 +213,9 @@ class Conditions:
         return working_information(mode, self.g_size), of_family.T @ of_family
 
     def _integral(self, chunk: Chunk, by_row: bool) -> Integral:
+        if self.both_levels:
+            found = nested_quadrature(chunk, self.family, self.covariances, self.beta, self.nodes)
+            return found if by_row else found._replace(along_g=found.along_g.sum(axis=0))
         if self.nodes > 1:
             return quadrature(chunk, self.mode(chunk), self.nodes, self.g_size, by_row)
         return laplace(chunk, self.mode(chunk), self.g_size, by_row)

@@ -6,6 +6,7 @@ from sparselmm.families.check import check_family
 from sparselmm.families.continuous import Beta, CensoredGaussian, Gamma
 from sparselmm.families.counts import NegativeBinomial, NegativeBinomial1, Poisson
 from sparselmm.families.family import ClosedForm, Family, Kernel
+from sparselmm.families.kinds import Excess, InverseExcess
 from sparselmm.families.ordinal import Ordinal
 
 __all__ = [
@@ -14,9 +15,11 @@ __all__ = [
     "Binomial",
     "CensoredGaussian",
     "ClosedForm",
+    "Excess",
     "Family",
     "Gamma",
     "Interval",
+    "InverseExcess",
     "Kernel",
     "NegativeBinomial",
     "NegativeBinomial1",

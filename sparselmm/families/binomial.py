@@ -34,14 +34,16 @@ class Binomial(ClosedForm):
         return _log_choose(self.trials, y), {}
 
     def draw(self, random: np.random.Generator, eta: Floats) -> Floats:
-        return random.binomial(np.asarray(self.trials, np.int64), self.mean(eta)).astype(float)
+        return random.binomial(np.asarray(self.trials, np.int64), self.link.mean(eta)).astype(float)
 
     def variance(self, eta: Floats) -> Floats:
-        mean = self.mean(eta)
+        mean = self.link.mean(eta)
         return mean * (1 - mean) / self.trials
 
     def distribution(self, y: Floats, eta: Floats) -> Floats:
-        return np.where(y < self.trials, special.betaincc(y + 1, np.maximum(self.trials - y, 1), self.mean(eta)), 1)
+        return np.where(
+            y < self.trials, special.betaincc(y + 1, np.maximum(self.trials - y, 1), self.link.mean(eta)), 1
+        )
 
 
 class BetaBinomial(ClosedForm):
@@ -53,12 +55,13 @@ class BetaBinomial(ClosedForm):
 
     outcome = "successes"
     links = ("logit",)
-    limit = Binomial
+    reduces_to = Binomial
     link: Logit
     precision = InverseExcess(_STARTING_PRECISION)
 
     def kinds(self, response: ResponseSummary) -> dict[str, Kind]:
-        return {"precision": InverseExcess(_STARTING_PRECISION).adapted(Context(), self, 1 / _STARTING_PRECISION)}
+        precision = InverseExcess(_STARTING_PRECISION).adapted(Context(), self, 1 / _STARTING_PRECISION)
+        return super().kinds(response) | {"precision": precision}
 
     def kernel(self, y: Floats, eta: Floats) -> Kernel:
         value, first, score = np.zeros((3, *eta.shape))
@@ -96,7 +99,7 @@ class BetaBinomial(ClosedForm):
         return random.binomial(np.asarray(self.trials, np.int64), success).astype(float)
 
     def variance(self, eta: Floats) -> Floats:
-        mean = self.mean(eta)
+        mean = self.link.mean(eta)
         return mean * (1 - mean) / self.trials * (1 + (self.trials - 1) / (1 + self.precision))
 
     def latent_variance(self, mean: Floats) -> Floats:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -14,8 +14,7 @@ from sparselmm.families import differences, moments
 from sparselmm.families.family import Family, ResponseSummary, held_values
 from sparselmm.families.links import LINKS
 from sparselmm.families.ordinal import Ordinal
-from sparselmm.messages import require_choice
-from sparselmm.outcomes import DISCRETE, Outcome
+from sparselmm.outcomes import DISCRETE
 
 _ETAS = np.array([-1.6, -0.7, 0.1, 0.6, 1.4])
 _TRIALS = np.array([4.0, 12, 1, 7, 3])
@@ -45,8 +44,7 @@ def check_family(family: type[Family] | Family) -> None:
         raise InputError(f"check_family takes a subclass of Family or an instance, not {family!r}.")
     name = family.__name__ if isinstance(family, type) else type(family).__name__
     try:
-        require_choice(f"{name}.outcome", family.outcome, get_args(Outcome))
-        instances = [family(link) for link in family.links] if isinstance(family, type) else [family]
+        instances = [family(link) for link in family().links] if isinstance(family, type) else [family]
         with np.errstate(all="ignore"):
             for stated in instances:
                 for trial in _trials(stated):
@@ -86,8 +84,8 @@ class _Trial:
     def run(self) -> None:
         self._check_draws_are_in_range()
         self._check_shapes()
-        self._check_total()
         self._check_smoothness()
+        self._check_total()
         self._check_draws_follow_density()
         self._check_derivatives()
         self._check_closed_forms()
@@ -119,10 +117,9 @@ class _Trial:
         if outcome in ("positive", "proportions"):
             inside &= (y > 0) & ((y < 1) | (outcome == "positive"))
         self._require(inside, f"draws values outside the range of outcome={outcome!r}")
-        repeats = len(np.unique(y)) < y.size / 2
-        self._require(
-            outcome in DISCRETE or not repeats, "draws discrete values; declare outcome='counts' or 'successes'"
-        )
+        if outcome not in DISCRETE:
+            self._require(np.any(y != np.rint(y)), "draws whole numbers; declare outcome='counts' or 'successes'")
+            self._require(len(np.unique(y)) > y.size / 2, "repeats its draws; give the generator size=eta.shape")
 
     def _check_shapes(self) -> None:
         family, y = self.family, self._draws[0]
@@ -147,7 +144,7 @@ class _Trial:
         else:
             total = moments.total_probability(self.family, self.eta)
         worst = total[np.abs(total - 1).argmax()]
-        fault = f"has a total probability of {worst:.4g}, and not 1. It needs all its constants, and the right outcome"
+        fault = f"has a total probability of {worst:.6g}, and not 1. It needs all its constants, and the right outcome"
         self._require_close(total, 1, _SAME_INTEGRAL, fault)
 
     def _check_smoothness(self) -> None:

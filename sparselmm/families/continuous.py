@@ -51,13 +51,13 @@ class Gamma(ClosedForm):
         return value, {"shape": (0.5 + derivative / self.shape) / self.shape}
 
     def draw(self, random: np.random.Generator, eta: Floats) -> Floats:
-        return np.maximum(random.gamma(self.shape, self.mean(eta) / self.shape), np.finfo(float).tiny)
+        return np.maximum(random.gamma(self.shape, self.link.mean(eta) / self.shape), np.finfo(float).tiny)
 
     def variance(self, eta: Floats) -> Floats:
-        return self.mean(eta) ** 2 / self.shape
+        return self.link.mean(eta) ** 2 / self.shape
 
     def distribution(self, y: Floats, eta: Floats) -> Floats:
-        return special.gammainc(self.shape, self.shape * y / self.mean(eta))
+        return special.gammainc(self.shape, self.shape * y / self.link.mean(eta))
 
 
 class Beta(ClosedForm):
@@ -126,10 +126,13 @@ class CensoredGaussian(ClosedForm):
     """
 
     log_concave = True
+    censors = True
     sigma = Spread()
 
     def kinds(self, response: ResponseSummary) -> dict[str, Kind]:
-        return {"sigma": Spread(_STARTING_SIGMA * response.unit).adapted(Context(), self, 1.0)}
+        return super().kinds(response) | {
+            "sigma": Spread(_STARTING_SIGMA * response.unit).adapted(Context(), self, 1.0)
+        }
 
     def _standardised(self, y: Floats, eta: Floats) -> tuple[Floats, Floats, NDArray[np.intp]]:
         """t, its derivative along η, and the censored rows."""

@@ -17,6 +17,7 @@ _LARGEST_SHAPE = 1e100  # stands in for an infinite shape, which is Poisson's li
 _AS_POISSON = 1e12  # times the mean: a shape from which the distribution function is Poisson's
 _STARTING_SHAPE = 2.0
 _STARTING_ALPHA = 1.0
+_ALPHA_PER_COUNT = 0.25  # for large counts: a coefficient of variation of one half
 
 
 class Poisson(ClosedForm):
@@ -28,14 +29,14 @@ class Poisson(ClosedForm):
 
     def kernel(self, y: Floats, eta: Floats) -> Kernel:
         if not y.any():  # a hurdle needs log P(0) to full relative precision
-            return Kernel(-self.mean(eta), -self.mean(eta), {})
+            return Kernel(-self.link.mean(eta), -self.link.mean(eta), {})
         near = np.maximum(y, 1)
         distance = eta - np.log(near)
         excess = near * np.expm1(np.minimum(distance, LARGEST)) + (near - y)  # μ − y
         return Kernel(y * distance - excess, -excess, {})
 
     def derivatives(self, y: Floats, eta: Floats) -> Derivatives:
-        mean = self.mean(eta)
+        mean = self.link.mean(eta)
         return y - mean, -mean, -mean
 
     def normaliser(self, y: Floats) -> tuple[Floats, Mapping[str, Floats]]:
@@ -44,13 +45,13 @@ class Poisson(ClosedForm):
         return np.where(y > 0, logs[places], 0), {}
 
     def draw(self, random: np.random.Generator, eta: Floats) -> Floats:
-        return random.poisson(self.mean(eta)).astype(float)
+        return random.poisson(self.link.mean(eta)).astype(float)
 
     def variance(self, eta: Floats) -> Floats:
-        return self.mean(eta)
+        return self.link.mean(eta)
 
     def distribution(self, y: Floats, eta: Floats) -> Floats:
-        return special.gammaincc(y + 1, self.mean(eta))
+        return special.gammaincc(y + 1, self.link.mean(eta))
 
 
 class NegativeBinomial(ClosedForm):
@@ -59,17 +60,17 @@ class NegativeBinomial(ClosedForm):
     outcome = "counts"
     links = ("log",)
     log_concave = True
-    limit = Poisson
+    reduces_to = Poisson
     shape = InverseExcess(_STARTING_SHAPE)
 
     def kinds(self, response: ResponseSummary) -> dict[str, Kind]:
         # A frailty begins to show where its variance is one over the count.
         scale = 1 / (2 + np.sqrt(response.mean_square))
-        return {"shape": InverseExcess(_STARTING_SHAPE).adapted(Context(), self, scale)}
+        return super().kinds(response) | {"shape": InverseExcess(_STARTING_SHAPE).adapted(Context(), self, scale)}
 
     def kernel(self, y: Floats, eta: Floats) -> Kernel:
         shape = np.minimum(self.shape, _LARGEST_SHAPE)
-        mean = self.mean(eta)
+        mean = self.link.mean(eta)
         kept = shape / (shape + mean)
         first = (y - mean) * kept
         score = first**2 * log_remainder((1 + y / shape) * kept)
@@ -85,13 +86,13 @@ class NegativeBinomial(ClosedForm):
         return Kernel(smaller * distance - (y + shape) * np.log1p(excess / (y + shape)), first, {"shape": score})
 
     def derivatives(self, y: Floats, eta: Floats) -> Derivatives:
-        mean = self.mean(eta)
+        mean = self.link.mean(eta)
         kept = 1 / (1 + mean / self.shape)
         second = -(1 + y / self.shape) * mean * kept**2
         return (y - mean) * kept, second, second * (2 * kept - 1)
 
     def parameter_derivatives(self, y: Floats, eta: Floats) -> Mapping[str, Derivatives]:
-        mean = self.mean(eta)
+        mean = self.link.mean(eta)
         kept = 1 / (1 + mean / self.shape)
         first = (y - mean) * kept
         ratio = (1 + y / self.shape) * kept  # (shape + y) / (shape + μ)
@@ -115,14 +116,14 @@ class NegativeBinomial(ClosedForm):
         return np.where(y > 0, value[places], 0), {"shape": np.where(y > 0, derivative[places], 0)}
 
     def draw(self, random: np.random.Generator, eta: Floats) -> Floats:
-        return _draw(random, self.mean(eta), self.shape)
+        return _draw(random, self.link.mean(eta), self.shape)
 
     def variance(self, eta: Floats) -> Floats:
-        mean = self.mean(eta)
+        mean = self.link.mean(eta)
         return mean + mean**2 / self.shape
 
     def distribution(self, y: Floats, eta: Floats) -> Floats:
-        return _distribution(y, self.mean(eta), self.shape)
+        return _distribution(y, self.link.mean(eta), self.shape)
 
 
 class NegativeBinomial1(ClosedForm):
@@ -130,8 +131,12 @@ class NegativeBinomial1(ClosedForm):
 
     outcome = "counts"
     links = ("log",)
-    limit = Poisson
+    reduces_to = Poisson
     alpha = Excess(_STARTING_ALPHA)
+
+    def kinds(self, response: ResponseSummary) -> dict[str, Kind]:
+        start = max(_STARTING_ALPHA, _ALPHA_PER_COUNT * response.mean)
+        return super().kinds(response) | {"alpha": Excess(start).adapted(Context(), self, _STARTING_ALPHA)}
 
     def _zero_rate(self) -> tuple[Floats, Floats]:
         """log(1 + α) / α, which is −log P(0) / μ, and its derivative along α."""
@@ -139,7 +144,7 @@ class NegativeBinomial1(ClosedForm):
         return 1 - self.alpha * remainder, remainder - 1 / (1 + self.alpha)
 
     def _positive_mean(self, eta: Floats) -> Floats:
-        return self.mean(np.maximum(eta, -LARGEST))
+        return self.link.mean(np.maximum(eta, -LARGEST))
 
     def kernel(self, y: Floats, eta: Floats) -> Kernel:
         mean = self._positive_mean(eta)
@@ -174,7 +179,7 @@ class NegativeBinomial1(ClosedForm):
         return _draw(random, mean, self._shape(mean))
 
     def variance(self, eta: Floats) -> Floats:
-        return self.mean(eta) * (1 + self.alpha)
+        return self.link.mean(eta) * (1 + self.alpha)
 
     def distribution(self, y: Floats, eta: Floats) -> Floats:
         mean = self._positive_mean(eta)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparselmm.arrays import Floats
+from sparselmm.errors import InputError
 from sparselmm.families.links import Derivatives
 
 # Steps along η, as shares of the family's unit.
@@ -74,6 +75,8 @@ def _with_suitable_step(family: Any, y: Floats, eta: Floats) -> tuple[Derivative
 def _stencil(family: Any, y: Floats, eta: Floats, step: float) -> tuple[Derivatives, float]:
     """Three derivatives from seven points, and the share by which five points would change the second."""
     centre = family.log_density(y, eta)
+    if np.shape(centre) != eta.shape:
+        raise InputError(f"{type(family).__name__}.log_density must give a value for each element of eta, not a sum.")
     above = np.array([family.log_density(y, eta + k * step) - centre for k in (1, 2, 3)])
     below = np.array([family.log_density(y, eta - k * step) - centre for k in (1, 2, 3)])
     odd, even = above - below, above + below

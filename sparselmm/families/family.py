@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +30,8 @@ _FOLLOWS_FROM_DENSITY = (
     "variance",
     "distribution",
     "log_concave",
-    "limit",
+    "reduces_to",
+    "mean_is_inverse_link",
 )
 
 
@@ -74,8 +76,14 @@ class Family(ABC):
     log_concave: ClassVar[bool] = False
     """True where the log density is concave in η. The random effects then have one mode, which is found faster."""
 
-    limit: ClassVar["type[Family] | None"] = None
+    reduces_to: ClassVar["type[Family] | None"] = None
     """The family that this becomes where its one parameter is on the boundary of its range."""
+
+    mean_is_inverse_link: bool | None = None
+    """Whether the mean response is `self.link.mean(eta)`. Left as None, that is found from the density."""
+
+    censors: ClassVar[bool] = False
+    """True where the density reads `self.censored`, the column of `censored=`: −1, 0 or 1 for each row."""
 
     # A fit sets these, and the parameters, on a copy.
     link: Link
@@ -85,6 +93,7 @@ class Family(ABC):
     estimated: Mapping[str, Kind] = {}  # the parameters along which derivatives are wanted
 
     def __init__(self, /, link: str | None = None, **held: float) -> None:
+        _check_declarations(type(self))
         if link is not None:
             require_choice(f"With the family {type(self).__name__}, link", link, self.links)
         known = declared(type(self), Kind)
@@ -96,15 +105,21 @@ class Family(ABC):
             if not isinstance(value, Real):
                 raise InputError(f"{name} must be a number, to hold it, not {value!r}. Leave it out to estimate it.")
             known[name].adapted(Context(), self, 1.0).checked(name, value)
-        require_choice(f"Each of {type(self).__name__}.links", link or self.links[0], LINKS)
         self.__dict__.update({name: float(value) for name, value in held.items()}, link=LINKS[link or self.links[0]])
 
     def __init_subclass__(cls) -> None:
         """A subclass with a density of its own must not inherit what was true of its parent's."""
-        if "log_density" in vars(cls):
-            for name in _FOLLOWS_FROM_DENSITY:
-                if name not in vars(cls):
-                    setattr(cls, name, vars(Family)[name])
+        order = [base for base in cls.__mro__ if base.__module__ != __name__]  # without the interface's own defaults
+
+        def place(name: str) -> int:
+            return next((index for index, base in enumerate(order) if name in vars(base)), len(order))
+
+        by_kernel = cls.log_density.__qualname__ == "ClosedForm.log_density"
+        density = place("kernel" if by_kernel else "log_density")
+        replaces_another = any({"kernel", "log_density"} & vars(base).keys() for base in order[density + 1 :])
+        for name in _FOLLOWS_FROM_DENSITY:
+            if replaces_another and place(name) > density and not (by_kernel and name == "normaliser"):
+                setattr(cls, name, vars(Family)[name])
 
     @abstractmethod
     def log_density(self, y: Floats, eta: Floats) -> Floats:
@@ -136,7 +151,7 @@ class Family(ABC):
 
     def mean(self, eta: Floats) -> Floats:
         """That of the response; for successes, of their share of the trials."""
-        return moments.mean_and_variance(self, eta)[0]
+        return self.link.mean(eta) if self.mean_is_inverse_link else moments.mean_and_variance(self, eta)[0]
 
     def variance(self, eta: Floats) -> Floats:
         """That of the response; for successes, of their share of the trials."""
@@ -186,12 +201,14 @@ class Family(ABC):
     def replace(self, **values: Any) -> Self:
         """A copy with other values."""
         other = object.__new__(type(self))
-        other.__dict__.update(vars(self), **values)
+        stale = declared(type(self), cached_property)
+        other.__dict__.update({name: own for name, own in vars(self).items() if name not in stale}, **values)
         return other
 
     def take(self, rows: Ints | slice) -> Self:
         """The family of some of its rows."""
-        return self.replace(**{name: own[rows] for name, own in vars(self).items() if isinstance(own, np.ndarray)})
+        values = {name: vars(self).get(name) for name in (*declared(type(self), Kind), "trials", "censored")}
+        return self.replace(**{name: own[rows] for name, own in values.items() if isinstance(own, np.ndarray)})
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"A {type(self).__name__} is immutable; use .replace({name}=...) for a changed copy.")
@@ -204,14 +221,25 @@ class Family(ABC):
 class ClosedForm(Family):
     """A family that gives its kernel and its derivatives exactly, and whose mean is the inverse link."""
 
+    mean_is_inverse_link = True
+
     def log_density(self, y: Floats, eta: Floats) -> Floats:
         return self.kernel(y, eta).value + self.normaliser(y)[0]
 
     @abstractmethod
     def kernel(self, y: Floats, eta: Floats) -> Kernel: ...
 
-    def mean(self, eta: Floats) -> Floats:
-        return self.link.mean(eta)
+
+def _check_declarations(family: type[Family]) -> None:
+    name = family.__name__
+    require_choice(f"{name}.outcome", family.outcome, get_args(Outcome))
+    if isinstance(family.links, str) or hasattr(family, "link"):
+        raise InputError(f'{name} must declare its links in a tuple, with a comma, as in links = ("log",).')
+    for link in family.links:
+        require_choice(f"Each of {name}.links", link, LINKS)
+    for attribute, value in declared(family, type).items():
+        if issubclass(value, Kind):
+            raise InputError(f"{name}.{attribute} needs brackets, as in {attribute} = {value.__name__}().")
 
 
 def held_values(family: Family) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import special
 
 from sparselmm.arrays import Floats
+from sparselmm.errors import InputError
 from sparselmm.outcomes import DISCRETE
 
 _DRAWS = 33  # for each row, which show where its density lies
@@ -18,7 +19,9 @@ _STEP = 1 / 16  # of the trapezoid rule
 _REACH = 18  # of its variable: e¹⁸ interquartile ranges
 _TAIL_REACH = 3.2  # the same for a tail, whose grid widens twice exponentially
 _BLOCK = 32  # counts at a time
+_ONE_BY_ONE = 2048  # counts; beyond them, one stands for a run of about a thousandth of its size
 _CELLS = 2**16  # values × rows at a time
+_MOST_MISSED = 0.01  # of the total probability
 _LEFT_OVER = 1e-14  # a block with no more probability than this, beyond a row's draws, ends its sum
 
 
@@ -29,19 +32,27 @@ def total_probability(family: Any, eta: Floats) -> Floats:
 def mean_and_variance(family: Any, eta: Floats) -> tuple[Floats, Floats]:
     """For successes, those of their share of the trials."""
     origin = family.link.mean(eta)  # near the mean, so that the squares do not cancel
-    first, second = np.zeros((2, len(eta)))
+    total, first, second = np.zeros((3, len(eta)))
     for values, masses in _masses(family, eta):
         distances = np.where(masses > 0, values / family.trials - origin, 0)
+        total += masses.sum(axis=0)
         first += (masses * distances).sum(axis=0)
         second += (masses * distances * distances).sum(axis=0)
+    if np.any(np.abs(total - 1)[np.isfinite(eta)] > _MOST_MISSED):
+        raise InputError(
+            f"The density of {type(family).__name__} has a total probability other than 1 around its draws, so its "
+            "likelihood and its mean would be wrong. sparselmm.check_family names the fault."
+        )
     return origin + first, second - first**2
 
 
 def distribution(family: Any, y: Floats, eta: Floats) -> Floats:
     """P(Y ≤ y | η)."""
     if family.outcome in DISCRETE:
-        blocks = (np.where(values <= y, masses, 0).sum(axis=0) for values, masses in _masses(family, eta))
-        return sum(blocks, np.zeros(len(y)))
+        total = np.zeros(len(y))
+        for values, masses, run in _counted(family, eta):
+            total += (masses * ((y - values + (run + 1) / 2) / run).clip(0, 1)).sum(axis=0)
+        return total
     centre, spread = _centre_and_spread(family, eta)
     start = _to_line(family, y)
     outward = np.where(start > centre, 1, -1)
@@ -56,7 +67,7 @@ def distribution(family: Any, y: Floats, eta: Floats) -> Floats:
 def _masses(family: Any, eta: Floats) -> Iterator[tuple[Floats, Floats]]:
     """Values that cover the response's range, and the probability at each: both (values, rows), a block at a time."""
     if family.outcome in DISCRETE:
-        yield from _counted(family, eta)
+        yield from ((values, masses) for values, masses, _ in _counted(family, eta))
         return
     centre, spread = _centre_and_spread(family, eta)
     for z in _blocks(np.arange(-_REACH, _REACH + _STEP / 2, _STEP), len(eta)):
@@ -75,18 +86,21 @@ def _densities(family: Any, values: Floats, eta: Floats) -> Floats:
     return np.exp(family.take(rows).log_density(values.ravel(), eta[rows])).reshape(values.shape)
 
 
-def _counted(family: Any, eta: Floats) -> Iterator[tuple[Floats, Floats]]:
-    highest = family.trials if family.outcome == "successes" else np.inf
+def _counted(family: Any, eta: Floats) -> Iterator[tuple[Floats, Floats, int]]:
+    """Counts and their probabilities, with the length of the run of which each count is the middle."""
+    bounded = family.outcome == "successes"
+    highest = family.trials if bounded else np.inf
     drawn = _draws(family, eta).max()
     start = 0
     while True:
-        values = np.arange(start, start + _BLOCK, dtype=float)[:, None] + np.zeros(len(eta))
-        masses = _densities(family, np.minimum(values, highest), eta)
+        run = 1 if bounded else 2 * (start // _ONE_BY_ONE) + 1
+        values = start + run // 2 + run * np.arange(_BLOCK)[:, None] + np.zeros(len(eta))
+        masses = run * _densities(family, np.minimum(values, highest), eta)
         masses[values > highest] = 0
-        yield values, masses
-        if start > drawn and not masses.sum(axis=0).max() > _LEFT_OVER:
+        yield values, masses, run
+        if not (start <= drawn or masses.sum(axis=0).max() > _LEFT_OVER):
             return
-        start += _BLOCK
+        start += run * _BLOCK
 
 
 def _draws(family: Any, eta: Floats) -> Floats:

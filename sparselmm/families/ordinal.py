@@ -24,6 +24,7 @@ class Ordinal(ClosedForm):
     outcome = "categories"
     links = ("logit", "probit", "cloglog")
     log_concave = True
+    mean_is_inverse_link = False
     link: BinaryLink
     categories: tuple[str, ...] = ()
     gaps: tuple[float, ...] = ()

@@ -17,7 +17,7 @@ from sparselmm.covariance.structure import declared
 from sparselmm.errors import InputError
 from sparselmm.families.family import Family, ResponseSummary, held_values
 from sparselmm.families.kinds import InverseExcess
-from sparselmm.families.links import LARGEST, LINKS, Link
+from sparselmm.families.links import LARGEST, LINKS, Identity, Link
 from sparselmm.families.ordinal import Ordinal
 from sparselmm.families.registry import CENSORED, GAUSSIAN, family_name, lookup_family
 from sparselmm.families.zeros import ZERO, Hurdle, WithZeros, ZeroInflated
@@ -30,6 +30,12 @@ PARTS = (*ZEROS, DISPERSION)  # by the names of their options
 
 _STARTING_LOGIT = -1.5  # of a zero
 
+# Where a user's family is tried, to see whether its mean is the inverse link. No symmetry must hide a difference.
+_TRIED_ETAS = np.array([-2.1, -0.6, 0.3, 1.9])
+_TRIED_SHIFT = 0.3  # of the unconstrained parameters from their starts
+_TRIED_TRIALS = 7.0
+_SAME_MEAN = 1e-6  # relative: the error of its integral
+
 
 @dataclass(frozen=True)
 class GaussianFamily:
@@ -39,6 +45,9 @@ class GaussianFamily:
     link: ClassVar[Link] = LINKS["identity"]
     outcome: ClassVar[Outcome] = "measurements"
     ratio: ClassVar[None] = None
+    categories: ClassVar[tuple[str, ...]] = ()
+    mean_is_inverse_link: ClassVar[bool] = True
+    n_coefficients: ClassVar[int] = 0
 
 
 class Part(NamedTuple):
@@ -94,9 +103,33 @@ class GeneralisedFamily:
 
     @property
     def dispersion_parameter(self) -> str | None:
-        """The parameter to which `dispersion=` applies: the first that is declared, unless it is held."""
-        first = next(iter(declared(type(self.stated), Kind)), None)
-        return None if first in held_values(self.stated) else first
+        """The parameter to which `dispersion=` applies: the first that is declared, if it is positive and not held."""
+        for name, kind in declared(type(self.stated), Kind).items():
+            is_positive = kind.lower == 0 and kind.upper == np.inf
+            return name if is_positive and name not in held_values(self.stated) else None
+        return None
+
+    @property
+    def categories(self) -> tuple[str, ...]:
+        """Those of an ordinal response, and otherwise none."""
+        return self.stated.categories if isinstance(self.stated, Ordinal) else ()
+
+    @property
+    def mean_is_inverse_link(self) -> bool:
+        return self.zeros is None and self.count_follows_link
+
+    @cached_property
+    def count_follows_link(self) -> bool:
+        """Whether the mean before any zeros is the inverse link. A user's family need not say."""
+        if self.stated.mean_is_inverse_link is not None:
+            return self.stated.mean_is_inverse_link
+        values = {name: _reported(kind, kind.starts()[0] + _TRIED_SHIFT) for name, kind in self._own_kinds.items()}
+        trials = _TRIED_TRIALS if self.outcome == "successes" else 1.0
+        family = self.stated.replace(**values, trials=trials)
+        unit = self.response.unit
+        inverse = self.link.mean(_TRIED_ETAS * unit)
+        allowed = _SAME_MEAN * (unit if isinstance(self.link, Identity) else inverse)
+        return bool(np.all(np.abs(family.mean(_TRIED_ETAS * unit) - inverse) <= allowed))
 
     @cached_property
     def _own_kinds(self) -> dict[str, Kind]:
@@ -120,7 +153,7 @@ class GeneralisedFamily:
 
     def _start(self, name: str) -> float:
         kind = self._own_kinds[name]
-        return float(kind.reported(kind.value(kind.constrained(kind.starts()[0])[0])))
+        return float(_reported(kind, kind.starts()[0]))
 
     @cached_property
     def spans(self) -> dict[tuple[str, str], slice]:
@@ -140,13 +173,15 @@ class GeneralisedFamily:
     def at(self, constrained: Floats) -> Self:
         """The family at these constrained values of all the covariance parameters, of which its own come last."""
         other = replace(self, constrained=constrained[len(constrained) - self.size :])
-        vars(other).update(_own_kinds=self._own_kinds, kinds=self.kinds, spans=self.spans)  # they do not change
+        for name in declared(GeneralisedFamily, cached_property):  # none depends on the values
+            vars(other)[name] = getattr(self, name)
         return other
 
     def value(self, key: tuple[str, str]) -> Any:
         kind = self.kinds[key]
-        own = kind.constrained(kind.starts()[0])[0] if self.constrained is None else self.constrained[self.spans[key]]
-        return kind.reported(kind.value(own))
+        if self.constrained is None:
+            return _reported(kind, kind.starts()[0])
+        return kind.reported(kind.value(self.constrained[self.spans[key]]))
 
     def predictor(self, name: str, rows: RowData) -> Floats:
         """One part's linear predictor at the rows."""
@@ -156,10 +191,6 @@ class GeneralisedFamily:
 
     def on(self, rows: RowData) -> Family:
         """The family of these rows, with the value that each parameter has there."""
-        family = self.without_zeros(rows)
-        return family if self.zeros is None else ZEROS[self.zeros](family, self.predictor(self.zeros, rows))
-
-    def without_zeros(self, rows: RowData) -> Family:
         values = {name: self.value((owner, name)) for owner, name in self.kinds if name in self._own_kinds}
         values = {name: tuple(value) if np.ndim(value) else value for name, value in values.items()}
         if DISPERSION in self.parts:
@@ -167,7 +198,13 @@ class GeneralisedFamily:
             values[self.dispersion_parameter] = np.exp(self.predictor(DISPERSION, rows).clip(-LARGEST, LARGEST))
         given = {"trials": rows.trials, "censored": rows.censored}
         values |= {name: column for name, column in given.items() if column is not None}
-        return self.stated.replace(**values, unit=self.response.unit, estimated=self._own_kinds)
+        known = {
+            "unit": self.response.unit,
+            "estimated": self._own_kinds,
+            "mean_is_inverse_link": self.count_follows_link,
+        }
+        family = self.stated.replace(**values, **known)
+        return family if self.zeros is None else ZEROS[self.zeros](family, self.predictor(self.zeros, rows))
 
     def scores(self, rows: RowData, family: Family, y: Floats, along: Mapping[str, Floats]) -> Floats:
         """Each row's derivatives along all the parameters, (n, size), from those of `family` by its own names."""
@@ -192,10 +229,14 @@ class GeneralisedFamily:
 
     def simpler(self) -> "GeneralisedFamily | None":
         """The family that this becomes where its own parameter's unconstrained form is zero."""
-        limit = self.stated.limit
+        limit = self.stated.reduces_to
         if limit is None or DISPERSION in self.parts or self.dispersion_parameter is None:
             return None
         return GeneralisedFamily(family_name(limit) or limit.__name__, limit(self.link.name), self.parts, self.response)
+
+
+def _reported(kind: Kind, unconstrained: Floats) -> Any:
+    return kind.reported(kind.value(kind.constrained(unconstrained)[0]))
 
 
 ModelFamily = GaussianFamily | GeneralisedFamily
@@ -210,6 +251,10 @@ def choose_family(family: Any, link: Any, censored: bool = False) -> ModelFamily
             require_choice(f"With family={GAUSSIAN!r}, link", link, ["identity"])
         return GeneralisedFamily(CENSORED, lookup_family(CENSORED)()) if censored else GaussianFamily()
     stated = family if isinstance(family, Family) else lookup_family(family)()
+    if stated.outcome == "categories" and not isinstance(stated, Ordinal):
+        raise InputError("A family over categories needs their thresholds. Derive it from sparselmm.families.Ordinal.")
+    if not hasattr(stated, "link"):
+        raise InputError(f"{type(stated).__name__}.__init__ must call super().__init__(). Most families need none.")
     name = family if isinstance(family, str) else family_name(type(stated)) or type(stated).__name__
     if link is not None:
         require_choice(f"With family={name!r}, link", link, stated.links)

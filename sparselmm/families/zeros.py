@@ -36,11 +36,13 @@ class _Rows(NamedTuple):
 class WithZeros(ClosedForm):
     """A count's family on some rows, and each row's ζ."""
 
+    mean_is_inverse_link = False
     count: Family
     logit: Floats
 
     def __init__(self, count: Family, logit: Floats) -> None:
-        self.__dict__.update(count=count, logit=logit, link=count.link, trials=count.trials, unit=count.unit)
+        shared = {name: getattr(count, name) for name in ("outcome", "link", "trials", "unit")}
+        self.__dict__.update(shared, count=count, logit=logit)
 
     def take(self, rows: Ints | slice) -> Self:
         return type(self)(self.count.take(rows), self.logit[rows])
@@ -91,7 +93,7 @@ class WithZeros(ClosedForm):
         def total(of_positive: Any, of_g: Any) -> Floats:
             return _assembled(eta.shape, (positive, of_positive), (zero, of_g))
 
-        names = own.scores.keys() | at_zero.scores.keys()
+        names = {**own.scores, **at_zero.scores}
         scores = {name: total(own.scores.get(name, 0), along_zero * at_zero.scores.get(name, 0)) for name in names}
         scores[ZERO] = _assembled(eta.shape, (zero, along_logit))
         return Kernel(total(own.value, g), total(own.first, along_zero * at_zero.first), scores)
@@ -111,7 +113,7 @@ class WithZeros(ClosedForm):
         shape = (3, *eta.shape)
         results = {ZERO: _assembled(shape, (zero, 0 if along_logit is None else chain_of_change(along_logit, inner)))}
         own, of_zero = _parameter_derivatives(positive, eta), _parameter_derivatives(zero, eta)
-        for name in own.keys() | of_zero.keys():
+        for name in {**own, **of_zero}:
             d0 = at_zero.scores.get(name, 0)
             _, d1, d2 = of_zero.get(name, (0, 0, 0))
             through_g = g1 * d0, g2 * d0 * f1 + g1 * d1, (g3 * f1**2 + g2 * f2) * d0 + 2 * g2 * f1 * d1 + g1 * d2
@@ -137,10 +139,6 @@ class WithZeros(ClosedForm):
 
     def distribution(self, y: Floats, eta: Floats) -> Floats:
         return 1 - self._scale(eta) * (1 - self.count.distribution(y, eta))
-
-    def probability_range(self, y: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        upper = self.distribution(y, eta)
-        return upper - np.exp(self.log_density(y, eta)), upper
 
     def latent_variance(self, mean: Floats) -> Floats:
         """The count's own, at its mean where π does not strike."""

@@ -13,7 +13,6 @@ import xarray as xr
 
 from sparselmm.arrays import Floats
 from sparselmm.errors import InputError
-from sparselmm.families.ordinal import Ordinal
 from sparselmm.families.response import DISPERSION, GeneralisedFamily
 from sparselmm.inference.information import joint_root
 from sparselmm.inference.wald import chosen_options, fixed_effects, t_table, wald_inference
@@ -31,6 +30,8 @@ def part_names(fit: FittedModel) -> list[str]:
 
 def part_effects(fit: FittedModel, part: str, **overrides: Any) -> xr.Dataset:
     """The table of `fixed_effects`, for the mean or for one part."""
+    if isinstance(part, str) and part.startswith("threshold"):
+        raise InputError("An ordinal fit's thresholds have a method of their own: thresholds().")
     require_choice("part", part, ("mean", "zero", DISPERSION))
     if part == "mean":
         return fixed_effects(fit, **overrides)
@@ -53,9 +54,9 @@ def part_effects(fit: FittedModel, part: str, **overrides: Any) -> xr.Dataset:
 def thresholds(fit: FittedModel, **overrides: Any) -> xr.Dataset:
     """The first threshold is minus X's intercept, and each of the others adds a gap."""
     family = fit.model.family
-    if not (isinstance(family, GeneralisedFamily) and isinstance(family.stated, Ordinal)):
+    if not (isinstance(family, GeneralisedFamily) and family.categories):
         raise InputError(f"thresholds() belongs to ordinal fits, and this one is {family.name}.")
-    categories = family.stated.categories
+    categories = family.categories
     key = family.name, "gaps"
     sums = np.tri(len(categories) - 1, len(categories) - 2, k=-1)
     estimates = sums @ family.value(key) - beta_of(fit)[0]

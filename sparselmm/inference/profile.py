@@ -16,7 +16,7 @@ from sparselmm.arrays import Floats
 from sparselmm.covariance.kinds import Positive
 from sparselmm.covariance.parameters import Parameters, Slot
 from sparselmm.errors import InputError
-from sparselmm.model.fitted import FittedModel, maximum_of, n_reported_parameters
+from sparselmm.model.fitted import FittedModel, maximum_of
 from sparselmm.optimise.newton import attempt, maximise
 from sparselmm.optimise.search import lower_peaks
 
@@ -40,7 +40,7 @@ def profile_limits(fit: FittedModel, errors: Floats, confidence: float) -> Float
         raise InputError("A profile falls from the maximum, and this fit has not reached one. Fit a simpler model.")
     quantile = float(special.ndtri((1 + confidence) / 2))
     known = ~np.isnan(fit.model.covariance.parameters.reported(fit.estimates.known))
-    known[n_reported_parameters(fit) :] = False
+    known[len(fit.model.reported_labels) :] = False
     top = maximum_of(fit).point
     limits = np.full((2, len(errors)), np.nan)
     with np.errstate(all="ignore"):

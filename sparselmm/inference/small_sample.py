@@ -5,6 +5,10 @@ Satterthwaite's ν. Maximum likelihood leaves v short by a share ρ, which is th
 between m equal clusters, ν = m and ρ = p / m. So the statistic is referred to t on ν(1 − ρ) degrees of freedom, times
 1 / √(1 − ρ), which for a balanced Gaussian design is exact. The standard error stays the Hessian's, and the degrees of
 freedom that are reported are those of the t that has the same 97.5% point.
+
+A variance that is estimated as zero has no observed information and no shortfall. To take it as known rejects too often
+where it is small but real, and to take it as any other rejects far too seldom. It counts with half its expected
+uncertainty, which gives 2m degrees of freedom.
 """
 
 from dataclasses import dataclass
@@ -21,6 +25,9 @@ from sparselmm.model.fitted import Derived, FittedModel, maximum_of
 _MATCHED_AT = 0.975
 _MOST_SHORTFALL = 0.75  # of v; beyond it a first step says nothing
 _LEAST_DF = 1.0
+_MOST_DF = 1e9  # beyond which t is the normal, and its quantile no longer shows the df
+_AT_ZERO = 1e-3  # of its expected standard error: a variance below this is on its boundary
+_BOUNDARY_SHARE = 0.5
 _NEWTON_STEPS = 5
 _NEARBY = 1.01  # the ratio over which those take a derivative
 _ROUNDING = 1e-14  # of the largest eigenvalue of the working information
@@ -32,6 +39,7 @@ class WorkingSensitivity:
 
     covariance: Floats  # (p, p): Φ
     derivatives: Floats  # (directions, p, p): along a square root of the variances' covariance
+    towards_reml: Floats  # (directions,): the first step along each
     residual_df: float  # the independent observations, less the coefficients: no contrast has more
 
     def df(self, contrasts: Floats, basis: Floats) -> Floats:
@@ -39,9 +47,8 @@ class WorkingSensitivity:
         working = contrasts @ basis
         variances = np.einsum("lp,lp->l", working @ self.covariance, working)
         changes = [np.einsum("lp,lp->l", working @ derivative, working) for derivative in self.derivatives]
-        relative = np.reshape(changes, (len(changes), len(working))) / variances
-        towards_reml = np.einsum("dpp->d", np.linalg.solve(self.covariance, self.derivatives)) / 2
-        kept = 1 - (towards_reml @ relative).clip(0, _MOST_SHORTFALL)
+        relative = np.reshape(changes, (len(changes), len(working))) / np.where(variances > 0, variances, 1)
+        kept = 1 - (self.towards_reml @ relative).clip(0, _MOST_SHORTFALL)
         satterthwaite = np.minimum(2 / np.square(relative).sum(axis=0), self.residual_df / kept)
         quantile = special.stdtrit(np.maximum(satterthwaite * kept, _LEAST_DF), _MATCHED_AT) / np.sqrt(kept)
         return np.clip(_df_with_quantile(quantile), _LEAST_DF, self.residual_df)
@@ -93,8 +100,26 @@ def _derive(fit: FittedModel) -> WorkingSensitivity:
     changes = np.tensordot(directions, along_g, 1)
     if has_scale:  # the family's own parameter scales the rest of V, and is known as well as a variance on n rows
         changes = np.concatenate([changes, [(information - along_scale) * np.sqrt(2 / observations)]])
-    residual_df = max(float(observations) - len(information), _LEAST_DF)
-    return WorkingSensitivity(covariance, covariance @ changes @ covariance, residual_df)
+    towards_reml = np.einsum("dpp->d", covariance @ changes) / 2  # REML adds ½ log|Φ| to the log-likelihood
+    at_zero = np.tensordot(_boundary_directions(fit), along_g, 1)
+    derivatives = covariance @ np.concatenate([changes, at_zero]) @ covariance
+    residual_df = float(np.clip(observations - len(information), _LEAST_DF, _MOST_DF))
+    return WorkingSensitivity(covariance, derivatives, np.r_[towards_reml, np.zeros(len(at_zero))], residual_df)
+
+
+def _boundary_directions(fit: FittedModel) -> Floats:
+    """For each of G's variances that is zero, a step along it alone: (such variances, G's parameters)."""
+    point, metadata = maximum_of(fit).point, fit.model.metadata
+    size = point.conditions.g_size
+    levels = np.empty(size)
+    for effects, group in zip(point.model.effects, metadata.groups, strict=True):
+        levels[effects.span] = metadata.level_counts[group.name]
+    # As the levels agree ever more closely the average information vanishes, and 2 gradient² / levels takes its place.
+    expected = point.average_information.diagonal()[:size] + 2 * point.constrained_gradient[:size] ** 2 / levels
+    errors = np.where(fit.estimates.identified[:size], expected, np.inf) ** -0.5
+    is_variance = point.model.parameters.limits[0][:size] == 0
+    at_zero = is_variance & (point.constrained[:size] < _AT_ZERO * errors) & np.isfinite(errors)
+    return np.diag(np.where(at_zero, np.sqrt(_BOUNDARY_SHARE) * errors, 0))[at_zero]
 
 
 def _observations(chunk: Chunk, outcome: str, has_scale: bool) -> float:

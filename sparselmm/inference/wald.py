@@ -34,7 +34,6 @@ from sparselmm.model.fitted import (
     beta_of,
     covariance_used,
     maximum_of,
-    n_reported_parameters,
     reported_terms,
     rows_of,
 )
@@ -95,7 +94,7 @@ def covariance_parameters(
         lower, upper = profile_limits(fit, errors, options.confidence)
         found = found._replace(lower=lower, upper=upper)
     attributes = {"interval": interval, "information": options.information, "confidence": options.confidence}
-    shown = slice(n_reported_parameters(fit))
+    shown = slice(len(fit.model.reported_labels))
     columns = {name: column[shown] for name, column in found._asdict().items()}
     return table(columns, {"parameter": parameters.labels[shown]}, **attributes, **covariance_used(fit))
 

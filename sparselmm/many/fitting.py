@@ -145,6 +145,8 @@ def _survey(
         for name, own in varying.items()
         if set(own) <= rows.keys()
     }
+    if (censored := request.columns["censored"]) in stand_ins:
+        stand_ins[censored] = varying[censored], np.zeros_like(stand_ins[censored][1])
     values = np.resize([0, 1], shape) if request.family.outcome in DISCRETE else random.uniform(0.1, 0.9, shape)
     trial = shared.assign(stand_ins | {_STAND_IN: (tuple(rows), values)})
     chain = replace(request, formula=with_response(request.formula, _STAND_IN)).read(trial, context)
@@ -171,7 +173,7 @@ def _parameter_labels(fitter: Fitter, chain: list[DataInMemory]) -> list[str]:
     for data, residual in zip(chain, fitter.request.residuals, strict=True):
         model = bind(fitter.request, residual, data, fitter.solver)
         check(model, data, model.observations(data.summary.design))
-        labels += model.covariance.parameters.labels
+        labels += model.reported_labels
     return list(dict.fromkeys(labels))
 
 

@@ -12,6 +12,7 @@ from sparselmm.design.encoding import ModelSpecification
 from sparselmm.errors import InputError
 from sparselmm.inference.wald import WaldTable, chosen_options, wald_inference
 from sparselmm.labels import as_xarray
+from sparselmm.model.fitted import reported_terms
 from sparselmm.results import Fit
 
 
@@ -26,7 +27,9 @@ class Standard:
     @classmethod
     def of(cls, specification: ModelSpecification, parameters: list[str]) -> "Standard":
         """From the specification of a response with no missing row, and the covariance parameters' labels."""
-        terms = {name: place for place, name in enumerate(specification.row_space.columns)}
+        columns = specification.row_space.columns
+        shown = columns[1:] if specification.outcome == "categories" else columns  # thresholds replace the intercept
+        terms = {name: place for place, name in enumerate(shown)}
         return cls(terms, {name: place for place, name in enumerate(parameters)}, _references(specification))
 
     @property
@@ -45,16 +48,17 @@ class Standard:
                 )
         table = np.full((len(WaldTable._fields), len(self.terms)), np.nan)
         inference = wald_inference(fit, chosen_options(fit))
-        terms = fit.model.metadata.columns
+        terms, contrasts = reported_terms(fit)
         if unknown := [term for term in terms if term not in self.terms]:
             raise InputError(f"Only this response has the term {unknown[0]!r}. Fit it on its own.")
-        table[:, [self.terms[term] for term in terms]] = inference.table(np.eye(len(terms)), fit.options.confidence)
+        table[:, [self.terms[term] for term in terms]] = inference.table(contrasts, fit.options.confidence)
 
-        parameters = fit.model.covariance.parameters
+        labels = fit.model.reported_labels
         estimates = np.full(len(self.parameters), np.nan)
-        if unknown := [label for label in parameters.labels if label not in self.parameters]:
+        if unknown := [label for label in labels if label not in self.parameters]:
             raise InputError(f"Only this response has the parameter {unknown[0]!r}. Fit it on its own.")
-        estimates[[self.parameters[label] for label in parameters.labels]] = parameters.reported(fit.estimates.known)
+        reported = fit.model.covariance.parameters.reported(fit.estimates.known)
+        estimates[[self.parameters[label] for label in labels]] = reported[: len(labels)]
         return np.concatenate([table.ravel(), estimates, [fit.loglik, fit.n_obs, fit.singular]])
 
 

@@ -72,25 +72,37 @@ class ReferenceGrid:
         need = _BYTES_PER_ENTRY * (sum(sizes) + math.prod(self.shape)) * width
         require_memory(need, f"A grid of {math.prod(self.shape):,} means", "Ask for fewer factors or fewer values.")
         frame = pd.concat(map(self._frame, subgrids), ignore_index=True)
-        rows = self._encode(frame) if slope is None else self._derivatives(frame, slope)
+        rows = self.encode(frame) if slope is None else self._derivatives(frame, slope)
         result = np.zeros((*self.shape, width))
         for (names, columns), own in zip(subgrids.items(), np.split(rows, np.cumsum(sizes)[:-1]), strict=True):
             result[..., columns] = self._averaged(names, own[:, columns], proportional)
         return result
 
-    def average_of(self, terms: Terms, columns: tuple[str, ...], proportional: bool, squared: bool = False) -> Floats:
-        """The mean row of some other terms, or its flattened outer product, with a row for each mean."""
-        read = [
-            name for variable in terms.variables for name in variable.names if name in self.specification.column_types
-        ]
-        if lacking := [name for name in read if name not in self.values]:
-            raise InputError(f"This saved fit holds no mean of {lacking[0]!r}. Fit it again, or use predict().")
+    def average_of(self, terms: Terms, columns: tuple[str, ...], proportional: bool) -> Floats:
+        """The mean row of some other terms, as (means, columns)."""
+        read = [name for variable in terms.variables for name in variable.names]
         names = tuple(name for name in dict.fromkeys([*self.factors, *self.values]) if name in read)
-        rows = terms_matrix(self.specification, terms, columns, self._frame(names))
-        if squared:
-            rows = (rows[:, :, None] * rows[:, None, :]).reshape(len(rows), -1)
-        averages = np.broadcast_to(self._averaged(names, rows, proportional), (*self.shape, rows.shape[1]))
-        return averages.reshape(-1, rows.shape[1])
+        rows = self.matrix(terms, columns, self._frame(names))
+        averages = np.broadcast_to(self._averaged(names, rows, proportional), (*self.shape, len(columns)))
+        return averages.reshape(-1, len(columns))
+
+    def matrix(self, terms: Terms, columns: tuple[str, ...], frame: pd.DataFrame) -> Floats:
+        """The columns of a random term or of a part, at rows of this grid."""
+        read = {name for variable in terms.variables for name in variable.names}
+        if lacking := sorted(read & self.specification.column_types.keys() - self.values.keys()):
+            raise InputError(f"This saved fit holds no mean of {lacking[0]!r}. Fit it again, or use predict().")
+        return terms_matrix(self.specification, terms, columns, frame)
+
+    def cells(self, proportional: bool) -> tuple[pd.DataFrame, Floats]:
+        """Every combination of all the columns' values; and their weights, as (means, the cells of each in turn)."""
+        others = [name for name in self.values if name not in self.factors]
+        size = math.prod(map(len, self.values.values()))
+        width = len(self.specification.row_space.columns) + 1
+        cure = "Keep fewer of the other factors' levels with at=, or average the population_mean of predict()."
+        require_memory(_BYTES_PER_ENTRY * size * width, f"A mean over {size:,} combinations of levels", cure)
+        weights = self._weights(others, proportional)
+        weights = np.broadcast_to(weights, (*self.shape, weights.shape[-1]))
+        return self._frame((*self.factors, *others)), weights.reshape(-1, weights.shape[-1])
 
     def _averaged(self, names: tuple[str, ...], rows: Floats, proportional: bool) -> Floats:
         """The means of rows over the `_frame` of these columns, with a length of 1 along the factors that it lacks."""
@@ -164,7 +176,7 @@ class ReferenceGrid:
         totals = weights.sum(axis=-1, keepdims=True)
         return np.asarray(weights / np.where(totals > 0, totals, np.nan))
 
-    def _encode(self, frame: pd.DataFrame) -> Floats:
+    def encode(self, frame: pd.DataFrame) -> Floats:
         """[X offset] at these rows."""
         offset = None
         if self.specification.formula.offsets:
@@ -177,7 +189,7 @@ class ReferenceGrid:
     def _derivatives(self, frame: pd.DataFrame, name: str) -> Floats:
         """Those of [X offset] along one covariate, by differences."""
         covariate = self.margins.covariates[name]
-        centre = self._encode(frame)
+        centre = self.encode(frame)
         numbers = covariate.to_numbers(pd.Index(frame[name]))
         spread = np.full(len(frame), np.sqrt(covariate.variance) or 1)
         if covariate.positive:  # a logarithm bends on the scale of the value itself
@@ -204,7 +216,7 @@ class ReferenceGrid:
             unit = 1 if self.margins.covariates[name].dtype == "float64" else DAY
             moved = frame[name] + pd.Series(step, frame.index) * unit
             run = ((moved - frame[name]) / unit).to_numpy(float)[:, None]
-            chords.append((self._encode(frame.assign(**{name: moved})) - centre) / run)
+            chords.append((self.encode(frame.assign(**{name: moved})) - centre) / run)
         return chords[0] + (chords[1] - chords[0]) * (first / (first - second))[:, None]
 
 

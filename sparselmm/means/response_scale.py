@@ -5,60 +5,62 @@ from collections.abc import Callable
 import numpy as np
 
 from sparselmm.arrays import Floats
+from sparselmm.design.formula import Terms
 from sparselmm.errors import InputError
 from sparselmm.families.means import parts_in_mean, population_mean
 from sparselmm.families.response import GeneralisedFamily, RowData
+from sparselmm.inference.contrasts import estimable_contrasts
 from sparselmm.inference.delta import Linearisation, linearise
 from sparselmm.means.reference_grid import ReferenceGrid
 from sparselmm.model.fitted import FittedModel, beta_of
 
+Matrix = Callable[[Terms, tuple[str, ...]], Floats]  # gives the named columns of some terms, at the rows in question
 
-def response_means(
-    fit: FittedModel, grid: ReferenceGrid, contrasts: Floats, offsets: Floats, proportional: bool, population: bool
-) -> Linearisation:
-    """The mean response at each row of the grid: at random effects of zero, or in the `population` over them all.
 
-    Every linear predictor is first averaged over the other factors, and so is the variance of the random part.
-    """
+def conditional_means(fit: FittedModel, grid: ReferenceGrid, averages: Floats, proportional: bool) -> Linearisation:
+    """At random effects of zero. As for any family, the predictors are averaged first: `averages` is [X offset]."""
+    return _means_at(fit, averages, lambda terms, columns: grid.average_of(terms, columns, proportional), [])
+
+
+def population_means(fit: FittedModel, grid: ReferenceGrid, proportional: bool) -> Linearisation:
+    """Averaged on the response's scale: over the random effects in each cell of the grid, and then over the cells."""
+    frame, weights = grid.cells(proportional)
+    specification = fit.model.specification
+
+    def matrix(terms: Terms, columns: tuple[str, ...]) -> Floats:
+        return grid.matrix(terms, columns, frame)
+
+    random, columns = specification.formula.random, specification.random_columns
+    user_z = [
+        np.hstack([matrix(random[term].terms, columns[term]) for term in terms])
+        for terms in specification.terms_by_group
+    ]
+
+    def averaged(of_cells: Floats) -> Floats:
+        by_mean = of_cells.reshape(*weights.shape, -1)
+        weighted = np.where(weights[..., None] == 0, 0, weights[..., None] * by_mean)  # such a cell may be NaN
+        return weighted.sum(axis=1).reshape(len(weights), *of_cells.shape[1:])
+
+    return Linearisation(*map(averaged, _means_at(fit, grid.encode(frame), matrix, user_z)))
+
+
+def _means_at(fit: FittedModel, rows: Floats, matrix: Matrix, user_z: list[Floats]) -> Linearisation:
+    """The mean responses at these rows of [X offset], over the effects of the groups whose Z is given."""
     family, specification = fit.model.family, fit.model.specification
     assert isinstance(family, GeneralisedFamily)
     if family.zeros == "hurdle" and specification.trials:
         raise InputError("Beyond a hurdle the mean share depends on the trials. Use predict() on rows that have them.")
-    parts = {}
-    for part in specification.parts:
-        if part.name in parts_in_mean(family):
-            columns = grid.average_of(part.terms, part.row_space.columns, proportional)
-            parts[part.name] = np.where(part.row_space.contains(columns)[:, None], columns, np.nan)[
-                :, part.row_space.kept
-            ]
-    rows = RowData(len(contrasts), parts=parts)
-    variance = _random_variance(fit, grid, proportional) if population else lambda _: np.zeros(len(contrasts))
+    parts = {
+        part.name: estimable_contrasts(part.row_space, matrix(part.terms, part.row_space.columns))
+        for part in specification.parts
+        if part.name in parts_in_mean(family)
+    }
 
     def means(eta: Floats, constrained: Floats) -> Floats:
-        return population_mean(family.at(constrained).on(rows), eta, variance(constrained))
+        variance = fit.model.covariance.at(constrained).random_variance(user_z, len(eta))
+        return population_mean(family.at(constrained).on(RowData(len(eta), parts=parts)), eta, variance)
 
-    eta = contrasts @ beta_of(fit) + offsets
+    contrasts = estimable_contrasts(specification.row_space, rows[:, :-1])
+    eta = contrasts @ beta_of(fit) + rows[:, -1]
     with np.errstate(invalid="ignore"):  # what is not estimable stays NaN
         return linearise(fit, means, eta, contrasts @ fit.model.basis.matrix, family.response.unit)
-
-
-def _random_variance(fit: FittedModel, grid: ReferenceGrid, proportional: bool) -> Callable[[Floats], Floats]:
-    """The mean of zᵀGz at each row of the grid, as a function of the covariance parameters."""
-    specification = fit.model.specification
-    random = specification.formula.random
-    squares = [  # for each group, a mean of zzᵀ for each of its terms
-        [
-            grid.average_of(random[term].terms, specification.random_columns[term], proportional, squared=True)
-            for term in terms
-        ]
-        for terms in specification.terms_by_group
-    ]
-
-    def variance(constrained: Floats) -> Floats:
-        total = np.zeros(int(np.prod(grid.shape)))
-        for effects, of_terms in zip(fit.model.covariance.at(constrained).effects, squares, strict=True):
-            for piece, square in zip(effects.pieces, of_terms, strict=True):
-                total += square @ (piece.to_user @ piece.matrix @ piece.to_user.T).ravel()
-        return total.clip(0)
-
-    return variance

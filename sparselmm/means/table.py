@@ -10,8 +10,8 @@ import xarray as xr
 from sparselmm.arrays import Floats, Ints
 from sparselmm.errors import InputError
 from sparselmm.families.links import Identity, Link, Log
-from sparselmm.families.means import mean_is_inverse_link, mean_range
-from sparselmm.families.response import GeneralisedFamily, ModelFamily, RowData
+from sparselmm.families.means import mean_range
+from sparselmm.families.response import GeneralisedFamily, ModelFamily
 from sparselmm.inference.contrasts import estimable_contrasts, refuse_confidence
 from sparselmm.inference.wald import (
     JointTest,
@@ -27,7 +27,7 @@ from sparselmm.labels import table
 from sparselmm.means.margins import margins_of
 from sparselmm.means.multiplicity import ADJUSTMENTS, adjusted_table
 from sparselmm.means.reference_grid import ReferenceGrid, require_columns
-from sparselmm.means.response_scale import response_means
+from sparselmm.means.response_scale import conditional_means, population_means
 from sparselmm.means.type3 import type3_contrasts
 from sparselmm.messages import few, require_choice, require_switch, require_unused, show
 from sparselmm.model.fitted import FittedModel, Options, Overrides, covariance_used, reported_terms, without_thresholds
@@ -55,18 +55,13 @@ def marginal_means(
     if population and scale == "link":
         raise InputError("A population's means are on the response's scale. Leave out scale.")
     # Where the mean is η itself, the means are the population's already.
-    population = population and not (isinstance(family.link, Identity) and _follows_link(family))
+    population = population and not (isinstance(family.link, Identity) and family.mean_is_inverse_link)
     if scale is None:
         scale = "response" if population else "link"
     request = MeansRequest(
         factors, {} if at is None else at, weights, difference, reference, slope, adjust, scale, population, family
     )
     return _means_table(fit, chosen_options(fit, **overrides), request).assign_attrs(covariance_used(fit))
-
-
-def _follows_link(family: ModelFamily) -> bool:
-    """Whether the mean response is the inverse link of η."""
-    return not isinstance(family, GeneralisedFamily) or mean_is_inverse_link(family.on(RowData(1)), np.zeros(1))
 
 
 def anova(fit: FittedModel, overrides: Overrides) -> xr.Dataset:
@@ -113,7 +108,7 @@ class MeansRequest:
         """Whether each result is a contrast of β, or a transform of one. Odds ratios of ordered categories are."""
         if self.scale == "link" or self.population:
             return not self.population
-        return _follows_link(self.family) or (self.family.outcome == "categories" and self.difference is not None)
+        return self.family.mean_is_inverse_link or (bool(self.family.categories) and self.difference is not None)
 
     @property
     def factors(self) -> list[str]:
@@ -151,7 +146,7 @@ class MeansRequest:
             raise InputError("Slopes are given on the link scale only. Leave out scale and population.")
         if self.difference is not None and not self.population and self.ratio is None:
             raise InputError(
-                f"Under a {self.link.name} link a difference is no ratio. Leave out scale, or pass population=True."
+                f"Under the {self.link.name} link a difference is no ratio. Leave out scale, or pass population=True."
             )
 
 
@@ -167,7 +162,7 @@ def _means_table(fit: FittedModel, chosen: Options, request: MeansRequest) -> xr
     means = means.reshape(-1, means.shape[-1])
     counts = grid.counts()
     coords: dict[str, Any] = {name: np.array(grid.values[name]) for name in factors}
-    families = np.arange(counts.size).reshape(1, -1)  # (families, members): the rows that are adjusted together
+    sets = np.arange(counts.size).reshape(1, -1)  # (sets, members): the comparisons that are adjusted together
     pairs = None
     if difference is not None:
         axis = factors.index(difference)
@@ -179,7 +174,7 @@ def _means_table(fit: FittedModel, chosen: Options, request: MeansRequest) -> xr
         sign = "/" if request.ratio else "-"
         coords[difference] = [f"{levels[one]} {sign} {levels[other]}" for one, other in zip(first, second, strict=True)]
         numbers = np.arange(counts.size).reshape(counts.shape)
-        families = np.moveaxis(numbers, axis, -1).reshape(-1, len(first))
+        sets = np.moveaxis(numbers, axis, -1).reshape(-1, len(first))
 
     def compared(values: Floats) -> Floats:
         return values if pairs is None else values[pairs[0]] - values[pairs[1]]
@@ -188,11 +183,13 @@ def _means_table(fit: FittedModel, chosen: Options, request: MeansRequest) -> xr
     rows = compared(means)  # before estimability is judged: a difference may be estimable where its means are not
     contrasts = without_thresholds(fit, estimable_contrasts(specification.row_space, rows[:, :-1]))
     if request.is_contrast:
-        found = _tests(inference, contrasts, rows[:, -1], families, chosen.confidence, request.adjust)
+        found = _tests(inference, contrasts, rows[:, -1], sets, chosen.confidence, request.adjust)
         if request.link is not None and request.scale == "response":
             found = through_link(request.link if difference is None else Log(), found)
+        if request.family.categories and difference is None and slope is None:  # with no threshold, η has no origin
+            found = _untested(found)
     else:
-        found = _response_tests(fit, grid, means, compared, families, chosen, request)
+        found = _response_tests(fit, grid, means, compared, sets, chosen, request)
     terms, shown = reported_terms(fit)
     columns = {name: (factors, column.reshape(counts.shape)) for name, column in found._asdict().items()}
     columns["n"] = (factors, np.array(counts))
@@ -205,14 +202,18 @@ def _response_tests(
     grid: ReferenceGrid,
     means: Floats,
     compared: Callable[[Floats], Floats],
-    families: Ints,
+    sets: Ints,
     chosen: Options,
     request: MeansRequest,
 ) -> WaldTable:
     """Mean responses, their differences or their ratios, by the delta method. `means` are the rows of [X offset]."""
     assert isinstance(request.family, GeneralisedFamily)
-    contrasts = estimable_contrasts(fit.model.specification.row_space, means[:, :-1])
-    linear = response_means(fit, grid, contrasts, means[:, -1], request.weights == "proportional", request.population)
+    proportional = request.weights == "proportional"
+    linear = (
+        population_means(fit, grid, proportional)
+        if request.population
+        else conditional_means(fit, grid, means, proportional)
+    )
     divisor = linear.estimate[:, None] if request.ratio else 1
     estimates = compared(np.log(linear.estimate) if request.ratio else linear.estimate)
     along_beta, rest = compared(linear.along_beta / divisor), compared(linear.rest / divisor)
@@ -222,17 +223,23 @@ def _response_tests(
     errors = np.sqrt(of_beta.std_error**2 + np.square(rest).sum(axis=1))
     columns = np.array(t_table(estimates, errors, of_beta.df, chosen.confidence))
     if request.adjust is not None:
-        for family in families:
+        for members in sets:
             covariance = (
-                along_beta[family] @ inference.covariance @ along_beta[family].T + rest[family] @ rest[family].T
+                along_beta[members] @ inference.covariance @ along_beta[members].T + rest[members] @ rest[members].T
             )
-            plain = WaldTable(*columns[:, family])
-            columns[:, family] = adjusted_table(plain, covariance, chosen.confidence, request.adjust)
+            plain = WaldTable(*columns[:, members])
+            columns[:, members] = adjusted_table(plain, covariance, chosen.confidence, request.adjust)
     found = WaldTable(*columns)
     if request.difference is not None:
         return through_link(Log(), found) if request.ratio else found
     lower, upper = stretched_limits(estimates, found.upper - estimates, *mean_range(request.family))
-    return found._replace(lower=lower, upper=upper)
+    return _untested(found)._replace(lower=lower, upper=upper)
+
+
+def _untested(found: WaldTable) -> WaldTable:
+    """For means of which zero is no hypothesis."""
+    nothing = np.full(len(found.estimate), np.nan)
+    return found._replace(statistic=nothing, p_value=nothing)
 
 
 def _pairs(levels: Any, request: MeansRequest) -> tuple[Ints, Ints]:
@@ -249,15 +256,15 @@ def _pairs(levels: Any, request: MeansRequest) -> tuple[Ints, Ints]:
 
 
 def _tests(
-    inference: WaldInference, contrasts: Floats, offsets: Floats, families: Ints, confidence: float, adjust: str | None
+    inference: WaldInference, contrasts: Floats, offsets: Floats, sets: Ints, confidence: float, adjust: str | None
 ) -> WaldTable:
     """Tests that Lβ + offset is zero."""
     columns = np.array(inference.table(contrasts, confidence, -offsets))
     if adjust is not None:
-        for family in families:
-            plain = WaldTable(*columns[:, family])
-            covariance = inference.contrast_covariance(contrasts[family])
-            columns[:, family] = adjusted_table(plain, covariance, confidence, adjust)
+        for members in sets:
+            plain = WaldTable(*columns[:, members])
+            covariance = inference.contrast_covariance(contrasts[members])
+            columns[:, members] = adjusted_table(plain, covariance, confidence, adjust)
     found = WaldTable(*columns)
     return found._replace(estimate=found.estimate + offsets, lower=found.lower + offsets, upper=found.upper + offsets)
 
@@ -277,7 +284,9 @@ def _record(request: MeansRequest, grid: ReferenceGrid) -> dict[str, str]:
         "at": "; ".join(at),
         "difference": request.difference,
         "slope": request.slope,
-        "scale": request.link and request.scale,
+        "scale": "position"
+        if request.family.categories and not request.is_contrast
+        else request.link and request.scale,
         "link": request.link and request.link.name,
         "kind": request.ratio,
         "population": request.population and "averaged over the random effects",

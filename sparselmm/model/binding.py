@@ -55,6 +55,12 @@ class Model:
         return "reml" if self.restricted else "ml"
 
     @property
+    def reported_labels(self) -> list[str]:
+        """Of the covariance parameters that are shown as such. Those after them are thresholds, or a part's."""
+        labels = self.covariance.parameters.labels
+        return labels[: len(labels) - self.family.n_coefficients]
+
+    @property
     def inner(self) -> int | None:
         """The grouping that quadrature would take: the one with the fewest rows to a level."""
         counts = [self.metadata.level_counts[group.name] for group in self.metadata.groups]

@@ -21,7 +21,6 @@ from sparselmm.engine.gaussian import GaussianLikelihood
 from sparselmm.engine.observations import Observations
 from sparselmm.engine.routes import choose_route, grouping_to_absorb
 from sparselmm.errors import InputError
-from sparselmm.families.continuous import CensoredGaussian
 from sparselmm.families.response import ZEROS, GaussianFamily, GeneralisedFamily, ModelFamily, choose_family
 from sparselmm.linalg.solvers import choose_solver
 from sparselmm.model.binding import (
@@ -33,6 +32,7 @@ from sparselmm.model.binding import (
     residual_coordinates,
     working_basis,
 )
+from sparselmm.model.censoring import CENSORED
 from sparselmm.model.checks import (
     fault_anywhere,
     identified_parameters,
@@ -105,7 +105,9 @@ class FitRequest:
         foreign = _foreign_options(chosen, restricted, columns | {"residual": residual, "nodes": nodes})
         if foreign:
             cure = _INSTEAD.get((foreign[0], chosen.outcome), "Leave it out, or change the family.")
-            stated = "censored=" if family == "gaussian" and not gaussian else f"family={chosen.name!r}"
+            stated = f"family={chosen.name!r}"
+            if family == "gaussian" and not gaussian:
+                stated, cure = "censored=", "A censored response has independent errors, and is fitted by ML."
             raise InputError(f"{foreign[0]} does not apply with {stated}. {cure}")
         if isinstance(chosen, GeneralisedFamily):
             _check_generalised(formula, chosen, columns)
@@ -147,7 +149,7 @@ def _foreign_options(family: ModelFamily, restricted: bool, given: Mapping[str, 
         "dispersion": family.dispersion_parameter is not None,
         "weights": False,
         "trials": family.outcome == "successes",
-        "censored": isinstance(family.stated, CensoredGaussian),
+        "censored": family.stated.censors,
         **dict.fromkeys(ZEROS, family.outcome == "counts" or given["trials"] is not None),
     }
     foreign = [name for name in applies if given[name] is not None and not applies[name]]
@@ -295,9 +297,10 @@ def conclude(found: Found) -> tuple[Model, Estimates]:
         nodes=found.nodes,
         quadrature_error=found.quadrature_error,
         factorisations=found.rows.chunks.factorisations(),
+        both_levels=found.both_levels,
     )
     # The model of a refit arrives with the note of the original fit.
-    notes = [note for note in model.metadata.notes if not note.startswith((SINGULAR, AT_ITS_LIMIT))]
+    notes = [note for note in model.metadata.notes if not note.startswith((SINGULAR, AT_ITS_LIMIT, CENSORED))]
     notes += found.notes
     if runaway and estimates.converged:
         quoted = " and ".join(f"'{name}'" for name in runaway)

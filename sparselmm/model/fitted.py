@@ -20,7 +20,7 @@ from sparselmm.design.summary import TableSummary
 from sparselmm.engine.chunks import ChunkedData, ChunksInMemory
 from sparselmm.engine.observations import Observations
 from sparselmm.errors import InputError
-from sparselmm.families.response import GaussianFamily, GeneralisedFamily
+from sparselmm.families.response import GaussianFamily
 from sparselmm.labels import residual_record
 from sparselmm.model.binding import Model
 from sparselmm.optimise.newton import Maximum
@@ -87,6 +87,7 @@ class Estimates:
     nodes: int | None  # of the quadrature rule; None for the Gaussian, whose integral is exact
     quadrature_error: QuadratureError | None  # None unless the nodes were chosen by it
     factorisations: tuple[str, ...]  # the names of those that ran
+    both_levels: bool = False  # of a nested model were integrated by quadrature
     derived: dict[Hashable, Any] = field(default_factory=dict)  # by a `Derived`, or a tuple that starts with one
 
     @property
@@ -279,6 +280,7 @@ class Found(NamedTuple):
     identified: NDArray[np.bool_]
     nodes: int | None = None
     quadrature_error: QuadratureError | None = None
+    both_levels: bool = False
     notes: tuple[str, ...] = ()
 
 
@@ -317,7 +319,7 @@ def reported_terms(fit: FittedModel) -> tuple[tuple[str, ...], Floats]:
 
     An ordinal model's intercept, which comes first, is shown among its thresholds instead.
     """
-    first = int(fit.model.family.outcome == "categories")
+    first = 1 if fit.model.family.categories else 0
     columns = fit.model.metadata.columns
     return columns[first:], np.eye(len(columns))[first:]
 
@@ -327,14 +329,8 @@ def without_thresholds(fit: FittedModel, x: Floats) -> Floats:
     return x * reported_terms(fit)[1].sum(axis=0)
 
 
-def n_reported_parameters(fit: FittedModel) -> int:
-    """How many of the covariance parameters are shown as such. The rest are thresholds, or a part's coefficients."""
-    family = fit.model.family
-    return len(fit.estimates.constrained) - (family.n_coefficients if isinstance(family, GeneralisedFamily) else 0)
-
-
 def n_covariance_parameters(fit: FittedModel) -> int:
-    return int(fit.estimates.identified[: n_reported_parameters(fit)].sum())
+    return int(fit.estimates.identified[: len(fit.model.reported_labels)].sum())
 
 
 def loglik_of(fit: FittedModel) -> float:

@@ -23,20 +23,17 @@ from sparselmm.engine.integrals.rules import MOST_DIMENSIONS
 from sparselmm.engine.observations import Basis, Observations
 from sparselmm.errors import IdentifiabilityError, InputError
 from sparselmm.families.family import ResponseSummary
-from sparselmm.families.ordinal import Ordinal
 from sparselmm.families.response import GeneralisedFamily
 from sparselmm.model.binding import Model, Starts, bind_covariance, with_family
+from sparselmm.model.censoring import censoring_notes
 from sparselmm.model.checks import identified_parameters, refuse_faulty_effects
-from sparselmm.model.fitted import Data, FittedRows, Found, QuadratureError, Settings
+from sparselmm.model.fitted import Data, FittedRows, Found, Settings
 from sparselmm.model.glm import fit_glm
 from sparselmm.model.integral import (
-    FIRST_NODES,
-    GOOD_LAPLACE,
-    add_nodes,
-    allows_quadrature,
+    accurate_maximum,
     first_nodes,
-    laplace_error,
-    refuse_bad_integral,
+    found_or_refused,
+    settled_maximum,
 )
 from sparselmm.model.parts import notes_on_parts, refuse_separation_in_parts, refuse_vanishing_dispersion
 from sparselmm.model.separation import (
@@ -46,7 +43,6 @@ from sparselmm.model.separation import (
     refuse_crossed_separation,
     refuse_fixed_separation,
     refuse_runaway_separation,
-    refuse_unsettled_separation,
 )
 from sparselmm.optimise.newton import Maximum
 from sparselmm.optimise.search import search
@@ -77,75 +73,113 @@ class _Layout:
 
 def maximise_generalised(model: Model, data: Data, nodes: int | None, settings: Settings) -> Found:
     """The maximum with `nodes` quadrature nodes for each effect; by default, with an integral found to be accurate."""
-    layout, maximum, identified = _first_maximum(model, data, nodes, settings)
-    quadrature_error = None
-    if nodes is not None or len(model.metadata.groups) > 1 or not allows_quadrature(model):
-        _refuse_separation_within(maximum.point, layout.model, data, settings)
-    if nodes is None and model.metadata.groups:
-        maximum, quadrature_error = _with_accurate_integral(layout.model, maximum, settings)
-    point = maximum.point
-    refuse_faulty_effects(model.metadata, point.model, "at the estimates")
-    refuse_vanishing_dispersion(maximum, model.metadata)
-    model = replace(layout.model, covariance=point.model, family=point.family)
-    notes = notes_on_parts(point)
-    return Found(model, layout.rows, maximum, identified, point.likelihood.nodes, quadrature_error, notes)
-
-
-def _first_maximum(
-    model: Model, data: Data, nodes: int | None, settings: Settings
-) -> tuple[_Layout, Maximum[GeneralisedPoint], NDArray[np.bool_]]:
-    """The rows laid out, the maximum under the first rule, and which parameters are identified."""
-    family, metadata = model.family, model.metadata
-    assert isinstance(family, GeneralisedFamily)
-    if family.size and metadata.n_obs == len(metadata.columns):
-        raise InputError(f"A {family.name} fit needs more rows than columns. Drop terms, or use family='poisson'.")
     first = first_nodes(nodes, model)
-    layout = _Layout.of(replace(model, covariance=_of_g_alone(model.covariance, family)), data)
-    family = with_response(family, layout.rows.chunks)
-    identified = np.r_[_identified_in_g(layout, family), np.ones(family.size, bool)]
-    refuse_separation_in_parts(layout.rows.chunks, family, layout.model)
-    layout, beta = _start(layout, family, data)
-    refuse_constant_levels(layout.rows.chunks, layout.model.covariance, family, metadata)
-
-    maximum = _highest(layout, family, beta, first, settings)
-    if maximum is None:
-        raise InputError(
-            "The likelihood is not finite at the starting values. Check that any offset is a logarithm, and a family "
-            "of your own with sparselmm.check_family."
-        )
-    return layout, maximum, identified
-
-
-def _with_accurate_integral(
-    model: Model, maximum: Maximum[GeneralisedPoint], settings: Settings
-) -> tuple[Maximum[GeneralisedPoint], QuadratureError | None]:
-    """The maximum under a rule that is large enough, with its measured error. A bad one is refused."""
-    metadata = model.metadata
-    likelihood = maximum.point.likelihood
-    if likelihood.nodes == 1 and maximum.converged:
-        error = laplace_error(model, maximum, QuadratureError())
-        if not allows_quadrature(model) or (error.laplace_estimates or 0) < GOOD_LAPLACE:
-            refuse_bad_integral(model, maximum, error)
-            return maximum, error
-    if not allows_quadrature(model):
-        return maximum, None
-    if likelihood.nodes == 1:
-        maximum = (
-            search(likelihood.with_nodes(FIRST_NODES), None, maximum.point.unconstrained, settings.tick) or maximum
-        )
-    maximum, of_rule = add_nodes(model, maximum, settings.tick)
-    if len(metadata.groups) == 1:
-        refuse_unsettled_separation(maximum.point, of_rule, metadata)
-    if of_rule is None:
-        return maximum, None
-    error = laplace_error(model, maximum, of_rule) if len(metadata.groups) > 1 else of_rule
-    refuse_bad_integral(model, maximum, error)
-    return maximum, error
+    problem = _Problem.of(model, data, settings)
+    model, metadata = problem.layout.model, model.metadata
+    notes = censoring_notes(problem.layout.rows.chunks, metadata)
+    quadrature_error = None
+    if nodes is None and metadata.groups:
+        maximum, quadrature_error = accurate_maximum(model, problem, first)
+    else:
+        maximum = found_or_refused(problem.highest(first))
+        problem.refuse_separation(maximum.point)
+    point = maximum.point
+    refuse_faulty_effects(metadata, point.model, "at the estimates")
+    refuse_vanishing_dispersion(maximum, metadata)
+    return Found(
+        replace(model, covariance=point.model, family=point.family),
+        problem.layout.rows,
+        maximum,
+        problem.identified,
+        point.likelihood.nodes,
+        quadrature_error,
+        point.likelihood.both_levels,
+        notes + notes_on_parts(point),
+    )
 
 
-def with_response(family: GeneralisedFamily, chunks: ChunkedData) -> GeneralisedFamily:
+@dataclass(frozen=True)
+class _Problem:
+    """A model that has passed its checks, ready to be maximised under any rule."""
+
+    layout: _Layout
+    family: GeneralisedFamily  # with starts that suit the response
+    beta: Floats  # at which to start
+    identified: NDArray[np.bool_]
+    data: Data
+    settings: Settings
+
+    @classmethod
+    def of(cls, model: Model, data: Data, settings: Settings) -> "_Problem":
+        family, metadata = model.family, model.metadata
+        assert isinstance(family, GeneralisedFamily)
+        if family.size and metadata.n_obs == len(metadata.columns):
+            raise InputError(f"A {family.name} fit needs more rows than columns. Drop terms, or use family='poisson'.")
+        layout = _Layout.of(replace(model, covariance=_of_g_alone(model.covariance, family)), data)
+        family = _with_starts(family, layout.rows.chunks)
+        if (
+            family.outcome == "successes"
+            and (family.dispersion_parameter or family.zeros)
+            and has_latent_error(layout.rows.chunks, family)
+        ):
+            raise InputError(
+                "Every row is a single trial, which says nothing of overdispersion or of extra zeros. "
+                "Use family='binomial' without them."
+            )
+        identified = np.r_[_identified_in_g(layout, family), np.ones(family.size, bool)]
+        refuse_separation_in_parts(layout.rows.chunks, family, layout.model)
+        layout, beta = _start(layout, family, data)
+        refuse_constant_levels(layout.rows.chunks, layout.model.covariance, family, metadata)
+        return cls(layout, family, beta, identified, data, settings)
+
+    @property
+    def chunks(self) -> ChunkedData:
+        return self.layout.rows.chunks
+
+    def tick(self) -> None:
+        self.settings.tick()
+
+    def highest(self, nodes: int, both_levels: bool = False) -> Maximum[GeneralisedPoint] | None:
+        """The highest maximum found under one rule; None if the likelihood has no value at any start."""
+        of_g, sample = self.layout.model.covariance, self.layout.sample
+        whole = replace(_likelihood(self.chunks, of_g, self.family, self.beta, nodes), both_levels=both_levels)
+        on_sample = None if sample is None else replace(whole, chunks=sample)
+        found = search(whole, on_sample, self.settings.given(whole.parameters), self.tick)
+        simpler = self.family.simpler()
+        if found is None or simpler is None:
+            return found
+        # A family's own dispersion competes with the random effects, so there may be a higher maximum without it.
+        without = replace(self, family=simpler).highest(nodes, both_levels)
+        if without is None or without.point.value < found.point.value + _HIGHER:
+            return found
+        start = np.insert(without.point.unconstrained, of_g.parameters.size, np.zeros(self.family.size - simpler.size))
+        from_simpler = search(whole, None, start, self.tick)
+        return from_simpler if from_simpler and from_simpler.point.value > found.point.value else found
+
+    def refuse_separation(self, point: GeneralisedPoint) -> None:
+        """Under separation any fixed rule has a false maximum, Laplace's too. Only adding nodes shows that it is false.
+
+        So where the fit all but orders the responses within a grouping's levels, that grouping is fitted alone.
+        """
+        model, variance = self.layout.model, self.family.response.unit**2
+        for index, group in enumerate(model.metadata.groups):
+            if ordered_share(point, index) < _NEARLY_ALL:
+                continue
+            if len(group.columns) > MOST_DIMENSIONS:
+                refuse_runaway_separation(point, group.name, model.metadata)
+            for alone in _within_reach_of_quadrature(group):
+                metadata = replace(model.metadata, groups=(alone,))
+                covariance, _ = bind_covariance(metadata, model.family, None, Starts([variance], 1.0, variance))
+                smaller = replace(model, metadata=metadata, covariance=covariance)
+                with suppress(IdentifiabilityError):  # then those effects alone show nothing
+                    problem = _Problem.of(smaller, self.data, replace(self.settings, start=None))
+                    settled_maximum(smaller, problem)
+        refuse_crossed_separation(point, self.data.summary.design)
+
+
+def _with_starts(family: GeneralisedFamily, chunks: ChunkedData) -> GeneralisedFamily:
     """The family with starts that suit the response."""
-    categories = family.stated.categories if isinstance(family.stated, Ordinal) else ()
+    categories = family.categories
 
     def sums(chunk: Chunk) -> tuple[float, float, Floats]:
         y, trials = chunk.observations.y, chunk.observations.trials
@@ -166,29 +200,6 @@ def _of_g_alone(covariance: CovarianceModel, family: GeneralisedFamily) -> Covar
     return replace(covariance, parameters=Parameters(slots))
 
 
-def _refuse_separation_within(point: GeneralisedPoint, model: Model, data: Data, settings: Settings) -> None:
-    """Under separation any fixed rule has a false maximum, Laplace's too. Only adding nodes shows that it is false.
-
-    So where the fit all but orders the responses within a grouping's levels, that grouping is fitted alone.
-    """
-    metadata = model.metadata
-    for index, group in enumerate(metadata.groups):
-        if ordered_share(point, index) < _NEARLY_ALL:
-            continue
-        if len(group.columns) > MOST_DIMENSIONS:
-            refuse_runaway_separation(point, group.name, metadata)
-        for alone in _within_reach_of_quadrature(group):
-            one_group = replace(metadata, groups=(alone,))
-            variance = point.family.response.unit**2
-            covariance, _ = bind_covariance(one_group, model.family, None, Starts([variance], 1.0, variance))
-            smaller = replace(model, metadata=one_group, covariance=covariance)
-            with suppress(IdentifiabilityError):  # then those effects alone show nothing
-                _, maximum, _ = _first_maximum(smaller, data, None, replace(settings, start=None))
-                maximum, error = add_nodes(smaller, maximum, settings.tick)
-                refuse_unsettled_separation(maximum.point, error, one_group)
-    refuse_crossed_separation(point, data.summary.design)
-
-
 def _within_reach_of_quadrature(group: GroupMetadata) -> Iterator[GroupMetadata]:
     """The grouping itself; or if it has too many effects, the first (usually the intercept), alone and in each pair."""
     if len(group.columns) <= MOST_DIMENSIONS:
@@ -202,30 +213,11 @@ def _within_reach_of_quadrature(group: GroupMetadata) -> Iterator[GroupMetadata]
         yield GroupMetadata(group.name, (term,), r_factor)
 
 
-def _highest(
-    layout: _Layout, family: GeneralisedFamily, beta: Floats, nodes: int, settings: Settings
-) -> Maximum[GeneralisedPoint] | None:
-    """The highest maximum found under one rule; None if the likelihood overflows at every start."""
-    whole = _likelihood(layout.rows.chunks, layout.model.covariance, family, beta, nodes)
-    sample = None if layout.sample is None else replace(whole, chunks=layout.sample)
-    found = search(whole, sample, settings.given(whole.parameters), settings.tick)
-    simpler = family.simpler()
-    if found is None or simpler is None:
-        return found
-    # A family's own dispersion competes with the random effects, so there may be a higher maximum without it.
-    simpler_maximum = _highest(layout, simpler, beta, nodes, settings)
-    if simpler_maximum is None or simpler_maximum.point.value < found.point.value + _HIGHER:
-        return found
-    after_g = layout.model.covariance.parameters.size
-    start = np.insert(simpler_maximum.point.unconstrained, after_g, np.zeros(family.size - simpler.size))
-    return search(whole, None, start, settings.tick)
-
-
 def generalised_likelihood(model: Model, chunks: ChunkedData, beta: Floats, nodes: int) -> GeneralisedLikelihood:
     """A bound model's likelihood on these rows."""
     family = model.family
     assert isinstance(family, GeneralisedFamily)
-    return _likelihood(chunks, _of_g_alone(model.covariance, family), with_response(family, chunks), beta, nodes)
+    return _likelihood(chunks, _of_g_alone(model.covariance, family), _with_starts(family, chunks), beta, nodes)
 
 
 def _likelihood(
@@ -272,7 +264,7 @@ def _start(layout: _Layout, family: GeneralisedFamily, data: Data) -> tuple[_Lay
     """The layout in which to search, and β from the model without its random effects. It refuses separation."""
     model, chunks = layout.model, layout.rows.chunks
     size = len(model.metadata.columns)
-    if family.outcome == "categories":  # with the thresholds held, the fit below would miss some separation
+    if family.categories:  # with the thresholds held, the fit below would miss some separation
         refuse_fixed_separation(chunks, family, model.basis.r_factor[:-1, :-1], model.metadata)
     parameters = _with_coefficients(model.covariance.parameters, np.zeros(size))
     some = layout.observations.sample(parameters, chunks.rows)

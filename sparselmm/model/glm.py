@@ -10,7 +10,6 @@ from sparselmm.arrays import Floats
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.integrals.modes import fixed_part, working_weights
 from sparselmm.families.links import Identity, Link
-from sparselmm.families.ordinal import Ordinal
 from sparselmm.families.response import GeneralisedFamily
 
 _MOST_STEPS = 200
@@ -78,7 +77,7 @@ def _typical_eta(family: GeneralisedFamily) -> float | None:
     if isinstance(link, Identity):
         return None
     frequencies = family.response.frequencies
-    if isinstance(family.stated, Ordinal) and frequencies is not None:
+    if family.categories and frequencies is not None:
         return -float(link.eta(frequencies[0] / frequencies.sum()))
     level = float(link.eta(np.asarray(family.response.mean)))
     return level if np.isfinite(level) else 0.0

@@ -3,22 +3,26 @@
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from sparselmm.arrays import Floats
-from sparselmm.engine.chunks import Chunk
+from sparselmm.codes import lies_within
+from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.generalised import Conditions, GeneralisedPoint
 from sparselmm.engine.integrals.rules import MOST_DIMENSIONS, MOST_NODES
 from sparselmm.errors import InputError
 from sparselmm.model.binding import Model
 from sparselmm.model.fitted import QuadratureError
+from sparselmm.model.parts import refuse_vanishing_dispersion
+from sparselmm.model.separation import refuse_unsettled_separation
 from sparselmm.optimise.newton import Maximum, attempt
 from sparselmm.optimise.search import refine
 
 # Errors of the estimates, in standard errors.
-GOOD_LAPLACE = 0.05  # with less, quadrature under other terms is not worth its cost
+_GOOD_LAPLACE = 0.05  # with less, quadrature under other terms is not worth its cost
+_GOOD_OUTER_LAPLACE = 0.1  # nor is quadrature over the outer level too
 _MOST_ERROR = 0.5  # with more, a fit is refused
 
 FIRST_NODES = 7
@@ -33,8 +37,11 @@ _SIZES = [
 _ESTIMATES_TOLERANCE = 2e-4  # in standard errors
 _LOGLIK_TOLERANCE = 2e-5
 _LOGLIK_TOLERANCE_PER_ROW = 1e-9  # added to that
-_UNDER_LAPLACE = 50  # times those, where other groupings have Laplace's approximation, whose error is the larger
-_RETRIES = 2  # larger rules that are tried where the climb under one has not converged
+_UNDER_LAPLACE = (
+    50  # times those, under other groupings, where a larger rule costs more and Laplace's error may be the larger
+)
+_FIRST_RULES = 3  # under each of which a search is tried, until one converges
+_BOTH_LEVELS = slice(1, 5)  # the rules that serve for both levels of a nested model, whose cost is their square
 
 _MANY_ROWS = 20  # to a level of the inner grouping, from which Laplace's approximation is tried first under other terms
 _MEASURING_NODES = (15, 7, 5)  # for one, two, and three or more effects
@@ -42,7 +49,119 @@ _MEASURING_NODES = (15, 7, 5)  # for one, two, and three or more effects
 _LEAST_CURVATURE = 1e-2  # a flatter direction counts as having this curvature
 
 
-def allows_quadrature(model: Model) -> bool:
+class Problem(Protocol):
+    """A model with its rows, which can be maximised under any rule."""
+
+    @property
+    def chunks(self) -> ChunkedData: ...
+
+    def tick(self) -> None: ...
+
+    def highest(self, nodes: int, both_levels: bool = False) -> Maximum[GeneralisedPoint] | None: ...
+
+    def refuse_separation(self, point: GeneralisedPoint) -> None: ...
+
+
+Measured = tuple[Maximum[GeneralisedPoint], QuadratureError | None]  # with no error where it has not converged
+
+
+def accurate_maximum(model: Model, problem: Problem, first: int) -> Measured:
+    """The maximum under the cheapest integral that is accurate. One that is found to be bad is refused."""
+    if first == 1:
+        found = found_or_refused(problem.highest(1))
+        problem.refuse_separation(found.point)
+        error = _with_laplace_error(model, found, QuadratureError()) if found.converged else None
+        if not _allows_quadrature(model) or _laplace_is_within(error, _GOOD_LAPLACE):
+            return _unless_bad(model, found, error)
+    if len(model.metadata.groups) == 1:
+        return _unless_bad(model, *settled_maximum(model, problem))
+
+    under_laplace = _under_laplace(model, problem)
+    if _is_nested_in_one_effect(model, problem.chunks) and not (
+        under_laplace and _laplace_is_within(under_laplace[1], _GOOD_OUTER_LAPLACE)
+    ):
+        both_levels = _over_both_levels(model, problem)
+        if both_levels is not None:
+            return both_levels
+    if under_laplace is None:
+        raise InputError(
+            "No maximum was found with quadrature over the subjects and Laplace's approximation for the other "
+            "groupings. Usually those have too little information in a level, and the approximation favours vast "
+            "variances. Use fewer random effects, or accept Laplace's approximation throughout with nodes=1."
+        )
+    return _unless_bad(model, *under_laplace)
+
+
+def found_or_refused(found: Maximum[GeneralisedPoint] | None) -> Maximum[GeneralisedPoint]:
+    if found is None:
+        raise InputError(
+            "The likelihood is not finite at the starting values. Check that any offset is a logarithm, and a family "
+            "of your own with sparselmm.check_family."
+        )
+    return found
+
+
+def settled_maximum(model: Model, problem: Problem) -> Measured:
+    """That of a model with one grouping, under as many nodes as it needs. Separation within its levels is refused."""
+    found, error = _add_nodes(found_or_refused(_first_maximum(model, problem)), _sizes(model), problem.tick)
+    refuse_unsettled_separation(found.point, error, model.metadata)
+    return found, error
+
+
+def _under_laplace(model: Model, problem: Problem) -> Measured | None:
+    """The maximum with Laplace's approximation for the outer groupings, or None if there is none."""
+    found = _first_maximum(model, problem)
+    if found is None:
+        return None
+    problem.refuse_separation(found.point)
+    found, error = _add_nodes(found, _sizes(model), problem.tick)
+    if error is None:
+        refuse_vanishing_dispersion(found, model.metadata)
+        return None
+    return found, _with_laplace_error(model, found, error)
+
+
+def _over_both_levels(model: Model, problem: Problem) -> Measured | None:
+    """The maximum with quadrature over the outer level too, or None if that does not settle."""
+    sizes = _sizes(model)[_BOTH_LEVELS]
+    found = problem.highest(sizes[0], both_levels=True)
+    if found is None:
+        return None
+    found, error = _add_nodes(found, sizes, problem.tick)
+    return (found, error) if error is not None and error.estimates < _GOOD_LAPLACE else None
+
+
+def _first_maximum(model: Model, problem: Problem) -> Maximum[GeneralisedPoint] | None:
+    """A small rule's error can make a false peak that no climb reaches the top of. A larger rule then starts afresh."""
+    last = None
+    for nodes in _sizes(model)[:_FIRST_RULES]:
+        last = problem.highest(nodes) or last
+        if last is not None and last.converged:
+            break
+    return last
+
+
+def _is_nested_in_one_effect(model: Model, chunks: ChunkedData) -> bool:
+    groups, inner = model.metadata.groups, model.inner
+    if inner is None or len(groups) != 2 or len(groups[1 - inner].columns) > 1:
+        return False
+
+    def is_nested(chunk: Chunk) -> bool:
+        groupings = chunk.observations.groupings
+        return lies_within(groupings[inner].codes, groupings[1 - inner].codes)
+
+    return all(chunks.map(is_nested))
+
+
+def _laplace_is_within(error: QuadratureError | None, limit: float) -> bool:
+    return error is not None and (error.laplace_estimates or 0) <= limit
+
+
+def _sizes(model: Model) -> tuple[int, ...]:
+    return _SIZES[_inner_width(model) - 1]
+
+
+def _allows_quadrature(model: Model) -> bool:
     return model.inner is not None and _inner_width(model) <= MOST_DIMENSIONS
 
 
@@ -54,7 +173,7 @@ def _inner_width(model: Model) -> int:
 def first_nodes(nodes: Any, model: Model) -> int:
     """The nodes for each effect in the first rule, where 1 is Laplace."""
     metadata = model.metadata
-    possible = allows_quadrature(model)
+    possible = _allows_quadrature(model)
     if nodes is None:
         many_rows = len(metadata.groups) > 1 and metadata.n_obs >= _MANY_ROWS * max(metadata.level_counts.values())
         return FIRST_NODES if possible and not many_rows else 1
@@ -72,22 +191,14 @@ def first_nodes(nodes: Any, model: Model) -> int:
     return int(nodes)
 
 
-def add_nodes(
-    model: Model, found: Maximum[GeneralisedPoint], tick: Callable[[], object]
-) -> tuple[Maximum[GeneralisedPoint], QuadratureError | None]:
+def _add_nodes(found: Maximum[GeneralisedPoint], sizes: tuple[int, ...], tick: Callable[[], object]) -> Measured:
     """Take larger rules until one more changes nothing that matters, or there is none."""
     likelihood = found.point.likelihood
-    sizes = _SIZES[_inner_width(model) - 1]
+    place = sizes.index(likelihood.nodes)
 
     def with_rule(place: int) -> GeneralisedPoint | None:
         tick()
         return attempt(likelihood.with_nodes(sizes[place]), found.point.unconstrained)
-
-    # Where a density is not log-concave, a small rule's error can jump from one point to the next.
-    place = 0
-    while not found.converged and place < _RETRIES and (larger := with_rule(place + 1)):
-        found = refine(larger.likelihood, replace(found, point=larger, curvature=larger.curvature), tick)
-        place += 1
 
     while place < len(sizes) - 1 and found.converged:
         point = found.point
@@ -121,7 +232,7 @@ def _change(point: GeneralisedPoint, larger: GeneralisedPoint, found: Maximum[Ge
     return QuadratureError(estimates, loglik, estimates < slack * _ESTIMATES_TOLERANCE and loglik < loglik_tolerance)
 
 
-def laplace_error(model: Model, found: Maximum[GeneralisedPoint], of_rule: QuadratureError) -> QuadratureError:
+def _with_laplace_error(model: Model, found: Maximum[GeneralisedPoint], of_rule: QuadratureError) -> QuadratureError:
     """The rule's error, with that of Laplace's approximation over the groupings that the rule does not take.
 
     Each such grouping is integrated alone, with all other effects held at their modes, by quadrature and by Laplace.
@@ -146,16 +257,14 @@ def laplace_error(model: Model, found: Maximum[GeneralisedPoint], of_rule: Quadr
 
 def _error_over(chunk: Chunk, conditions: Conditions, index: int) -> tuple[float, Floats]:
     """Quadrature less Laplace for one grouping alone: the log-likelihood, and its gradient along all parameters."""
-    mode, rows = conditions.mode(chunk), chunk.observations
+    mode = conditions.mode(chunk)
     assert mode.z_matrix is not None
     (term,) = (term for term in mode.z_matrix.effects.terms if term.grouping == index)
     own = np.zeros(mode.spherical.shape)
     own[term.span] = mode.spherical[term.span]
     random = mode.exact.spread(own)[:, 0]
     offset = mode.eta - random - mode.x @ conditions.beta
-    alone = chunk.of_other_rows(
-        replace(rows, groupings=(rows.groupings[index],), offset=offset, inner=0, clusters=None)
-    )
+    alone = chunk.with_one_grouping(index, offset)
     alone.warm_start = random[alone.rows]
 
     covariance = conditions.covariances[index]
@@ -167,8 +276,10 @@ def _error_over(chunk: Chunk, conditions: Conditions, index: int) -> tuple[float
     return by_rule[0] - by_laplace[0], np.insert(by_rule[1] - by_laplace[1], covariance.span.stop, later_groupings)
 
 
-def refuse_bad_integral(model: Model, found: Maximum[GeneralisedPoint], error: QuadratureError) -> None:
+def _unless_bad(model: Model, found: Maximum[GeneralisedPoint], error: QuadratureError | None) -> Measured:
     """Refuse an integral whose error could move an estimate by more than half a standard error."""
+    if error is None:
+        return found, None
     assert model.inner is not None
     names = [group.name for group in model.metadata.groups]
     nodes = found.point.likelihood.nodes
@@ -178,7 +289,7 @@ def refuse_bad_integral(model: Model, found: Maximum[GeneralisedPoint], error: Q
             f"error moves the estimates by {error.estimates:.2g} standard errors. Use fewer random effects, or pass "
             f"nodes={nodes} to accept it."
         )
-    if not (error.laplace_estimates or 0) <= _MOST_ERROR:
+    if not _laplace_is_within(error, _MOST_ERROR):
         by_laplace = [name for index, name in enumerate(names) if nodes == 1 or index != model.inner]
         better = f", and nodes={nodes} keeps the quadrature over {names[model.inner]}" if nodes > 1 else ""
         raise InputError(
@@ -187,3 +298,4 @@ def refuse_bad_integral(model: Model, found: Maximum[GeneralisedPoint], error: Q
             f"too little information for it. Use fewer random effects. Or accept the error: nodes=1 gives Laplace's "
             f"approximation throughout{better}."
         )
+    return found, error

@@ -18,7 +18,8 @@ from sparselmm.outcomes import DISCRETE
 AT_ITS_LIMIT = "At its limit"
 
 _NO_SHARE = 1e-5  # of zeros, at a maximum that lies on the way to none
-_FAR = 12  # on the logarithmic scale: a dispersion this far from its start, or from other rows', has run to a limit
+_FAR = 12  # on the logarithmic scale: a dispersion this far from that of other rows has run to a limit
+_NO_INFORMATION = 1e-4  # about a working coefficient, whose standard error is then a hundred
 
 
 def refuse_separation_in_parts(chunks: ChunkedData, family: GeneralisedFamily, model: Model) -> None:
@@ -43,8 +44,8 @@ def _refuse_terms_without_counts(chunks: ChunkedData, metadata: DesignMetadata) 
     """Beyond a hurdle only the positive rows inform β."""
 
     def factor(chunk: Chunk) -> Floats:
-        rows = chunk.observations
-        return r_factor_of(np.ones((len(rows), 1)) * (rows.y > 0)[:, None], rows.x * (rows.y > 0)[:, None])
+        positive = (chunk.observations.y > 0).astype(float)
+        return r_factor_of(positive, chunk.observations.x * positive[:, None])  # `independent_columns` needs a constant
 
     reduced = r_factor_of(np.vstack(list(chunks.map(factor))))[:, 1:]
     kept, _ = independent_columns(reduced, np.full(reduced.shape[1], ALIASED))
@@ -104,4 +105,4 @@ def _has_flat_direction(point: GeneralisedPoint, name: str) -> bool:
     """Whether some combination of the part's working coefficients has a standard error beyond all use."""
     span = point.family.spans[name, "working"]
     places = np.arange(span.start, span.stop) + point.conditions.g_size
-    return bool(np.linalg.eigvalsh(point.average_information[np.ix_(places, places)])[0] < _FAR**-4.0)
+    return bool(np.linalg.eigvalsh(point.average_information[np.ix_(places, places)])[0] < _NO_INFORMATION)

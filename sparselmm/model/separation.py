@@ -19,18 +19,16 @@ from sparselmm.design.summary import DesignMetadata
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.generalised import GeneralisedPoint
 from sparselmm.errors import InputError
-from sparselmm.families.continuous import CensoredGaussian
-from sparselmm.families.links import Logit
-from sparselmm.families.ordinal import Ordinal
-from sparselmm.families.response import GeneralisedFamily, RowData
+from sparselmm.families.links import BinaryLink, Identity, Logit
+from sparselmm.families.response import GeneralisedFamily
 from sparselmm.model.fitted import QuadratureError
 from sparselmm.model.glm import Expansion, newton
 from sparselmm.optimise.newton import attempt
-from sparselmm.outcomes import DISCRETE
 
 _ADRIFT = 0.02  # standard errors, by which the largest rule still moves the estimates
 _PLATEAU = 2e-3  # a fall in log-likelihood that would give the scale of η a standard error of three times itself
 _DWARFS = 20  # times the variance of the link's own error: a latent intraclass correlation of 0.95
+_ROWS_PER_EFFECT = 2.5  # with fewer, crossed effects can predict almost any responses, which shows nothing
 _FURTHER_OUT = 1.2  # the factor on η at which that fall is measured
 
 _LEAST_SHARE = 1e-6  # of the largest column's contribution to a separating direction; a smaller one is ignored
@@ -68,8 +66,8 @@ def refuse_fixed_separation(
         matrix = np.hstack([chunk.data[np.r_[above, below], :-1], -columns])
         return matrix, np.r_[np.ones(len(above)), np.zeros(len(below))]
 
-    if isinstance(family.stated, Ordinal):
-        count = len(family.stated.categories)
+    count = len(family.categories)
+    if count:
         columns = separating_columns(chunks, cumulative_sides, block_diag(r_factor, np.eye(count - 2)))
     else:
         columns = separating_columns(chunks, sides, r_factor * family.response.unit)
@@ -144,7 +142,7 @@ def has_latent_error(chunks: ChunkedData, family: GeneralisedFamily) -> bool:
 
     if family.outcome == "successes":
         return all(chunks.map(binary))
-    return isinstance(family.stated, Ordinal | CensoredGaussian)
+    return bool(family.categories) or isinstance(family.link, Identity)
 
 
 def _separated_by_levels(chunks: ChunkedData, family: GeneralisedFamily, grouping: int) -> bool:
@@ -155,7 +153,7 @@ def _separated_by_levels(chunks: ChunkedData, family: GeneralisedFamily, groupin
         low, high = _at_limits(chunk, family)
         sizes = np.bincount(own.codes)
         mixed = (np.bincount(own.codes, low) < sizes) & (np.bincount(own.codes, high) < sizes)
-        if family.outcome == "categories":  # the thresholds can part too, so any constant category will do
+        if family.categories:  # the thresholds can part too, so any constant category will do
             y = chunk.observations.y
             mixed = np.bincount(own.codes, y**2) * sizes > np.bincount(own.codes, y) ** 2
         return int(mixed.sum()), (own.values < 0).sum(axis=0), (own.values > 0).sum(axis=0)
@@ -260,7 +258,13 @@ def refuse_crossed_separation(point: GeneralisedPoint, design: Design) -> None:
     """
     for first, second in combinations((group.factor for group in design.groups.values()), 2):
         nested = lies_within(first.codes, second.codes) or lies_within(second.codes, first.codes)
-        if not nested and _latent_icc_is_extreme(point) and _separated_at_modes(point):
+        effects = len(first.levels) + len(second.levels)
+        if (
+            not nested
+            and len(design) > _ROWS_PER_EFFECT * effects
+            and _latent_icc_is_extreme(point)
+            and _separated_at_modes(point)
+        ):
             raise InputError(
                 f"The response {design.response_name!r} shows separation by {first.name} and {second.name} together: "
                 "with their effects every row is predicted perfectly, so their variances would be infinite. "
@@ -271,5 +275,5 @@ def refuse_crossed_separation(point: GeneralisedPoint, design: Design) -> None:
 def _latent_icc_is_extreme(point: GeneralisedPoint) -> bool:
     """Whether the random effects are so large that a response is all but the sign of η."""
     variance = sum(effects.matrix.trace() for effects in point.model.effects)
-    own = point.family.on(RowData(1)).latent_variance(np.ones(1)) if point.family.outcome in DISCRETE else np.inf
-    return bool(np.all(variance > _DWARFS * own))
+    link = point.family.link
+    return isinstance(link, BinaryLink) and bool(variance > _DWARFS * link.latent_variance)

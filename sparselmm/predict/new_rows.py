@@ -84,10 +84,11 @@ def predict(
         fit, family, rows, random_matrices(specification, new, rows.rows, context)
     )
     result = _labelled(columns, rows, method, options.confidence)
-    if family.outcome != "categories":
+    if not family.categories:
         return result
     require_unused({*result.dims, *result.coords}, ("probability", "category"))
     categories = {"category": specification.categories.tolist()}
+    result.attrs["scale"] = "position"  # which is no inverse link
     return result.assign(probability=rows.rows.label(category_probabilities(family, eta), "probability", categories))
 
 

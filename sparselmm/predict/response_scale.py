@@ -4,7 +4,7 @@ import numpy as np
 
 from sparselmm.arrays import Floats
 from sparselmm.design.encoding import Design
-from sparselmm.families.means import mean_is_inverse_link, mean_range, population_mean
+from sparselmm.families.means import mean_range, population_mean
 from sparselmm.families.ordinal import Ordinal
 from sparselmm.families.response import GeneralisedFamily, RowData
 from sparselmm.inference.delta import linearise
@@ -26,7 +26,7 @@ def on_response_scale(
     """
     data = row_data(family, rows)
     eta, std_error = link["estimate"], link["std_error"]
-    if mean_is_inverse_link(family.on(data), eta):
+    if family.mean_is_inverse_link:
         columns = {name: family.link.mean(values) for name, values in link.items()}
         return columns | {"std_error": family.link.mean_derivative(eta) * std_error}
 
@@ -45,12 +45,9 @@ def on_response_scale(
 
 def population_means(fit: FittedModel, family: GeneralisedFamily, rows: Design, user_z: list[Floats]) -> Floats:
     """The mean over all random effects, from each group's Z."""
-    variance = np.zeros(len(rows))
-    for effects, own in zip(fit.model.covariance.effects, user_z, strict=True):
-        z = own @ effects.standardiser
-        variance += np.einsum("nq,nq->n", z @ effects.matrix, z)
+    variance = fit.model.covariance.random_variance(user_z, len(rows))
     eta = rows.x @ beta_of(fit) + (0 if rows.offset is None else rows.offset)
-    return np.where(rows.estimable, population_mean(family.on(row_data(family, rows)), eta, variance.clip(0)), np.nan)
+    return np.where(rows.estimable, population_mean(family.on(row_data(family, rows)), eta, variance), np.nan)
 
 
 def category_probabilities(family: GeneralisedFamily, eta: Floats) -> Floats:

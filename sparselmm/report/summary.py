@@ -97,7 +97,7 @@ def _title(fit: FittedModel) -> str:
 def _last_iterate(fit: FittedModel) -> Section:
     parameters = fit.model.covariance.parameters
     values = parameters.reported(fit.estimates.known)
-    rows = [[label, _number(value)] for label, value in zip(parameters.labels, values, strict=True)]
+    rows = [[label, _number(value)] for label, value in zip(fit.model.reported_labels, values, strict=False)]
     return Section("Last iterate", ["", "Value"], rows)
 
 
@@ -110,8 +110,6 @@ def _facts(fit: FittedModel) -> Iterator[tuple[str, str]]:
         yield "Family", ", ".join([family.name, f"{family.link.name} link", *held])
         for part in metadata.specification.parts:
             yield part.name.replace("_", " ").capitalize(), part.text
-        if metadata.specification.censored:
-            yield "Censored", f"where {metadata.specification.censored} is not 0"
         if metadata.groups:
             yield "Integral", _integral(fit)
     else:
@@ -137,7 +135,9 @@ def _integral(fit: FittedModel) -> str:
         return f"Laplace approximation{measured or unmeasured}."
     rule = f"adaptive Gauss-Hermite quadrature, {nodes} nodes per effect"
     others = ""
-    if len(names) > 1:
+    if fit.estimates.both_levels:
+        rule += f" of {' and of '.join(names)}"
+    elif len(names) > 1:
         rule += f" of {names.pop(fit.model.inner or 0)}"
         others = f". Laplace approximation for {' and '.join(names)}{measured}."
     if error is None:
@@ -192,7 +192,7 @@ def _parts(fit: FittedModel, options: Options) -> Iterator[Section]:
     if not isinstance(family, GeneralisedFamily):
         return
     overrides = {"df": options.df, "confidence": options.confidence}
-    if family.outcome == "categories":
+    if family.categories:
         yield _tests("Thresholds", thresholds(fit, **overrides), options)
     titles = {
         "zero_inflation": "Logit of an extra zero",
@@ -243,6 +243,8 @@ def _notes(fit: FittedModel, parameters: xr.Dataset, options: Options) -> Iterat
         yield f"No rows inform {'; '.join(names[unknown])}."
     if np.isnan(parameter_root(fit, options.information)).any():
         yield "The likelihood curves upward here, so errors are NaN. Refit from another start, or with a simpler model."
+    if fit.options.cluster and options.covariance == "model":
+        yield f"cluster={fit.options.cluster!r} applies only to a sandwich. For one, add covariance='bias_reduced'."
     if fit.model.metadata.aliased:
         yield f"Dropped as zero, or aliased with earlier columns: {', '.join(fit.model.metadata.aliased)}."
     yield from (note if note.endswith(".") else f"{note}." for note in fit.model.metadata.notes)

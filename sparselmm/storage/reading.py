@@ -189,8 +189,9 @@ def _estimates(saved: Plain, arrays: xr.Dataset, margins: Margins) -> Estimates:
     variances = saved["variances"]
     derived = _derived_for_tests(arrays)
     if "small_sample_covariance" in arrays:
+        sensitivity = [arrays[f"small_sample_{name}"].values for name in ("covariance", "slopes", "step")]
         derived[Derived.SMALL_SAMPLE] = WorkingSensitivity(
-            arrays["small_sample_covariance"].values, arrays["small_sample_slopes"].values, saved["residual_df"]
+            sensitivity[0], sensitivity[1], sensitivity[2], saved["residual_df"]
         )
     derived[Derived.MARGINS] = margins
     derived[Derived.SHARES] = Shares(variances["fixed"], np.array(variances["groups"], float), variances["residual"])
@@ -208,6 +209,7 @@ def _estimates(saved: Plain, arrays: xr.Dataset, margins: Margins) -> Estimates:
         nodes=saved.get("nodes"),
         quadrature_error=quadrature_error,
         factorisations=tuple(saved.get("factorisations", ())),  # the earliest files do not say
+        both_levels=saved.get("both_levels", False),
         derived=derived,
     )
 
@@ -245,6 +247,7 @@ def _maximum(model: Model, estimates: Estimates, rows: RowsInMemory) -> Maximum[
         assert estimates.nodes is not None
         beta = estimates.coefficients
         likelihood = generalised_likelihood(model, rows.chunks, beta, estimates.nodes)
+        likelihood = replace(likelihood, both_levels=estimates.both_levels)
         constrained = np.r_[constrained, beta]
     point = attempt(likelihood, likelihood.parameters.unconstrained(constrained))
     allowed = _ABSOLUTE_CHANGE + _RELATIVE_CHANGE * abs(estimates.loglik)

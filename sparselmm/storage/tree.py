@@ -57,7 +57,7 @@ def _tables(fit: FittedModel) -> dict[str, xr.Dataset]:
         "singular": int(estimates.singular),
     }
     others = {f"{part}_effects": part_effects(fit, part) for part in part_names(fit)}
-    if model.family.outcome == "categories":
+    if model.family.categories:
         others["thresholds"] = thresholds(fit)
     return {
         "/": xr.Dataset(attrs={name: value for name, value in facts.items() if value is not None}),

@@ -225,6 +225,7 @@ def _generalised(fit: FittedModel) -> tuple[dict[str, Any], Plain]:
     assert isinstance(family, GeneralisedFamily)
     details: dict[str, Any] = {
         "nodes": fit.estimates.nodes,
+        "both_levels": fit.estimates.both_levels,
         "held": held_values(family.stated),
         "part_triangles": {name: factor.tolist() for name, factor in fit.model.metadata.part_factors.items()},
     }
@@ -239,5 +240,6 @@ def _generalised(fit: FittedModel) -> tuple[dict[str, Any], Plain]:
     if sensitivity := fit.estimates.derived.get(Derived.SMALL_SAMPLE):
         arrays["small_sample_covariance"] = _SQUARE, sensitivity.covariance
         arrays["small_sample_slopes"] = ("small_sample_direction", *_SQUARE), sensitivity.derivatives
+        arrays["small_sample_step"] = "small_sample_direction", sensitivity.towards_reml
         details["residual_df"] = sensitivity.residual_df
     return arrays, details

@@ -184,6 +184,28 @@ def test_the_bootstrap_refits_the_draws(name):
     assert_allclose(fit.bootstrap(estimates, 1, seed=2)[0], estimates(law.fit(drawn)), atol=2e-4)
 
 
+@pytest.mark.parametrize("name", ["ordinal logit", "censored", "inflated negative binomial, dispersion", "beta"])
+def test_fit_many_gives_each_fits_own_tables(name):
+    law = LAWS[name]
+    studies = [law.study(30, seed=seed) for seed in (0, 1)]
+    dataset = xr.concat([study.to_xarray() for study in studies], "response", data_vars="different", compat="equals")
+    many = sparselmm.fit_many("y ~ x + (1 | id)", dataset, "response", progress=False, **law.options).isel(response=1)
+    alone = law.fit(studies[1])
+    for found, expected in (
+        (many.estimate, alone.coef),
+        (many.covariance_parameters, alone.covariance_parameters().estimate),
+    ):
+        xr.testing.assert_allclose(found.reset_coords(drop=True), expected, rtol=1e-5)
+
+
+def test_pooled_population_means():
+    _, _, fit = fitted_law("inflated binomial")
+    for options in ({"factors": "x"}, {"difference": "x"}):
+        means = fit.marginal_means(**options, at={"x": [0, 1]}, population=True)
+        pooled = sparselmm.pool([means, means])
+        assert_allclose([pooled.estimate, pooled.std_error], [means.estimate, means.std_error])
+
+
 @pytest.mark.parametrize(("factor", "shift"), [(1e-8, 0), (1e8, 0), (1, 1e9)])
 @pytest.mark.parametrize("name", ["censored", "Student"])
 def test_the_units_of_a_measurement_change_nothing(name, factor, shift):

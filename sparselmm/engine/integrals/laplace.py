@@ -18,6 +18,7 @@ class Integral(NamedTuple):
     along_eta: Floats  # (n,): along each row's fixed part
     along_g: Floats  # (G's parameters,); or by row, with a leading axis, and then right in each component's sum
     along_family: Mapping[str, Floats]  # (n,) for each of the names that the family's kernel uses
+    by_subject: Floats | None = None  # the terms of the value, where it is a sum over the inner grouping's levels
 
 
 def laplace(chunk: Chunk, mode: Mode, size: int, by_row: bool) -> Integral:

@@ -44,9 +44,12 @@ def fixed_part(chunk: Chunk, beta: Floats) -> Floats:
 
 
 def working_weights(derivatives: Derivatives, log_concave: bool) -> Floats:
-    """−∂² log p / ∂η², which must be positive. Where it need not be, the squared score has the same expectation."""
+    """−∂² log p / ∂η², which must be positive. Where it is not, the squared score has the same expectation.
+
+    Far from the data that square can be vast, so it is kept within the largest of the other weights.
+    """
     first, second, _ = derivatives
-    return -second if log_concave else np.where(second < 0, -second, first**2)
+    return -second if log_concave else np.where(second < 0, -second, np.minimum(first**2, np.abs(second).max()))
 
 
 class WorkingModel:
@@ -84,8 +87,14 @@ class Mode:
     """
 
     def __init__(
-        self, chunk: Chunk, family: GeneralisedFamily, covariances: Sequence[RandomCovariance], beta: Floats
+        self,
+        chunk: Chunk,
+        family: GeneralisedFamily,
+        covariances: Sequence[RandomCovariance],
+        beta: Floats,
+        shift: Floats | None = None,
     ) -> None:
+        """`shift` is added to the fixed part."""
         # The chunk keeps its latest mode. Were it kept here too, a dropped fit would not free its memory at once.
         self.family: Family = family.on(chunk.observations.for_family)
         self.log_concave = family.log_concave
@@ -93,12 +102,12 @@ class Mode:
         self.z_matrix = chunk.z_matrix
         self.x = chunk.data[:, :-1]
         self.y = chunk.observations.y
-        self.eta = fixed = fixed_part(chunk, beta)
+        self.eta = fixed = fixed_part(chunk, beta) if shift is None else fixed_part(chunk, beta) + shift
         if self.z_matrix is None:
             self.derivatives = self.family.derivatives(self.y, fixed)
         else:
             self._starts = chunk.component_starts
-            self._rounding = _ROUNDING_TOLERANCE + _ETA_ROUNDING * abs(fixed[0]) / self.family.unit
+            self._rounding = _ROUNDING_TOLERANCE + _ETA_ROUNDING * max(fixed.max(), -fixed.min()) / self.family.unit
             self._find(chunk, fixed)
 
     @cached_property

@@ -73,7 +73,7 @@ class NodeSums(NamedTuple):
     For the logarithm of the plain weighted sum, the derivatives are means under each subject's posterior weights.
     """
 
-    value: float
+    terms: Floats  # of the function, which is their sum
     moments: Floats  # (subjects, 1 + q, 1 + q): along the log prior at x, times (1, x)(1, x)ᵀ
     scores: Floats  # (n, 1 + q): along η at x, times (1, x)
     along_family: Mapping[str, Floats]  # (n,) for each name
@@ -102,12 +102,12 @@ class Nodes:
         self.priors = np.einsum("lqa,lqb->lab", coefficients, coefficients).reshape(len(coefficients), -1) / -2
 
     @property
-    def log_volume(self) -> float:
-        """Σ log|S|."""
-        return float(np.log(np.einsum("lqq->lq", self.scales)).sum())
+    def log_volumes(self) -> Floats:
+        """Each subject's log|S|."""
+        return np.log(np.einsum("lqq->lq", self.scales)).sum(axis=1)
 
     def integrate(self, mode: Mode) -> NodeSums:
-        """The sum of the logarithms of the subjects' weighted sums, in one pass over all rows and nodes."""
+        """The logarithm of each subject's weighted sum, in one pass over all rows and nodes."""
         subjects, basis, squares = self.subjects, self.basis, self.squares
         eta_coefficients = np.vstack([mode.eta, self.reach.T])  # of (1, x)
         # The integrand is largest at the mode, or not far from it, so relative to that nothing overflows.
@@ -137,7 +137,7 @@ class Nodes:
         totals = moments[0]
         row_totals = subjects.per_row(totals)
         return NodeSums(
-            value=float((log_peaks + np.log(totals)).sum()),
+            terms=log_peaks + np.log(totals),
             moments=(moments / totals).T.reshape(-1, len(basis), len(basis)),
             scores=(scores / row_totals).T,
             along_family={name: along / row_totals for name, along in along_family.items()},

@@ -186,7 +186,7 @@ class _AtNodes(NamedTuple):
     deviations: Floats  # of Uᵀℓ′ from its posterior mean
 
 
-class _Expansion(NamedTuple):
+class _SecondOrder(NamedTuple):
     """F(v) − ½|v|² to second order."""
 
     height: float
@@ -223,7 +223,8 @@ class OuterIntegral:
 
     def _climb(self, chunk: Chunk) -> None:
         """Newton's method, from as far from the joint mode as the last evaluation ended."""
-        self._shift = chunk.layouts.pop("shift", np.zeros(len(self._joint)))
+        self._shift = np.zeros(len(self._joint)) if chunk.outer_start is None else chunk.outer_start
+        chunk.outer_start = None
         self._top = self._expand()
         last_size = np.inf
         for _ in range(_MOST_STEPS):
@@ -231,7 +232,7 @@ class OuterIntegral:
             size = np.abs(self._spread(step)).max() / self._mode.family.unit
             if size < _TOLERANCE or last_size / 2 < size < _ROUNDING_TOLERANCE:
                 # An effect that has no variance moves no η, so it does not show in the size.
-                chunk.layouts["shift"] = self._shift + step
+                chunk.outer_start = self._shift + step
                 self._last_step = step
                 return
             self._step(step * min(_LONGEST_STEP / size, 1))
@@ -268,7 +269,7 @@ class OuterIntegral:
                 tile, family, eta, log_sum, posterior, tile.per_row(posterior), first, second, third, deviations
             )
 
-    def _expand(self) -> _Expansion:
+    def _expand(self) -> _SecondOrder:
         layout, loads = self.layout, self._loads
         keeps = len(loads) * self._nodes.basis.shape[1] <= _KEPT_CELLS
         self._kept = [] if keeps else None
@@ -290,7 +291,7 @@ class OuterIntegral:
         entries[layout.diagonal] += 1
         if not np.isfinite(height + entries.sum()):
             raise FloatingPointError
-        return _Expansion(height, self._gather(first) - effects, layout.pattern.factorise(entries), first, second)
+        return _SecondOrder(height, self._gather(first) - effects, layout.pattern.factorise(entries), first, second)
 
     @cached_property
     def _inverse(self) -> Floats:
@@ -361,4 +362,4 @@ class OuterIntegral:
         along_loads += top.first[:, None] * adjoint[row_effects]
         value = top.height - top.factor.logdet / 2 + (adjoint - self._last_step / 2) @ top.gradient
         size = len(nodes.basis)
-        return NodeSums(float(value), moments.T.reshape(-1, size, size), scores.T, along_family), along_loads
+        return NodeSums(np.array([value]), moments.T.reshape(-1, size, size), scores.T, along_family), along_loads

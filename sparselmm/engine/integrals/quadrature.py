@@ -55,7 +55,10 @@ def quadrature(chunk: Chunk, mode: Mode, n_nodes: int, size: int, by_row: bool) 
         name: sums.along_family[name] + adjoint_eta * of_first + leverage * of_second
         for name, (_, of_first, of_second) in mode.family.parameter_derivatives(mode.y, mode.eta).items()
     }
-    return Integral(sums.value + nodes.log_volume, along_eta, _along_g(mode, terms, size, by_row), along_family)
+    log_volumes = nodes.log_volumes
+    by_subject = sums.terms + log_volumes if outer is None else None
+    value = float(sums.terms.sum() + log_volumes.sum())
+    return Integral(value, along_eta, _along_g(mode, terms, size, by_row), along_family, by_subject)
 
 
 def _along_placement(nodes: Nodes, sums: NodeSums) -> tuple[Floats, Floats]:

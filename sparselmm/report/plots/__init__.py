@@ -44,6 +44,7 @@ class Plots:
         """The residuals' quantiles against the normal's, with a line through the quartiles.
 
         By default they are the normalized residuals of a Gaussian fit, and the quantile residuals of any other.
+        For those the line is that of equality.
         """
         return residuals.draw_quantiles(self._fit, kind, ax)
 

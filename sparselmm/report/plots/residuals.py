@@ -68,7 +68,8 @@ def draw_quantiles(fit: FittedModel, kind: str | None, ax: Target) -> Axes:
     note = f"{len(ranks):,} of {count:,} quantiles, both tails in full" if len(ranks) < count else ""
     ax = canvas.axes(ax, "normal quantile", f"{_label(kind)} of {design_of(fit).response_name}", note)
     ax.plot(ndtri((ranks + 0.5) / count), residuals[ranks], "o", markersize=5 if count < 200 else 2.5)
-    lower, upper = np.quantile(residuals, [0.25, 0.75])
+    # Quantile residuals have a scale of their own, and a line through their quartiles would hide overdispersion.
+    lower, upper = ndtri([0.25, 0.75]) if kind == "quantile" else np.quantile(residuals, [0.25, 0.75])
     ax.axline((0, (lower + upper) / 2), slope=(upper - lower) / (2 * ndtri(0.75)), **canvas.GUIDE)
     return ax
 
