@@ -85,7 +85,7 @@ def _own_parameters(law: Law, y: pd.Series) -> dict[str, Parameter]:
     if law.family == "student":
         own["df"] = positive(".*: df$", 5.0, 0.7)
     if law.zeros:
-        own["zero"] = _part("zero|hurdle", len(law.zero_columns), -1.0)
+        own["zero"] = _part("zero", len(law.zero_columns), -1.0)
     return own
 
 

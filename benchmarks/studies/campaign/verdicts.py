@@ -46,9 +46,11 @@ def _fit(case: Case) -> Estimates:
         found = sparselmm.fit_many(case.formula, dataset, "response", progress=False, **case.options).isel(response=1)
         if (status := found["status"].item()) != "ok":
             raise sparselmm.SparseLMMError(status)
-        return Estimates(
-            found["loglik"].item(), found["estimate"].to_series(), found["covariance_parameters"].to_series()
-        )
+        others = found["covariance_parameters"].to_series()
+        if parts := _parts(case.options):  # which fit_many does not report, so a single fit supplies them
+            single = _estimates(case, data).others
+            others = pd.concat([others, single[single.index.str.startswith(tuple(parts))]])
+        return Estimates(found["loglik"].item(), found["estimate"].to_series(), others)
     if case.entry == "dask":
         import dask.dataframe  # slow to import
 
@@ -57,15 +59,21 @@ def _fit(case: Case) -> Estimates:
     return _estimates(case, data)
 
 
+def _parts(options: dict) -> list[str]:
+    """The estimates that have a table of their own."""
+    stated = {
+        "threshold": options.get("family") == "ordinal",
+        "zero": "zero_inflation" in options or "hurdle" in options,
+        "dispersion": "dispersion" in options and ("family" in options or "censored" in options),
+    }
+    return [part for part in stated if stated[part]]
+
+
 def _estimates(case: Case, data) -> Estimates:
     fit = sparselmm.fit(case.formula, data, progress=False, **case.options)
     tables = {"": fit.covariance_parameters()}
-    if case.options.get("family") == "ordinal":
-        tables["threshold: "] = fit.thresholds()
-    if case.options.keys() & {"zero_inflation", "hurdle"}:
-        tables["zero: "] = fit.fixed_effects(part="zero")
-    if "dispersion" in case.options and case.options.keys() & {"family", "censored"}:
-        tables["dispersion: "] = fit.fixed_effects(part="dispersion")
+    for part in _parts(case.options):
+        tables[f"{part}: "] = fit.thresholds() if part == "threshold" else fit.fixed_effects(part=part)
     others = pd.concat([table["estimate"].to_series().add_prefix(prefix) for prefix, table in tables.items()])
     return Estimates(fit.loglik, fit.coef.to_series(), others)
 
