@@ -28,6 +28,11 @@ _NO_MAXIMUM = (
     "The likelihood has no maximum that could be reached. Usually it rises as V or R becomes singular, because the "
     "covariance has too many parameters for these data: choose a simpler structure or fewer random effects."
 )
+_NO_GENERALISED_MAXIMUM = (
+    "The likelihood has no maximum that could be reached. Usually the model has too many parameters for these data: "
+    "use fewer random effects, or a simpler family. With nodes=1, Laplace's approximation itself can grow without "
+    "bound where a density is not log-concave; leave nodes out."
+)
 
 
 def fit(
@@ -176,7 +181,7 @@ class Fitter:
             if estimates.converged:
                 attempts.append(Attempt(name, "converged"))
             else:
-                attempts.append(Attempt(name, "not converged", _NO_MAXIMUM))
+                attempts.append(Attempt(name, "not converged", _NO_MAXIMUM if residual else _NO_GENERALISED_MAXIMUM))
             result = Fit(model, estimates, found.rows, found.maximum, self.options, tuple(attempts))
             if estimates.converged:
                 return result

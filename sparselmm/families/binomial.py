@@ -14,6 +14,7 @@ from sparselmm.families.links import BinaryLink, Derivatives, Logit
 from sparselmm.families.special import chain, chain_of_change, rising_sums
 
 _STARTING_PRECISION = 10.0
+_TINY_MEAN = 1e-5  # below it two terms of a series give log P(0), which is otherwise lost to cancellation
 
 
 class Binomial(ClosedForm):
@@ -71,6 +72,16 @@ class BetaBinomial(ClosedForm):
             value += count * np.log(mean) + logs
             first += (count - z * t1) * of_log_mean
             score += t1 / mean
+        a = 1 / np.asarray(self.precision)
+        logs, t1 = rising_sums(np.asarray(self.trials), a, 1)
+        value -= logs
+        score -= t1
+        mean = self.link.mean(eta)
+        if not y.any() and mean.min() < _TINY_MEAN:  # a hurdle needs log P(0) = Σ log(1 − μ / (1 + ia)) in full
+            _, t1, t2, t3 = rising_sums(np.asarray(self.trials), a, 3)
+            first_sum = self.trials - a * t1
+            value = np.where(mean < _TINY_MEAN, -mean * (first_sum + mean * (first_sum - a * t2) / 2), value)
+            score = np.where(mean < _TINY_MEAN, mean * (t2 + mean * t3), score)
         return Kernel(value, first, {"precision": score})
 
     def derivatives(self, y: Floats, eta: Floats) -> Derivatives:
@@ -86,11 +97,11 @@ class BetaBinomial(ClosedForm):
         for count, (mean, of_log_mean) in zip((y, self.trials - y), self.link.log_means(eta), strict=True):
             _, t1, t2, t3 = rising_sums(count, 1 / (self.precision * mean), 3)
             total += chain_of_change((t1 / mean, -t2 / mean, (2 * t3 - t2) / mean), of_log_mean)
-        return {"precision": (total[0], total[1], total[2])}
+        _, of_trials = rising_sums(np.asarray(self.trials), 1 / np.asarray(self.precision), 1)
+        return {"precision": (total[0] - of_trials, total[1], total[2])}
 
     def normaliser(self, y: Floats) -> tuple[Floats, Mapping[str, Floats]]:
-        logs, t1 = rising_sums(self.trials + np.zeros(len(y)), 1 / np.asarray(self.precision), 1)
-        return _log_choose(self.trials, y) - logs, {"precision": -t1}
+        return _log_choose(self.trials, y), {}
 
     def draw(self, random: np.random.Generator, eta: Floats) -> Floats:
         (success, _), (failure, _) = self.link.log_means(eta)

@@ -41,13 +41,13 @@ def rising_sums(count: Floats, z: Floats, order: int) -> list[Floats]:
 
     The first is log Γ(count + 1/z) − log Γ(1/z) + count log z, which cancels as z nears zero. There it is a series.
     """
-    count, z = np.broadcast_arrays(count, z)
+    count, z = np.broadcast_arrays(np.atleast_1d(count), z)
     sums = np.zeros((order + 1, *z.shape))
     several = count > 1  # the others' sums are zero
     small = count * z < _RISING_SERIES_BELOW
     for rows, method in ((several & small, _rising_series), (several & ~small, _rising_by_gamma)):
-        for total, values in zip(sums, method(count[rows], z[rows], order), strict=True):
-            total[rows] = values
+        if rows.any():
+            sums[:, rows] = method(count[rows], z[rows], order)
     return list(sums)
 
 

@@ -11,8 +11,10 @@ from sparselmm.arrays import Floats
 from sparselmm.codes import lies_within
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.generalised import Conditions, GeneralisedPoint
-from sparselmm.engine.integrals.rules import MOST_DIMENSIONS, MOST_NODES
+from sparselmm.engine.integrals.reach import needed_reach
+from sparselmm.engine.integrals.rules import MOST_DIMENSIONS, MOST_NODES, WIDE_RULES, rule
 from sparselmm.errors import InputError
+from sparselmm.families.response import GeneralisedFamily
 from sparselmm.model.binding import Model
 from sparselmm.model.fitted import QuadratureError
 from sparselmm.model.parts import refuse_vanishing_dispersion
@@ -40,12 +42,12 @@ _LOGLIK_TOLERANCE_PER_ROW = 1e-9  # added to that
 _UNDER_LAPLACE = (
     50  # times those, under other groupings, where a larger rule costs more and Laplace's error may be the larger
 )
-_FIRST_RULES = 3  # under each of which a search is tried, until one converges
 _BOTH_LEVELS = slice(1, 5)  # the rules that serve for both levels of a nested model, whose cost is their square
 
 _MANY_ROWS = 20  # to a level of the inner grouping, from which Laplace's approximation is tried first under other terms
 _MEASURING_NODES = (15, 7, 5)  # for one, two, and three or more effects
 
+_UNMEASURED = QuadratureError(np.inf, np.inf, enough=False)  # where no rule is large enough to compare with
 _LEAST_CURVATURE = 1e-2  # a flatter direction counts as having this curvature
 
 
@@ -103,7 +105,7 @@ def found_or_refused(found: Maximum[GeneralisedPoint] | None) -> Maximum[General
 
 def settled_maximum(model: Model, problem: Problem) -> Measured:
     """That of a model with one grouping, under as many nodes as it needs. Separation within its levels is refused."""
-    found, error = _add_nodes(found_or_refused(_first_maximum(model, problem)), _sizes(model), problem.tick)
+    found, error = _settle(model, found_or_refused(_first_maximum(model, problem)), problem.tick)
     refuse_unsettled_separation(found.point, error, model.metadata)
     return found, error
 
@@ -114,7 +116,7 @@ def _under_laplace(model: Model, problem: Problem) -> Measured | None:
     if found is None:
         return None
     problem.refuse_separation(found.point)
-    found, error = _add_nodes(found, _sizes(model), problem.tick)
+    found, error = _settle(model, found, problem.tick)
     if error is None:
         refuse_vanishing_dispersion(found, model.metadata)
         return None
@@ -134,7 +136,8 @@ def _over_both_levels(model: Model, problem: Problem) -> Measured | None:
 def _first_maximum(model: Model, problem: Problem) -> Maximum[GeneralisedPoint] | None:
     """A small rule's error can make a false peak that no climb reaches the top of. A larger rule then starts afresh."""
     last = None
-    for nodes in _sizes(model)[:_FIRST_RULES]:
+    first, second, third, *_ = _sizes(model)
+    for nodes in (first, third, WIDE_RULES[0]) if _may_have_far_modes(model) else (first, second, third):
         last = problem.highest(nodes) or last
         if last is not None and last.converged:
             break
@@ -158,7 +161,32 @@ def _laplace_is_within(error: QuadratureError | None, limit: float) -> bool:
 
 
 def _sizes(model: Model) -> tuple[int, ...]:
-    return _SIZES[_inner_width(model) - 1]
+    return _SIZES[_inner_width(model) - 1] + (WIDE_RULES if _may_have_far_modes(model) else ())
+
+
+def _may_have_far_modes(model: Model) -> bool:
+    """They are sought along one effect only."""
+    return isinstance(model.family, GeneralisedFamily) and not model.family.log_concave and _inner_width(model) == 1
+
+
+def _settle(model: Model, found: Maximum[GeneralisedPoint], tick: Callable[[], object]) -> Measured:
+    """`_add_nodes`; and again from a rule that reaches every mode, if that gives another answer."""
+    sizes = _sizes(model)
+    found, error = _add_nodes(found, sizes, tick)
+    if error is None or not _may_have_far_modes(model):
+        return found, error
+    point = found.point
+    conditions = point.conditions
+    needed = max(point.likelihood.chunks.map(lambda chunk: needed_reach(chunk, conditions.mode(chunk))))
+    nodes = next((size for size in sizes if rule(size, 1)[0].max() >= needed), None)
+    if nodes is not None and nodes <= point.likelihood.nodes:
+        return found, error
+    wider = None if nodes is None else attempt(point.likelihood.with_nodes(nodes), point.unconstrained)
+    if wider is None:
+        return found, _UNMEASURED
+    if _change(point, wider, found).enough:
+        return found, error
+    return _settle(model, refine(wider.likelihood, replace(found, point=wider), tick), tick)
 
 
 def _allows_quadrature(model: Model) -> bool:
@@ -211,7 +239,7 @@ def _add_nodes(found: Maximum[GeneralisedPoint], sizes: tuple[int, ...], tick: C
             point = larger
             place += 1
         if point is found.point:
-            return found, change or QuadratureError(np.inf, np.inf, enough=False)
+            return found, change or _UNMEASURED
         found = refine(point.likelihood, replace(found, point=point), tick)
     smaller = with_rule(place - 1) if found.converged else None
     return found, None if smaller is None else _change(smaller, found.point, found)
@@ -284,10 +312,11 @@ def _unless_bad(model: Model, found: Maximum[GeneralisedPoint], error: Quadratur
     names = [group.name for group in model.metadata.groups]
     nodes = found.point.likelihood.nodes
     if not error.estimates <= _MOST_ERROR:
+        size = f"its error moves the estimates by {error.estimates:.2g} standard errors"
         raise InputError(
-            f"The integral over {names[model.inner]} has not settled at {nodes} nodes, the most that can be used: its "
-            f"error moves the estimates by {error.estimates:.2g} standard errors. Use fewer random effects, or pass "
-            f"nodes={nodes} to accept it."
+            f"The integral over {names[model.inner]} does not settle as nodes are added: at {nodes}, "
+            f"{size if np.isfinite(error.estimates) else 'its error cannot be measured'}. Use fewer random effects, "
+            "or give nodes= to accept the error."
         )
     if not _laplace_is_within(error, _MOST_ERROR):
         by_laplace = [name for index, name in enumerate(names) if nodes == 1 or index != model.inner]

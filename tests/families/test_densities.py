@@ -94,7 +94,7 @@ def test_derivatives_along_the_excess_variance(name, make, excess, count):
 
     family, step = make(excess), 1e-8 + 1e-5 * excess
     derivatives = np.array(family.parameter_derivatives(y, eta)[name])
-    derivatives[0] += family.normaliser(y)[1][name]
+    derivatives[0] += family.normaliser(y)[1].get(name, 0)
     assert_allclose(derivatives, (chain(excess + step) - chain(excess - step))[:3] / (2 * step), rtol=1e-5, atol=1e-4)
 
 
@@ -115,6 +115,12 @@ def test_the_limits_are_poisson_and_binomial(excess):
     assert_allclose(whole(BetaBinomial().replace(precision=inverse), 6, 9, eta), binomial)
 
 
+@pytest.mark.parametrize("mean", [1e-30, 0.99e-5, 1.01e-5])
+def test_a_beta_binomial_zero_on_both_sides_of_its_series(mean):
+    expected = np.log1p(-mean / (1 + np.arange(20) / 3)).sum()
+    assert_allclose(whole(BetaBinomial(precision=3), 0, 20, [special.logit(mean)]), expected, rtol=1e-8)
+
+
 def test_huge_counts_tend_to_the_normal_and_the_gamma():
     y, eta = 1e14, np.log(1e14) + np.array([0, 1e-7])
     assert_allclose(whole(FAMILIES["poisson"], y, 1, eta), stats.norm.logpdf([0, 1]) - np.log(1e7), atol=1e-6)
@@ -123,9 +129,17 @@ def test_huge_counts_tend_to_the_normal_and_the_gamma():
     assert_allclose(whole(FAMILIES["negative_binomial"], y, 1, eta), gamma, atol=1e-10)
 
 
-@pytest.mark.parametrize("count", [Poisson(), NegativeBinomial(shape=0.7), NegativeBinomial1(alpha=0.0)])
+@pytest.mark.parametrize(
+    "count",
+    [
+        Poisson(),
+        NegativeBinomial(shape=0.7),
+        NegativeBinomial1(alpha=0.0),
+        BetaBinomial(precision=1e9).replace(trials=6.0),
+    ],
+)
 def test_beyond_a_hurdle_a_tiny_mean_gives_ones(count):
     hurdle, eta = Hurdle(count, np.zeros(3)), np.array([-20.0, -40, -100])
     assert_allclose(hurdle.log_density(np.ones(3), eta), np.log(0.5), atol=1e-7)
-    assert_allclose(hurdle.mean(eta), 0.5, atol=1e-7)
+    assert_allclose(hurdle.mean(eta) * count.trials, 0.5, atol=1e-7)
     assert set(hurdle.take(np.arange(300) % 3).draw(np.random.default_rng(0), np.tile(eta, 100))) == {0, 1}

@@ -33,7 +33,7 @@ _CAUTION_INCREMENT = 0.1  # for each step that turns back
 
 # The line search, for any other.
 _SURE_STEP = 1e-4  # a Newton step this short needs none
-_MOST_HALVINGS = 40
+_MOST_HALVINGS = 150  # in one climb. More show that rounding has taken over, as it may far from any maximum
 _HEIGHT_ROUNDING = 1e-10  # relative: a fall that is no sign of a bad step
 
 
@@ -208,6 +208,7 @@ class Mode:
         shares: Floats = np.ones(len(self._starts) - 1)  # of the step, for each component
         last_step: Floats = np.zeros(len(fixed))
         last_size = np.inf
+        self._halvings = 0
         for _ in range(_MOST_STEPS):
             first, second, _ = self.derivatives = self.family.derivatives(self.y, fixed + random)
             try:
@@ -257,11 +258,12 @@ class Mode:
     ) -> tuple[Floats, Floats]:
         """Each component's share of the step, halved until its height does not fall; and the heights there."""
         least = heights - _HEIGHT_ROUNDING * (1 + np.abs(heights))
-        for _ in range(_MOST_HALVINGS):
+        while self._halvings < _MOST_HALVINGS:
             by_row = self._per_row(shares)
             reached = self._heights(fixed, random + by_row * step, dual + by_row * dual_step)
             rose = reached >= least
             if rose.all():
-                break
+                return shares, reached
             shares = np.where(rose, shares, shares / 2)
-        return np.where(rose, shares, 0), np.where(rose, reached, heights)
+            self._halvings += 1
+        raise FloatingPointError("The integrand does not rise along its own gradient.")

@@ -12,6 +12,8 @@ from sparselmm.covariance.model import RandomCovariance
 
 MOST_DIMENSIONS = 3  # of a product rule
 MOST_NODES = (351, 101, 35)  # per dimension. Beyond the first, the outer weights underflow.
+WIDE_RULES = (701, 1401, 2801, 5601, 11201)  # trapezoid rules for one effect, which reach further
+_WIDE_STEP = 0.45  # of the first. Each of the others is both wider and finer than the last
 _SOBOL_POWER = 8  # 2⁸ points and their mirror images stand in for a product rule in more dimensions
 _JITTER = 1e-11  # of G's scale, on its diagonal, so that its Cholesky factor has a derivative on the boundary too
 _RELATIVE_JITTER = 1e-14  # besides, for a diagonal so large that rounding would lose the first
@@ -21,8 +23,8 @@ _RELATIVE_JITTER = 1e-14  # besides, for a diagonal so large that rounding would
 def rule(nodes: int, dimensions: int) -> tuple[Floats, Floats]:
     """The points, (dimensions, points), and the logarithms of their weights for ∫ f(x) dx / (2π)^(d/2).
 
-    It is a product of Gauss-Hermite rules. In more dimensions than that can afford it is a quasi-random sample, which
-    is good enough to measure the error of Laplace's approximation, and serves for nothing else.
+    It is a product of Gauss-Hermite rules, or one of the `WIDE_RULES`. In more dimensions it is a quasi-random sample,
+    which is good enough to measure the error of Laplace's approximation, and serves for nothing else.
     """
     if dimensions > MOST_DIMENSIONS:
         from scipy.stats import qmc  # slow to import
@@ -31,6 +33,9 @@ def rule(nodes: int, dimensions: int) -> tuple[Floats, Floats]:
         half = np.linalg.solve(np.linalg.cholesky(half @ half.T / half.shape[1]), half)  # exact second moments
         sample = np.hstack([half, -half])
         return sample, np.square(sample).sum(axis=0) / 2 - np.log(sample.shape[1])
+    if nodes in WIDE_RULES:
+        step = _WIDE_STEP * (WIDE_RULES[0] / nodes) ** 0.25
+        return step * (np.arange(nodes) - nodes // 2)[None], np.full(nodes, np.log(step / np.sqrt(2 * np.pi)))
     points, weights = special.roots_hermitenorm(nodes)
     logs = np.log(weights) + points**2 / 2 - np.log(2 * np.pi) / 2
     chosen = np.array(list(product(range(nodes), repeat=dimensions))).T
