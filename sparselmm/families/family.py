@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats, Ints
-from sparselmm.covariance.kinds import Kind
+from sparselmm.covariance.kinds import Kind, Positive
 from sparselmm.covariance.points import Context
 from sparselmm.covariance.structure import declared
 from sparselmm.errors import InputError, did_you_mean
@@ -166,7 +166,20 @@ class Family(ABC):
     def kinds(self, response: ResponseSummary) -> dict[str, Kind]:
         """The parameters, with starts that suit the response."""
         parameters = declared(type(self), Kind)
-        return {name: kind.adapted(Context(), self, response.unit**2) for name, kind in parameters.items()}
+        kinds = {name: kind.adapted(Context(), self, response.unit**2) for name, kind in parameters.items()}
+        first = next((name for name, kind in kinds.items() if type(kind) is Positive), None)
+        if first is None or response.unit == 1 or first in held_values(self):
+            return kinds
+        # The first may be a scale, a variance, a precision, or free of units: whichever suits residuals of one unit.
+        starts = {name: kind.value(kind.constrained(kind.starts()[0])[0]) for name, kind in kinds.items()}
+        residuals = response.unit * np.array([-1.0, 1.0])
+
+        def height(start: float) -> float:
+            tried = self.replace(**(starts | held_values(self) | {first: start}))
+            return np.nan_to_num(tried.log_density(residuals, np.zeros(2)).sum(), nan=-np.inf)
+
+        best = max((starts[first] * response.unit**power for power in (0, 1, 2, -1, -2)), key=height)
+        return kinds | {first: Positive(best).adapted(Context(), self, 1.0)}
 
     def along_parameters(self, y: Floats, along: Mapping[str, Floats]) -> Mapping[str, Floats]:
         """Each row's derivatives along the declared parameters, from those along the names that the kernel uses."""

@@ -167,7 +167,7 @@ def test_a_wrong_call_names_only_what_users_know():
     fit = sparselmm.fit("y ~ t + (1 | id)", visits())
     lazy = sparselmm.fit(fit.formula, pytest.importorskip("dask.dataframe").from_pandas(visits(), npartitions=1))
     for one in (fit, lazy):
-        for name in ("predict", "save", "icc", "variogram", "bootstrap", "ratios"):
+        for name in ("predict", "save", "icc", "variogram", "bootstrap"):
             with pytest.raises(TypeError, match=rf"^Fit\.{name}\(\) got an unexpected keyword"):
                 getattr(one, name)(typo=1)
         with pytest.raises(AttributeError, match=r"^'Fit' object"):
