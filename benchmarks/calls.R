@@ -39,6 +39,10 @@ fit_glmmTMB <- function(model, data, variant) {
   # It writes a residual structure as a random term; ou() takes a column per distinct time in the whole data set.
   term <- switch(residual_of(model), unstructured = "us(visit + 0 | subject)", spatial_power = "ou(at + 0 | subject)")
   if (residual_of(model) == "spatial_power") data$at <- numFactor(data$time)
+  if (model$dataset == "latent") {
+    data$day <- factor(data$day)
+    model$random <- "ar1(day + 0 | subject)"
+  }
   family <- if (model$family == "negative_binomial") "nbinom2" else model$family
   zeros <- if (is.null(model$zero_inflation)) ~0 else as.formula(model$zero_inflation)
   fit <- glmmTMB(formula_of(model, term), data, family, zeros,

@@ -28,6 +28,8 @@ def sparselmm(model, data, variant):
     if model.family != "gaussian":
         nodes = 1 if variant == "laplace" else model.nodes
         call |= {"family": model.family, "nodes": nodes, "zero_inflation": model.zero_inflation}
+    if model.dataset == "herd":
+        call["context"] = {"family_tree": data[["animal", "sire", "dam"]]}
     other_likelihood = "Laplace" if variant == "laplace" else None
     if variant == "plugin":
         from . import plugin  # noqa: F401 (registers the structure)
@@ -145,6 +147,8 @@ def gpboost(model, data, variant):
     """The variant `cholesky` solves `crossed` exactly; its default is iterative."""
     import gpboost
 
+    if model.dataset == "survey":
+        return _gpboost_field(gpboost, data)
     subject = data["subject"]
     series = {"cluster_ids": subject, "gp_coords": data["time"], "cov_function": "exponential"}
     crossed = {"group_data": data.filter(["subject", "rater"]), "matrix_inversion_method": variant or "default"}
@@ -159,6 +163,17 @@ def gpboost(model, data, variant):
         m = gpboost.GPModel(**options)
         m.fit(data["y"], x)
         return Result(-m.get_current_neg_log_likelihood(), m.get_coef(std_err=True), other_likelihood)
+
+    return fit
+
+
+def _gpboost_field(gpboost, data):
+    def fit():
+        m = gpboost.GPModel(
+            gp_coords=data[["east", "north"]], cov_function="exponential", gp_approx="vecchia", num_neighbors=20
+        )
+        m.fit(data["y"], data[["x"]].assign(intercept=1.0))
+        return Result(-m.get_current_neg_log_likelihood(), m.get_coef(std_err=True), "ML, in another order")
 
     return fit
 

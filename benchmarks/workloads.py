@@ -109,6 +109,13 @@ WORKLOADS = {
         peers="sparselmm:laplace",
     ),
     "ordinal": Workload(Model("ordinal", MEAN, INTERCEPT, method="ml", family="ordinal", nodes=11), peers="ordinal"),
+    "latent": Workload(
+        Model("latent", "y ~ x", ("(1 | ar1(day | subject))",), method="ml", family="poisson", nodes=1), peers="glmmTMB"
+    ),
+    "survey": Workload(
+        Model("survey", "y ~ x", residual="exponential(east, north, nugget=True, neighbours=20)"), peers="gpboost"
+    ),
+    "herd": Workload(Model("herd", "y ~ x", ("(1 | pedigree(animal, parents=family_tree))",)), peers=""),
     "verbagg": Workload(
         Model(
             "verbagg",

@@ -8,6 +8,7 @@ import numpy as np
 from formulaic.utils.context import capture_context
 
 from sparselmm.covariance.structure import Residual
+from sparselmm.design.expressions import with_callers
 from sparselmm.design.sources import is_lazy
 from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, did_you_mean
 from sparselmm.families.family import Family
@@ -23,7 +24,7 @@ from sparselmm.results import Fit
 _MODEL = ("residual", "method", "family", "link", "nodes")
 _COLUMNS = ("dispersion", "zero_inflation", "hurdle", "weights", "trials", "censored", "subject", "visit", "cluster")
 _TESTS = ("df", "information", "covariance", "cluster", "confidence")
-_KNOWN = tuple(dict.fromkeys([*_MODEL, *_COLUMNS, *_TESTS, "start", "solver", "progress"]))
+_KNOWN = tuple(dict.fromkeys([*_MODEL, *_COLUMNS, *_TESTS, "context", "start", "solver", "progress"]))
 _NO_MAXIMUM = (
     "The likelihood has no maximum that could be reached. Usually it rises as V or R becomes singular, because the "
     "covariance has too many parameters for these data: choose a simpler structure or fewer random effects."
@@ -57,6 +58,7 @@ def fit(
     covariance: str | None = None,
     cluster: str | None = None,
     confidence: float | None = None,
+    context: Mapping[str, Any] | None = None,
     start: Fit | None = None,
     solver: str | None = None,
     progress: bool = True,
@@ -94,6 +96,8 @@ def fit(
             `"bias_reduced"` (CR2) or `"jackknife"` (CR3).
         cluster: The column over which a sandwich is taken; by default the outermost nested group.
         confidence: The level of intervals; by default 0.95.
+        context: Matrices, pedigrees, constants and functions, by the names that the formula or the residual gives
+            them. Any other name is looked up where `fit` is called.
         start: An earlier fit, from whose parameters to start.
         solver: `"cholmod"`, the default where it is installed, or `"superlu"`.
         progress: Whether to show a bar, on a terminal or in a notebook, once the work has taken two seconds.
@@ -126,8 +130,8 @@ def fit(
         "start": start,
         "solver": solver,
     }
-    fitter = Fitter.of(formula, given | unknown)
-    context = capture_context(1)
+    context = with_callers(context, capture_context(1))
+    fitter = Fitter.of(formula, given | unknown, context)
     with one_thread(), progress_bar("Fitting", "evaluations", progress) as bar:
         if is_lazy(data):
             from sparselmm.distributed.data import read_lazily  # Dask is optional, and slow to import
@@ -146,7 +150,7 @@ class Fitter:
     start: Mapping[tuple[str, str], Any] | None
 
     @classmethod
-    def of(cls, formula: str, given: Mapping[str, Any]) -> Self:
+    def of(cls, formula: str, given: Mapping[str, Any], context: Mapping[str, Any]) -> Self:
         if unknown := [name for name in given if name not in _KNOWN]:
             guess = advice_on_option(unknown[0]) or did_you_mean(unknown[0], _KNOWN)
             raise InputError(f"There is no option {unknown[0]!r}.{guess} The options are {', '.join(_KNOWN)}.")
@@ -154,7 +158,7 @@ class Fitter:
         if not isinstance(start, Fit | None):
             raise InputError(f"start takes an earlier Fit, not a {type(start).__name__}.")
         given = dict.fromkeys(_KNOWN) | {"family": "gaussian"} | dict(given)
-        request = FitRequest.checked(formula, **{name: given[name] for name in (*_MODEL, *_COLUMNS)})
+        request = FitRequest.checked(formula, context=context, **{name: given[name] for name in (*_MODEL, *_COLUMNS)})
         options = default_options(request.family, request.restricted, {name: given[name] for name in _TESTS})
         return cls(request, options, choose_solver(given["solver"]), parameter_values(start) if start else None)
 

@@ -20,7 +20,8 @@ def load(path: files.Location, data: Any = None, *, context: Mapping[str, Any] |
     Args:
         path: A netCDF file, `.nc`, or a Zarr store, `.zarr`.
         data: The fitted rows, in any order and any container, to restore what concerns rows and subjects too.
-        context: The functions of your own that the formula calls, by name.
+        context: The functions of your own that the formula calls, and the model's matrices and pedigrees, by
+            name. The tables and the means need no matrix.
 
     Raises:
         InputError: The file is damaged, foreign or newer; a structure is not registered or has changed; or the data

@@ -215,6 +215,13 @@ class Fit(FittedModel):
         """
         return components.residual_structure(self)
 
+    def level_structure(self, group: str | None = None) -> Any:
+        """K, the structure after a random term's bar, with the estimates as `residual_structure` has R's.
+
+        The group may be left out where only one has correlated levels.
+        """
+        return components.level_structure(self, group)
+
     def random_covariance(self, group: str | None = None) -> xr.DataArray:
         """G, over `term` and `term_2`. The group may be left out where there is only one."""
         return components.random_covariance(self, group)
@@ -232,7 +239,7 @@ class Fit(FittedModel):
 
         `std_error` is that of the prediction error, which includes β's; `conditional_sd` takes β as known. Both take
         the covariance parameters as known, and the interval from `lower` to `upper` allows for their estimation.
-        All are the model's, whatever the fit's `covariance`.
+        All are the model's, whatever the fit's `covariance`. A matrix's levels that have no rows come last.
         """
         return effects.random_effects(self, group, confidence)
 
@@ -246,7 +253,8 @@ class Fit(FittedModel):
     def icc(self) -> xr.DataArray:
         """Intraclass correlations over `group`: each one's share of the variance that the fixed effects leave.
 
-        With slopes, a group's variance is the mean of zᵀGz. For other families, the shares are on the link's scale.
+        With slopes, a group's variance is the mean of zᵀGz, and with correlated levels that times K's diagonal.
+        So a pedigree's is the heritability. For other families, the shares are on the link's scale.
         """
         return shares.icc(self)
 

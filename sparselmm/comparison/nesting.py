@@ -5,6 +5,8 @@ entries. If it can be, the models are nested, and the parameters that match it a
 match is sought on some pairs of rows, and then checked on pairs that cover every row.
 """
 
+from itertools import combinations
+
 import numpy as np
 
 from sparselmm.arrays import Floats, Ints
@@ -14,6 +16,7 @@ from sparselmm.families.response import DISPERSION, GeneralisedFamily
 from sparselmm.model.fitted import FittedModel, design_of, rows_in_memory
 
 _PAIRS = 1000  # of each kind, on which a match is first sought
+_SOLVED_PAIRS = 10  # of each kind, among whose rows all pairs are tried where a covariance takes a solve
 _MATCHED = 1e-6  # as a share of the two rows' standard deviations' product; more than least squares leaves
 _SPANNED = 1e-6  # the share of a column's length that may lie outside a span that holds it
 _SHIFTS = 0.05, 0.2  # the range of the random shifts that take unconstrained parameters off any special value
@@ -33,6 +36,10 @@ def boundaries(smaller: FittedModel, larger: FittedModel) -> int | None:
     parameters = larger.model.covariance.parameters
     kinds = [*_pairs(smaller, random), *_pairs(larger, random)]
     pairs = np.concatenate(kinds)
+    if _has_precision(smaller) or _has_precision(larger):  # whose every column of covariances takes a solve
+        chosen_rows = np.unique(np.concatenate([kind[:_SOLVED_PAIRS] for kind in kinds]))
+        pairs = random.permutation(np.array(list(combinations(chosen_rows, 2))))
+        kinds = [pairs]
     sought = np.concatenate([np.arange(len(kind)) < _PAIRS for kind in kinds])
     # Not at the estimates, which may be special by chance: a variance of zero lies within anything.
     typical = smaller.model.covariance.parameters.starts()[0]
@@ -114,6 +121,7 @@ def _pairs(fit: FittedModel, random: np.random.Generator) -> list[Ints]:
     """Shuffled pairs of rows that the model may correlate: neighbours in time, and a chain through each group."""
     rows = rows_in_memory(fit).observations
     groups = [grouping.codes for grouping in rows.groupings]
+    groups += [grouping.blocks for grouping in rows.groupings if grouping.levels is not None]
     if rows.blocks is not None:
         groups.append(rows.blocks)
     kinds = [np.column_stack([rows.order, np.roll(rows.order, 1)])]
@@ -122,6 +130,11 @@ def _pairs(fit: FittedModel, random: np.random.Generator) -> list[Ints]:
         pairs = np.column_stack([order[:-1], order[1:]])
         kinds.append(pairs[codes[pairs[:, 0]] == codes[pairs[:, 1]]])
     return [random.permutation(pairs) for pairs in kinds]
+
+
+def _has_precision(fit: FittedModel) -> bool:
+    stated = filter(None, [fit.model.residual, *(group.levels for group in fit.model.metadata.groups)])
+    return any(term.structure.has_precision for one in stated for term in one.terms())
 
 
 def _entries(fit: FittedModel, unconstrained: Floats, pairs: Ints) -> Floats:

@@ -2,8 +2,10 @@
 
 from sparselmm.covariance.check import check_structure
 from sparselmm.covariance.kinds import Correlation, CovarianceMatrix, Decay, Interval, Length, Positive, Real, Variance
+from sparselmm.covariance.labelled import LabelledMatrix
 from sparselmm.covariance.points import Points
-from sparselmm.covariance.structure import CovarianceStructure, Entries, Setting, register
+from sparselmm.covariance.settings import Covariate, Setting
+from sparselmm.covariance.structure import CovarianceStructure, Entries, register
 from sparselmm.covariance.structures.arma import ARMA
 from sparselmm.covariance.structures.basic import (
     AR1,
@@ -15,17 +17,20 @@ from sparselmm.covariance.structures.basic import (
 )
 from sparselmm.covariance.structures.drift import Brownian, IntegratedOU
 from sparselmm.covariance.structures.lags import Antedependence, Toeplitz
+from sparselmm.covariance.structures.related import CAR, Known, Pedigree, PrecisionStructure
 from sparselmm.covariance.structures.spatial import Exponential, Gaussian, Matern, RationalQuadratic, Spherical
 
 __all__ = [
     "AR1",
     "ARMA",
+    "CAR",
     "Antedependence",
     "Brownian",
     "CompoundSymmetry",
     "Correlation",
     "CovarianceMatrix",
     "CovarianceStructure",
+    "Covariate",
     "Decay",
     "Diagonal",
     "Entries",
@@ -34,10 +39,14 @@ __all__ = [
     "Independent",
     "IntegratedOU",
     "Interval",
+    "Known",
+    "LabelledMatrix",
     "Length",
     "Matern",
+    "Pedigree",
     "Points",
     "Positive",
+    "PrecisionStructure",
     "RationalQuadratic",
     "Real",
     "Setting",

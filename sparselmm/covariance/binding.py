@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
 from itertools import count, product
+from numbers import Integral
 from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
@@ -28,19 +29,21 @@ from sparselmm.covariance.kernels import (
 )
 from sparselmm.covariance.kinds import Kind
 from sparselmm.covariance.parameters import Centring, Parameters, Slot
-from sparselmm.covariance.points import Batch, Context, Coordinates, Points
+from sparselmm.covariance.points import Batch, Context, Coordinates, NoLabels, Points
+from sparselmm.covariance.settings import Covariate, Setting, is_plain
 from sparselmm.covariance.structure import (
+    OPTIONS,
     Combination,
     CovarianceStructure,
     Product,
     Reads,
     Residual,
     ResidualTerm,
-    Setting,
     declared,
     given,
     name_of,
     option,
+    without,
 )
 from sparselmm.errors import InputError
 
@@ -61,7 +64,15 @@ class Needs:
 def needs(structure: CovarianceStructure, dimensions: int) -> Needs:
     """What a structure asks of the data, found by watching it work, so that its author need declare nothing."""
     settings = tuple((name, getattr(structure, name)) for name in declared(type(structure), Setting))
-    found = _watch(type(structure), settings, max(dimensions, 1))
+    watch = _watch if all(is_plain(value) for _, value in settings) else _watch.__wrapped__  # no matrix is kept
+    found = (
+        Needs("names", False) if structure.reads == "names" else watch(type(structure), settings, max(dimensions, 1))
+    )
+    if found.reads == "names" and (found.levels or option(structure, "heterogeneous")):
+        raise InputError(
+            f"{name_of(type(structure))} reads its labels by name, so it cannot have a parameter for each. "
+            "Multiply it by another structure, or scale its matrix."
+        )
     if option(structure, "heterogeneous"):
         return Needs("labels" if found.reads == "nothing" else found.reads, True)
     return found
@@ -73,10 +84,11 @@ def _watch(structure_type: type[CovarianceStructure], settings: tuple[tuple[str,
     level = np.arange(3)
     coordinates = Coordinates(np.repeat(1.0 + level[:, None], dimensions, axis=1), level)
     context = Context(coordinates, ("1", "2", "3"))
-    structure = structure_type(**dict(settings))
+    structure = object.__new__(structure_type).replace(**dict(settings))
     kinds = {name: kind.adapted(context, structure, 1.0) for name, kind in declared(structure_type, Kind).items()}
     # Two blocks of three rows, so that a result with its axes mixed up has the wrong shape.
-    points = Points(np.stack([coordinates.values] * 2), np.stack([level] * 2))
+    covariates = dict.fromkeys(declared(structure_type, Covariate), np.stack([1.0 + level] * 2))
+    points = Points(np.stack([coordinates.values] * 2), np.stack([level] * 2), covariates=covariates)
     with np.errstate(all="ignore"):
         # A formula may take a short cut at some values, such as a correlation of zero, so no one value will do.
         most_starts = max((len(kind.starts()) for kind in kinds.values()), default=1)
@@ -86,7 +98,10 @@ def _watch(structure_type: type[CovarianceStructure], settings: tuple[tuple[str,
                 starts = kind.starts()
                 constrained, _ = kind.constrained(starts[index % len(starts)] + shift)
                 values[name] = kind.value(constrained)
-            evaluate(structure.replace(**values), points)
+            try:
+                evaluate(structure.replace(**values), points)
+            except NoLabels:
+                return Needs("names", any(kind.needs_levels for kind in kinds.values()))
 
     used = vars(points)  # an array is cached there once it is read
     levels = "level" in used or any(kind.needs_levels for kind in kinds.values())
@@ -171,9 +186,9 @@ class Binder:
             if any(kind.is_variance and kind.needs_levels for kind in declared(type(structure), Kind).values()):
                 raise InputError(f"{name} already has one variance for each level. Leave out heterogeneous=True.")
             values = given(structure)
-            variances = LevelScale(variance=values.pop("variance")) if "variance" in values else LevelScale()
+            variances = LevelScale(variance=values["variance"]) if "variance" in values else LevelScale()
             factors = [
-                self.leaf(type(structure)(**values), coordinate_set, context, owner, UNIT),
+                self.leaf(without(structure, ["variance"]), coordinate_set, context, owner, UNIT),
                 self.leaf(variances, coordinate_set, context, owner, scale),
             ]
         else:
@@ -209,7 +224,7 @@ class Binder:
         return kernel
 
 
-def variances(kernel: Kernel, coordinate_sets: list[Coordinates] | tuple[Coordinates, ...], rows: np.ndarray) -> Floats:
+def variances(kernel: Kernel, coordinate_sets: Sequence[Coordinates], rows: Ints) -> Floats:
     """A kernel's diagonal at some rows."""
     return kernel.covariance(Batch(coordinate_sets, rows[:, None])).ravel()
 
@@ -221,6 +236,11 @@ class ResidualData:
     coordinates: Coordinates
     stratum: Ints | None  # (n,): each row's place among the strata
     strata: tuple[Any, ...]
+
+    def take(self, rows: Ints) -> "ResidualData":
+        return ResidualData(
+            self.coordinates.take(rows), None if self.stratum is None else self.stratum[rows], self.strata
+        )
 
 
 @dataclass(frozen=True)
@@ -273,31 +293,35 @@ def bind_residual(
     strata: Sequence[tuple[Any, ...]],
     weighted: bool,
     dispersion: DispersionColumns | None,
-    variance: float,
+    variance: float | None,
+    owner: str = "residual",
 ) -> ResidualCovariance:
     """R over the coordinates of `residual_rows`, to start with about this `variance`.
 
-    There is a context for each of the residual's terms, and the labels of its `by`, if it has one.
+    There is a context for each of the residual's terms, and the labels of its `by`, if it has one. With no `variance`
+    it is the K of a random term, whose first variance is 1.
     """
     terms = list(residual.terms())
-    owners = _owners(terms, strata)
+    owners = _owners(terms, strata, owner)
     term_sets = count()  # the numbers of the terms' own sets of coordinates
     later_sets = count(len(contexts))  # and of those that follow them
-    measure = _mean_variance(contexts)
+    measure = None if variance is None or gives_precision(residual) else _mean_variance(contexts)
 
     def bind_term(scale: Scale) -> Kernel:
         index = next(term_sets)
         structure, context = terms[index].structure, contexts[index]
-        kernels = [
-            binder.calibrated(structure, index, context, owner, scale, measure) for owner in owners[index].values()
-        ]
+        first, *later = owners[index].values()
+        # K's first stratum sets the scale, and the others have variances of their own beside it.
+        later_scale = Scale(1.0, relative=True) if variance is None and scale.variance is None and not index else scale
+        kernels = [binder.calibrated(structure, index, context, first, scale, measure)]
+        kernels += [binder.calibrated(structure, index, context, own, later_scale, measure) for own in later]
         if not strata[index]:
             return kernels[0]
         return Added([Multiplied([kernel, Leaf(KnownScale(), next(later_sets), ())]) for kernel in kernels])
 
     binder.carriers = []
     binder.scalable = True
-    factors = [_combine(residual, bind_term, Scale(variance))]
+    factors = [_combine(residual, bind_term, UNIT if variance is None else Scale(variance))]
     centring = None
     if weighted:
         factors.append(Leaf(KnownScale(), next(later_sets), ()))
@@ -349,6 +373,34 @@ def residual_bandwidth(residual: Residual) -> int | None:
     return structure.bandwidth if banded or structure.bandwidth == 0 else None
 
 
+def gives_precision(residual: Residual) -> bool:
+    """Whether it is one structure with a sparse precision, and no option that would spoil that."""
+    if not isinstance(residual, ResidualTerm):
+        return False
+    structure = residual.structure
+    return structure.has_precision and all(option(structure, name) is default for name, default in OPTIONS.items())
+
+
+def neighbours_of(residual: Residual) -> tuple[int, int] | None:
+    """Under Vecchia's approximation, the number of neighbours and the place of the term whose coordinates find them."""
+    terms = list(residual.terms())
+    asking = [term for term in terms if option(term.structure, "neighbours") is not None]
+    for term in asking:
+        count = option(term.structure, "neighbours")
+        if not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 1:
+            raise InputError(f"neighbours must be a whole number from 1 up in {term.name}, such as 20, not {count!r}.")
+        if needs(term.structure, len(term.coordinates)).reads not in ("lags", "distances"):
+            raise InputError(f"{term.name} has no distances by which to find neighbours. Leave out neighbours=.")
+        if others := [one for one in terms if one.where != term.where and one.structure.bandwidth != 0]:
+            raise InputError(
+                f"The neighbours in {term.where} would not hold what {others[0]} correlates. "
+                "Make one of the two a random term, or leave out neighbours=."
+            )
+    if not asking:
+        return None
+    return max(int(option(term.structure, "neighbours")) for term in asking), terms.index(asking[0])
+
+
 def _blocks(residual: Residual, term_data: Iterator[ResidualData]) -> Ints | None:
     """Rows share a block of a product if they do in every factor, and of a sum if its summands link them."""
     if isinstance(residual, Combination):
@@ -358,7 +410,13 @@ def _blocks(residual: Residual, term_data: Iterator[ResidualData]) -> Ints | Non
         combine = meet if isinstance(residual, Product) else join
         return reduce(combine, [blocks for blocks in of_parts if blocks is not None])
     coordinates = next(term_data).coordinates
-    return None if residual_bandwidth(residual) == 0 else coordinates.blocks
+    if residual_bandwidth(residual) == 0:
+        return None
+    assert isinstance(residual, ResidualTerm)
+    of_labels = None if coordinates.labels is None else residual.structure.blocks(coordinates.labels.tolist())
+    return (
+        coordinates.blocks if of_labels is None else meet(coordinates.blocks, np.asarray(of_labels)[coordinates.level])
+    )
 
 
 def _finer(group: Ints | None, blocks: Ints | None) -> Ints | None:
@@ -366,14 +424,14 @@ def _finer(group: Ints | None, blocks: Ints | None) -> Ints | None:
     return None if group is None or blocks is None or lies_within(blocks, group) else group
 
 
-def _owners(terms: Sequence[ResidualTerm], strata: Sequence[tuple[Any, ...]]) -> tuple[dict[Any, str], ...]:
+def _owners(terms: Sequence[ResidualTerm], strata: Sequence[tuple[Any, ...]], owner: str) -> tuple[dict[Any, str], ...]:
     """For each term and stratum, the name under which its parameters are reported. Without strata the key is None."""
     names = []
     seen = Counter[str]()
     for term in terms:
         seen[term.name] += 1
         suffix = f" {seen[term.name]}" if seen[term.name] > 1 else ""
-        names.append(f"residual {term.name}{suffix}" if len(terms) > 1 else "residual")
+        names.append(f"{owner} {term.name}{suffix}" if len(terms) > 1 else owner)
     return tuple(
         {label: f"{name}[{label}]" for label in labels} or {None: name}
         for name, labels in zip(names, strata, strict=True)

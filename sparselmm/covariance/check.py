@@ -1,11 +1,13 @@
 """`check_structure`: tries a covariance structure as fits would use it, and names what is wrong."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, product
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import Binder, Needs, Scale, needs
@@ -13,8 +15,20 @@ from sparselmm.covariance.kernels import Leaf
 from sparselmm.covariance.kinds import Kind
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Batch, Context, Coordinates
-from sparselmm.covariance.structure import CovarianceStructure, Setting, band_fault, declared, fault, keywords, place
+from sparselmm.covariance.settings import Covariate, Setting
+from sparselmm.covariance.structure import (
+    CovarianceStructure,
+    band_fault,
+    declared,
+    fault,
+    keywords,
+    place,
+    precision_fault,
+    without,
+)
+from sparselmm.covariance.structures.related import PrecisionStructure
 from sparselmm.errors import InputError
+from sparselmm.linalg.solvers import NotPositiveDefinite
 
 _ROUNDING = 1e-7  # relative to a matrix's largest entry
 _STEP = 1e-6  # of the central differences with which exact derivatives are compared
@@ -34,7 +48,8 @@ def check_structure(structure: type[CovarianceStructure] | CovarianceStructure, 
     which others are present. `derivatives`, `stationary`, `bandwidth` and `basis_free` must agree with it.
 
     Args:
-        structure: A class; or an instance, whose settings and single numbers are then held as given.
+        structure: A class; or an instance, whose settings and single numbers are then held as given. One that reads
+            `points.label` is tried on some of its own `labels`, so pass an instance that has its matrix.
         dimensions: How many coordinates a structure over distances is meant for.
     """
     stated = _stated(structure)
@@ -58,12 +73,25 @@ def _stated(structure: type[CovarianceStructure] | CovarianceStructure) -> Covar
     # An array's length belongs to the user's design, and the options are no part of the class.
     settings = declared(type(structure), Setting)
     parameters = declared(type(structure), Kind)
-    kept = {
-        name: value
+    kept = [
+        name
         for name, value in vars(structure).items()
         if name in settings or (name in parameters and not np.ndim(value))
-    }
-    return type(structure)(**kept)
+    ]
+    return without(structure, [name for name in vars(structure) if name not in kept])
+
+
+def _labels(structure: CovarianceStructure, wants: Needs, count: int) -> NDArray[Any] | None:
+    """For a structure that reads names, one of its own for each of a design's visits."""
+    if wants.reads != "names":
+        return None
+    if structure.labels is None:
+        raise InputError(
+            f"{type(structure).__name__} reads points.label, so it can be checked only on labels that it knows. "
+            "Give it a `labels` property, and pass an instance that has its matrix or table."
+        )
+    known = np.array(structure.labels, object)
+    return np.resize(np.random.default_rng(0).permutation(known), count)
 
 
 def _designs(wants: Needs, dimensions: int) -> Iterator[tuple[str, Floats, Ints]]:
@@ -97,7 +125,10 @@ def _trials(structure: CovarianceStructure, dimensions: int) -> list["_Trial"]:
     for name, places, visits in _designs(wants, dimensions if wants.reads == "distances" else 1):
         attended, level = np.unique(visits.ravel(), return_inverse=True)
         rows = np.arange(visits.size).reshape(visits.shape)
-        coordinates = Coordinates(places[visits.ravel()], level)
+        of_visits = np.random.default_rng(0).uniform(0.5, 2, len(attended))
+        covariates = dict.fromkeys(declared(type(structure), Covariate), of_visits[level])
+        labels = _labels(structure, wants, len(attended))
+        coordinates = Coordinates(places[visits.ravel()], level, labels=labels, covariates=covariates)
         binder = Binder()
         grouped = Coordinates(coordinates.values, level, rows.ravel() // visits.shape[1])
         try:
@@ -196,11 +227,29 @@ class _Probe:
         return total
 
     def validity_fault(self) -> str | None:
+        if found := self._precision_fault():
+            return found
         slack = _ROUNDING * np.abs(self._matrices).max() * np.eye(self.trial.rows.shape[1])
         if found := fault(self._matrices + slack):
             return found
         finite = all(np.isfinite(values).all() for _, values in self._leaf.derivatives(self._batch))
         return None if finite else "NaN or infinite derivatives"
+
+    def _precision_fault(self) -> str | None:
+        """A precision has no value at a variance of zero, so it is tried at the covariance's own scale."""
+        structure = self._leaf.structure
+        if not (isinstance(structure, PrecisionStructure) and structure.has_precision):
+            return None
+        _, unscaled = structure.without_scale()
+        if found := precision_fault(unscaled.precision()):
+            return found
+        try:
+            inverse = PrecisionStructure.covariance(structure, self._batch.at(0)[0])
+        except NotPositiveDefinite:
+            return "a precision that is not positive definite"
+        return (
+            "a covariance that is not the inverse of its precision" if self._differs(inverse, self._matrices) else None
+        )
 
     def order_fault(self) -> str | None:
         order = np.random.default_rng(0).permutation(self.trial.rows.shape[1])
@@ -217,10 +266,14 @@ class _Probe:
 
     def origin_fault(self) -> str | None:
         coordinates = self.trial.coordinates
-        shifted = Coordinates(coordinates.values + 3 * coordinates.values.max(), coordinates.level)
+        shifted = replace(coordinates, values=coordinates.values + 3 * coordinates.values.max())
         later = Batch([shifted], self.trial.rows)
-        if self._structure_type.stationary and self._differs(self._leaf.covariance(later), self._matrices):
-            return "covariances that depend on the origin of time, so it must declare stationary = False"
+        is_declared = self._structure_type.positional or not self._structure_type.stationary
+        if not is_declared and self._differs(self._leaf.covariance(later), self._matrices):
+            return (
+                "covariances that depend on the origin, so it must declare stationary = False if it reads the time "
+                "since a start, or positional = True if it reads places"
+            )
         return None
 
     def bandwidth_fault(self) -> str | None:

@@ -88,18 +88,20 @@ class Leaf:
 
     def _differenced(self, slot: Slot, points: Points) -> Iterator[Derivative]:
         """The derivatives for one slot, by finite differences."""
-        assert self.constrained is not None
-        constrained = self.constrained[slot.span]
+        for index, below, above, width in self.neighbours([slot]):
+            yield Derivative(index, (evaluate(above, points) - evaluate(below, points)) / width)
 
-        def covariance_with(element: int, number: float) -> Floats:
-            moved = constrained.copy()
-            moved[element] = number
-            return evaluate(self.structure.replace(**{slot.attribute: slot.kind.value(moved)}), points)
-
-        for element, (low, high) in enumerate(zip(*slot.kind.neighbours(constrained), strict=True)):
-            below = covariance_with(element, low)
-            above = covariance_with(element, high)
-            yield Derivative(slot.span.start + element, (above - below) / (high - low))
+    def neighbours(
+        self, slots: Sequence[Slot] | None = None
+    ) -> Iterator[tuple[int, CovarianceStructure, CovarianceStructure, float]]:
+        """For each parameter of these slots, or of all: its place, the structure on either side, and the distance."""
+        for slot in self.slots if slots is None else slots:
+            assert self.constrained is not None
+            constrained = self.constrained[slot.span]
+            for element, ends in enumerate(zip(*slot.kind.neighbours(constrained), strict=True)):
+                moved = (np.where(np.arange(len(constrained)) == element, end, constrained) for end in ends)
+                below, above = (self.structure.replace(**{slot.attribute: slot.kind.value(one)}) for one in moved)
+                yield slot.span.start + element, below, above, ends[1] - ends[0]
 
 
 def evaluate(structure: CovarianceStructure, points: Points) -> Floats:
@@ -250,10 +252,10 @@ class Nugget(CovarianceStructure):
     nugget = Interval(0, 1, 0.2, 0.7)
 
     def covariance(self, points: Points) -> Floats:
-        return 1 - self.nugget * (1 - points.identity)
+        return np.broadcast_to(1 - self.nugget * (1 - points.identity[:1]), points.shape)
 
     def derivatives(self, points: Points) -> dict[str, Floats]:
-        return {"nugget": points.identity - 1}
+        return {"nugget": np.broadcast_to(points.identity[:1] - 1, points.shape)}
 
 
 class _Deviations(Variance):

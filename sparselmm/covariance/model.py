@@ -3,6 +3,7 @@
 The engine sees Z with orthonormal columns, so that neither their units nor their origin can matter.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
@@ -16,6 +17,7 @@ from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import Binder, Scale, needs
 from sparselmm.covariance.kernels import Added, Derivative, Displaced, Kernel
 from sparselmm.covariance.kinds import congruence
+from sparselmm.covariance.levels import LevelCovariance, StatedLevels
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Batch, Context, Coordinates
 from sparselmm.covariance.structure import CovarianceStructure, given, option
@@ -56,7 +58,10 @@ class _BoundTerm(NamedTuple):
 
 @dataclass(frozen=True)
 class RandomCovariance:
-    """G for the q effects of one grouping. For the user's Z it is block diagonal, with a block for each term."""
+    """G for the q effects of one grouping. For the user's Z it is block diagonal, with a block for each term.
+
+    Where the levels are correlated, all their effects have the covariance K ⊗ G, and `span` ends with K's parameters.
+    """
 
     pieces: tuple[_BoundTerm, ...]  # one for each of the grouping's terms
     standardiser: Floats  # the user's Z times this is the engine's; it takes the engine's effects to the user's
@@ -64,10 +69,17 @@ class RandomCovariance:
     scale: float  # a rough size of the response's variance
     r_factor: Floats  # R of Z / √n = QR: all that binding took from the rows
     constant: Floats | None = None  # its derivatives, where they are known to be the same everywhere
+    levels: LevelCovariance | None = None  # K; None where the levels are independent
 
     def at(self, constrained: Floats) -> "RandomCovariance":
         pieces = tuple(term._replace(kernel=term.kernel.at(constrained)) for term in self.pieces)
-        return RandomCovariance(pieces, self.standardiser, self.span, self.scale, self.r_factor, self.constant)
+        levels = self.levels and self.levels.at(constrained)
+        return RandomCovariance(pieces, self.standardiser, self.span, self.scale, self.r_factor, self.constant, levels)
+
+    @property
+    def unit(self) -> float:
+        """A rough size of K's diagonal, by which G is smaller than the variance that it explains."""
+        return 1.0 if self.levels is None else self.levels.unit
 
     @cached_property
     def matrix(self) -> Floats:
@@ -104,7 +116,8 @@ class RandomCovariance:
         least, greatest = self.spectrum[0][[0, -1]]
         # The noise takes a pass over the rows, so it is asked for last.
         return bool(
-            least <= _ROUNDING * greatest or (least <= _NEGLIGIBLE * self.scale and least <= _NEGLIGIBLE * noise())
+            least <= _ROUNDING * greatest
+            or (least <= _NEGLIGIBLE * self.scale and least * self.unit <= _NEGLIGIBLE * noise())
         )
 
     @cached_property
@@ -168,11 +181,12 @@ class CovarianceModel:
         return replace(there, effects=effects, residual=Displaced(there.residual, self.residual))
 
     def random_variance(self, user_z: Sequence[Floats], rows: int) -> Floats:
-        """Each row's zᵀGz, summed over the groupings. With no Z it is zero."""
+        """Each row's zᵀGz, summed over the groupings. With no Z it is zero, and where it depends on the level NaN."""
         variance = np.zeros(rows)
         for effects, own in zip(self.effects, user_z, strict=bool(user_z)):
             z = own @ effects.standardiser
-            variance += np.einsum("nq,nq->n", z @ effects.matrix, z)
+            of_level = 1.0 if effects.levels is None else effects.levels.common_variance
+            variance += of_level * np.einsum("nq,nq->n", z @ effects.matrix, z)
         return variance.clip(0)
 
     @property
@@ -207,29 +221,47 @@ class CovarianceModel:
         return strata or any(self.visit_variances) or self.parameters.centring is not None
 
     @property
+    def correlated(self) -> list[int]:
+        """The groupings whose levels are correlated."""
+        return [index for index, effects in enumerate(self.effects) if effects.levels is not None]
+
+    @property
+    def has_fitted_k(self) -> bool:
+        """Whether some K has parameters."""
+        return any(one.levels.span.stop > one.levels.span.start for one in self.effects if one.levels is not None)
+
+    @property
     def low_rank(self) -> list[int]:
         """The groupings in U."""
         return [index for index in range(len(self.effects)) if index != self.absorbed]
 
 
 def bind_random(
-    binder: Binder, terms: Sequence[StatedTerm], r_factor: Floats, variance: float, total: float
+    binder: Binder,
+    terms: Sequence[StatedTerm],
+    r_factor: Floats,
+    variance: float,
+    total: float,
+    levels: StatedLevels | None = None,
 ) -> RandomCovariance:
     """G for all the terms of one grouping, to start by explaining `variance` of `total`.
 
     `r_factor`, (q, q), is the R of Z / √n = QR.
     """
     standardiser, to_standard = _orthonormaliser(r_factor)
+    unit = 1.0 if levels is None else levels.unit
     first_parameter = binder.size
     first_column = 0
     bound = []
     for term in terms:
         columns = slice(first_column, first_column + len(term.columns))
         first_column = columns.stop
-        share = variance * len(term.columns) / len(r_factor)
+        share = variance / unit * len(term.columns) / len(r_factor)
         own = standardiser if len(terms) == 1 else _orthonormaliser(r_factor[:, columns])[0]
         bound.append(_bind_term(binder, term, r_factor[:, columns], own, to_standard[:, columns], share))
-    return RandomCovariance(tuple(bound), standardiser, slice(first_parameter, binder.size), total, r_factor)
+    of_levels = None if levels is None else levels.bind(binder)
+    span = slice(first_parameter, binder.size)
+    return RandomCovariance(tuple(bound), standardiser, span, total / unit, r_factor, levels=of_levels)
 
 
 def _orthonormaliser(r_factor: Floats) -> tuple[Floats, Floats]:
@@ -248,6 +280,8 @@ def _bind_term(
     binder: Binder, term: StatedTerm, r_factor: Floats, standardiser: Floats, to_standard: Floats, variance: float
 ) -> _BoundTerm:
     structure, size = term.structure, len(term.columns)
+    if option(structure, "neighbours") is not None:
+        raise InputError(f"neighbours= does not apply to the few effects of each level of {term.owner}. Leave it out.")
     if option(structure, "by"):
         raise InputError(
             f"by= does not apply to the random effects of {term.owner}. For a variance in each stratum, put the "
@@ -255,8 +289,9 @@ def _bind_term(
         )
     # A structure over steps counts its levels in the visits' order, which need not be that of Z's columns.
     order = np.argsort(term.positions) if needs(structure, 1).reads == "lags" else np.arange(size)
-    coordinates = Coordinates(term.positions[:, None].astype(float), np.argsort(order))
     levels = tuple(term.columns[i] for i in order)
+    labels = np.array([re.sub(r"^[^:]*?\[([^:]*)\]$", r"\1", column) for column in levels], object)  # arm[A] is A
+    coordinates = Coordinates(term.positions[:, None].astype(float), np.argsort(order), labels=labels)
     batch = Batch([coordinates], np.arange(size)[None])
     if structure.basis_free and not given(structure):
         basis = standardiser  # no value is held, so the structure may as well describe orthonormal columns

@@ -29,15 +29,28 @@ def _read_only(array: _Array) -> _Array:
     return view
 
 
+class NoLabels(AttributeError):
+    """A structure has asked for the user's labels where there are none."""
+
+
 class Points:
     """A batch of blocks of k rows each. Every array is computed once, and is read-only.
 
-    `Points(coordinates, level)` takes arrays of shape (blocks, k, d) and (blocks, k).
+    `Points(coordinates, level)` takes arrays of shape (blocks, k, d) and (blocks, k). `labels` has one for each level.
     """
 
-    def __init__(self, coordinates: Floats, level: Ints | None = None) -> None:
+    def __init__(
+        self,
+        coordinates: Floats,
+        level: Ints | None = None,
+        labels: NDArray[Any] | None = None,
+        covariates: Mapping[str, Floats] | None = None,
+    ) -> None:
         self._coordinates = np.asarray(coordinates, float)
         self._level = level
+        self._labels = labels
+        self.covariates = {name: _read_only(values) for name, values in (covariates or {}).items()}
+        """(blocks, k) for each `Covariate` that the structure declares, by its name there."""
         blocks, k, _ = self._coordinates.shape
         self.shape = (blocks, k, k)
         """The shape of a covariance on these points."""
@@ -53,6 +66,13 @@ class Points:
         if self._level is None:
             raise AttributeError("These points have no levels.")
         return _read_only(np.asarray(self._level))
+
+    @cached_property
+    def label(self) -> NDArray[Any]:
+        """(blocks, k): each row's label, as the user's column has it."""
+        if self._labels is None:
+            raise NoLabels("These points have no labels.")
+        return _read_only(np.asarray(self._labels)[self._level])
 
     @cached_property
     def distance(self) -> Floats:
@@ -81,6 +101,8 @@ class Coordinates:
     values: Floats  # (rows, d)
     level: Ints | None = None  # (rows,): the visit
     group: Ints | None = None  # (rows,)
+    labels: NDArray[Any] | None = None  # of the levels, for a structure that reads them
+    covariates: Mapping[str, Floats] = field(default_factory=dict)  # each (rows,)
 
     @property
     def blocks(self) -> Ints:
@@ -94,7 +116,8 @@ class Coordinates:
     def take(self, rows: Ints | slice) -> "Coordinates":
         level = None if self.level is None else self.level[rows]
         group = None if self.group is None else self.group[rows]
-        return Coordinates(self.values[rows], level, group)
+        covariates = {name: values[rows] for name, values in self.covariates.items()}
+        return Coordinates(self.values[rows], level, group, self.labels, covariates)
 
 
 @dataclass(frozen=True)
@@ -110,7 +133,7 @@ class Batch:
         if coordinate_set not in self._points:
             here = self.coordinate_sets[coordinate_set].take(self.rows)
             together = None if here.group is None else here.group[:, :, None] == here.group[:, None, :]
-            self._points[coordinate_set] = Points(here.values, here.level), together
+            self._points[coordinate_set] = Points(here.values, here.level, here.labels, here.covariates), together
         return self._points[coordinate_set]
 
 

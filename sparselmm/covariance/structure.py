@@ -4,24 +4,27 @@ import ast
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, cached_property, reduce
 from importlib.metadata import entry_points
 from operator import add, mul
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
+from scipy import sparse
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.kinds import Kind
 from sparselmm.covariance.points import Points
+from sparselmm.covariance.settings import Covariate, Setting, Withheld, is_plain
 from sparselmm.errors import InputError, did_you_mean
 from sparselmm.messages import advice_on_structure
 
-Reads = Literal["nothing", "labels", "lags", "distances"]
+Reads = Literal["nothing", "labels", "names", "lags", "distances"]
 
-OPTIONS = {"heterogeneous": False, "nugget": False, "by": None}  # that every structure takes, with their defaults
+# Those that every structure takes, with their defaults.
+OPTIONS = {"heterogeneous": False, "nugget": False, "by": None, "neighbours": None}
 ENTRY_POINT_GROUP = "sparselmm.structures"
 
 _EXAMPLE = '"spatial_power(time | id)"'
@@ -31,16 +34,6 @@ _ROWS_PAST_BAND = 7  # of a block, whose partial covariances are checked
 
 
 # ---- Structures ------------------------------------------------------------------------------------------------------
-
-
-@dataclass(frozen=True)
-class Setting:
-    """A keyword of a structure that is chosen, never estimated, such as the order of an autoregression."""
-
-    default: Any
-
-    def __get__(self, instance: Any, owner: Any) -> Any:
-        return self if instance is None else self.default
 
 
 class Entries(NamedTuple):
@@ -54,11 +47,14 @@ class CovarianceStructure(ABC):
     """A family of covariance matrices. Declare the parameters as class attributes and write `covariance`.
 
     An instance is an immutable set of values. Those given to the constructor are held fixed in a fit, and the rest
-    are estimated. The constructor also takes the options `heterogeneous`, `nugget` and `by`.
+    are estimated. The constructor also takes the options `heterogeneous`, `nugget`, `by` and `neighbours`.
     """
 
     stationary: ClassVar[bool] = True
     """False where the covariance depends on the origin of time: dates and negative times are then refused."""
+
+    positional: ClassVar[bool] = False
+    """True where it depends on where the points lie, as on a latitude, and the coordinates may be any numbers."""
 
     bandwidth: ClassVar[int | None] = None
     """Along one coordinate, how many diagonals the inverse has on each side of the main one.
@@ -68,16 +64,20 @@ class CovarianceStructure(ABC):
 
     reads: ClassVar[Reads | None] = None
     """What `covariance` reads of the points: `"distances"` or coordinates, whole `"lags"`, the visits' `"labels"`,
-    or `"nothing"`. Left as None, that is found by watching it run.
+    the `"names"` in `points.label`, or `"nothing"`. Left as None, that is found by watching it run.
     """
 
     basis_free: ClassVar[bool] = False
     """True where, as G, the family is unchanged by any linear recombination of the random effects."""
 
     def __init__(self, /, **values: Any) -> None:
-        known = [*declared(type(self), Kind), *declared(type(self), Setting), *OPTIONS]
+        settings = declared(type(self), Setting)
+        known = [*declared(type(self), Kind), *(one.keyword or name for name, one in settings.items()), *OPTIONS]
+        values = {attribute_of(type(self), keyword): value for keyword, value in values.items()}
         for name, value in values.items():
-            if name not in known:
+            if name in settings:
+                values[name] = _prepared(settings[name], value, f"{name_of(type(self))}'s {keyword_of(self, name)}")
+            elif name not in known:
                 guess = did_you_mean(name, known)
                 raise InputError(f"{type(self).__name__} has no keyword {name!r}; it takes {', '.join(known)}.{guess}")
             if name in declared(type(self), Kind):
@@ -96,11 +96,32 @@ class CovarianceStructure(ABC):
         """
         return {}
 
+    @property
+    def labels(self) -> Sequence[Any] | None:
+        """For a structure that reads `points.label`, all the labels that it knows. Those with no rows get effects too.
+
+        By default they are those of its first setting that has `labels`, as a `LabelledMatrix` does.
+        """
+        settings = (getattr(self, name) for name in declared(type(self), Setting))
+        return next((value.labels for value in settings if hasattr(type(value), "labels")), None)
+
+    def blocks(self, labels: Sequence[Any]) -> Ints | None:
+        """For such a structure, a number for each of these labels, where those with different ones are uncorrelated."""
+        return None
+
+    @property
+    def has_precision(self) -> bool:
+        """Whether it gives a sparse precision matrix, as a `PrecisionStructure` does."""
+        return False
+
     def on(self, where: str, **values: Any) -> "ResidualTerm":
         """This structure as a residual covariance on `"coordinates | group"`."""
         if not isinstance(where, str):
             raise InputError(f'on() takes text such as "time | id", not {where!r}.')
-        return place(type(self), where, given(self) | values)
+        term = place(type(self), where, values)
+        if twice := sorted(given(term.structure).keys() & given(self).keys() - values.keys()):
+            raise InputError(f"{twice[0]} is given twice in {term.name}({where}). Give it once.")
+        return ResidualTerm(self.replace(**given(term.structure)), term.coordinates, term.group)
 
     def replace(self, **values: Any) -> Self:
         """A copy with other values."""
@@ -108,11 +129,32 @@ class CovarianceStructure(ABC):
         other.__dict__.update(given(self) | values)
         return other
 
+    def __getstate__(self) -> dict[str, Any]:
+        return given(self)  # what was worked out from the values may be a factor, which does not pickle
+
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"A {type(self).__name__} is immutable; use .replace({name}=...) for a changed copy.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(keywords(self))})"
+
+
+def attribute_of(structure: type[CovarianceStructure], keyword: str) -> str:
+    return next((name for name, one in declared(structure, Setting).items() if one.keyword == keyword), keyword)
+
+
+def keyword_of(structure: CovarianceStructure, attribute: str) -> str:
+    setting = declared(type(structure), Setting).get(attribute)
+    return setting.keyword or attribute if setting else attribute
+
+
+def _prepared(setting: Setting, value: Any, name: str) -> Any:
+    if value is None or isinstance(value, Withheld):
+        return value
+    try:
+        return setting.prepare(value)
+    except InputError as error:
+        raise InputError(f"In {name}=: {error}") from None
 
 
 def _numbers(name: str, value: Any) -> Any:
@@ -140,17 +182,32 @@ def given(structure: CovarianceStructure) -> dict[str, Any]:
     return {name: value for name, value in vars(structure).items() if name not in cached}
 
 
+def without(structure: CovarianceStructure, names: Sequence[str]) -> CovarianceStructure:
+    """A copy in which these values are not given."""
+    other = object.__new__(type(structure))
+    vars(other).update({name: value for name, value in given(structure).items() if name not in names})
+    return other
+
+
 def option(structure: CovarianceStructure, name: str) -> Any:
     """An option's value. A parameter or setting that has the same name takes precedence over the option."""
     return OPTIONS[name] if hasattr(type(structure), name) else vars(structure).get(name, OPTIONS[name])
 
 
-def keywords(structure: CovarianceStructure) -> list[str]:
-    """The values given, as a user would write them."""
-    return [
-        f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={np.asarray(value).tolist()}"
-        for name, value in given(structure).items()
-    ]
+def keywords(structure: CovarianceStructure, borrowed: Mapping[str, str] | None = None) -> list[str]:
+    """The values given, as a user would write them. A matrix or a table shows as the name that it was `borrowed` by."""
+
+    def shown(name: str, value: Any) -> Any:
+        if needs_context(structure, name):
+            return (borrowed or {}).get(name, "...")
+        return f"{value:.6g}" if isinstance(value, float) else np.asarray(value).tolist()
+
+    return [f"{keyword_of(structure, name)}={shown(name, value)}" for name, value in given(structure).items()]
+
+
+def needs_context(structure: CovarianceStructure, name: str) -> bool:
+    """Whether this value is a matrix or a table, which is neither shown nor saved."""
+    return name in declared(type(structure), Setting) and not is_plain(vars(structure)[name])
 
 
 # ---- Registered names ------------------------------------------------------------------------------------------------
@@ -192,6 +249,16 @@ def lookup(name: str) -> type[CovarianceStructure]:
     return _registered[name]
 
 
+def registered_names() -> frozenset[str]:
+    """All that `lookup` would find."""
+    return frozenset((*_registered, *_offered_names()))
+
+
+@cache
+def _offered_names() -> frozenset[str]:
+    return frozenset(entry_points(group=ENTRY_POINT_GROUP).names)
+
+
 def name_of(structure: type[CovarianceStructure]) -> str:
     """The registered name, or else the class's own."""
     return next((name for name, known in _registered.items() if known is structure), structure.__name__)
@@ -220,6 +287,7 @@ class ResidualTerm(Residual):
     structure: CovarianceStructure
     coordinates: tuple[str, ...]
     group: str | None
+    borrowed: Mapping[str, str] = field(default_factory=dict)  # the caller's name for a value, by its attribute
 
     @property
     def name(self) -> str:
@@ -228,10 +296,13 @@ class ResidualTerm(Residual):
     def terms(self) -> Iterator["ResidualTerm"]:
         yield self
 
+    @property
+    def where(self) -> str:
+        coordinates = ", ".join(self.coordinates)
+        return f"{coordinates or 1} | {self.group}" if self.group else coordinates
+
     def __repr__(self) -> str:
-        where = ", ".join(self.coordinates)
-        where = f"{where or 1} | {self.group}" if self.group else where
-        return f"{self.name}({', '.join(filter(None, [where, *keywords(self.structure)]))})"
+        return f"{self.name}({', '.join(filter(None, [self.where, *keywords(self.structure, self.borrowed)]))})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -267,13 +338,13 @@ class Product(Combination):
         return " * ".join(f"({part})" if isinstance(part, Sum) else repr(part) for part in self.parts)
 
 
-def as_residual(residual: Any) -> Residual:
-    """The residual covariance that text or an object states."""
+def as_residual(residual: Any, context: Mapping[str, Any] | None = None) -> Residual:
+    """The covariance that text or an object states. `context` holds the caller's names, to which text may refer."""
     if isinstance(residual, Residual) and not (isinstance(residual, Combination) and _is_fitted(residual)):
         return residual
     if isinstance(residual, str):
-        summands = [reduce(mul, map(_factor, _split(summand, "*"))) for summand in _split(residual, "+")]
-        return reduce(add, summands)
+        products = ([_factor(text, context) for text in _split(summand, "*")] for summand in _split(residual, "+"))
+        return reduce(add, (reduce(mul, factors) for factors in products))
     raise InputError(
         f"residual takes text such as {_EXAMPLE}, or a structure with its columns such as "
         f'SpatialPower().on("time | id"), not {residual!r}.'
@@ -284,33 +355,51 @@ def _is_fitted(combination: Combination) -> bool:
     return any(not isinstance(part, Residual) for part in combination.parts)
 
 
-def _factor(text: str) -> Residual:
+def _factor(text: str, context: Mapping[str, Any] | None) -> Residual:
     """Read one factor of a product: `name(...)`, or any residual covariance in brackets."""
     call = re.fullmatch(r"(\w*)\s*\((.*)\)", text, re.DOTALL)
     if not call:
         raise InputError(f"Cannot read {text!r} as a covariance. Write name(coordinates | group), as in {_EXAMPLE}.")
     name, inside = call.groups()
-    return place(lookup(name), inside, {}) if name else as_residual(inside)
+    return place(lookup(name), inside, {}, context) if name else as_residual(inside, context)
 
 
-def place(structure: type[CovarianceStructure], text: str, values: Mapping[str, Any]) -> ResidualTerm:
+def place(
+    structure: type[CovarianceStructure], text: str, values: Mapping[str, Any], context: Mapping[str, Any] | None = None
+) -> ResidualTerm:
     """A structure as a residual term, from the text `coordinates | group, keyword=value, ...` and other `values`."""
     if inspect.isabstract(structure):
         raise InputError(f"{structure.__name__} needs a method covariance(self, points).")
     values = dict(values)
     where = []
+    borrowed = {}
     for item in _split(text, ","):
         if keyword := re.fullmatch(r"(\w+)\s*=(?!=)\s*(.*)", item, re.DOTALL):
             if keyword[1] in values:
                 raise InputError(f"{keyword[1]} is given twice in {name_of(structure)}({text}). Give it once.")
-            values[keyword[1]] = _value(*keyword.groups())
+            name, text_of_value = keyword.groups()
+            values[name] = _value(name, text_of_value)
+            setting = declared(structure, Setting).get(attribute_of(structure, name))
+            takes_object = setting is not None and setting.default is None  # a matrix may be called T or F
+            is_bare_word = values[name] == text_of_value or (takes_object and text_of_value in ("T", "F"))
+            if is_bare_word and context is not None and text_of_value in context and _may_borrow(structure, name):
+                values[name] = context[text_of_value]
+                borrowed[attribute_of(structure, name)] = text_of_value
         elif item:
             where.append(item)
     coordinates, *groups = _split(", ".join(where), "|")
     if len(groups) > 1 or (groups and (not groups[0] or len(_split(groups[0], ",")) > 1)):
         raise InputError(f"{name_of(structure)}({text}) needs one group after one bar; for pairs of labels write a:b.")
     columns = tuple(column for column in _split(coordinates, ",") if column not in ("", "1"))
-    return ResidualTerm(structure(**values), columns, groups[0] if groups else None)
+    return ResidualTerm(structure(**values), columns, groups[0] if groups else None, borrowed)
+
+
+def _may_borrow(structure: type[CovarianceStructure], keyword: str) -> bool:
+    """Whether a bare word may be one of the caller's names. It is not where it names a column, or is just text."""
+    setting = declared(structure, Setting).get(attribute_of(structure, keyword))
+    if setting is None:
+        return keyword != "by"
+    return not (isinstance(setting, Covariate) or isinstance(setting.default, str))
 
 
 def _value(name: str, text: str) -> Any:
@@ -360,6 +449,15 @@ def fault(blocks: Floats) -> str | None:
     except np.linalg.LinAlgError:
         return "an indefinite matrix, with a negative eigenvalue"
     return None
+
+
+def precision_fault(matrix: Any) -> str | None:
+    """Why a sparse matrix is no precision, as far as shows without its factor."""
+    matrix = sparse.csr_array(matrix)
+    if not np.isfinite(matrix.data).all():
+        return "a precision with NaN or infinite values"
+    is_symmetric = matrix.shape[0] == matrix.shape[1] and abs(matrix - matrix.T).max() <= _ROUNDING * abs(matrix).max()
+    return None if is_symmetric else "a precision that is not symmetric"
 
 
 def band_fault(blocks: Floats, bandwidth: int) -> str | None:

@@ -5,9 +5,9 @@ parameters it takes. `learn_axis` finds the visits and strata of a fit's rows, a
 them.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,8 @@ from sparselmm.arrays import Floats, Ints
 from sparselmm.codes import concatenated
 from sparselmm.covariance.binding import ResidualData, needs
 from sparselmm.covariance.points import Coordinates
-from sparselmm.covariance.structure import ResidualTerm, option
+from sparselmm.covariance.settings import Covariate
+from sparselmm.covariance.structure import Reads, ResidualTerm, declared, option
 from sparselmm.design.columns import (
     Factor,
     cure_for_text,
@@ -47,9 +48,10 @@ class AxisRequest:
     coordinates: tuple[str, ...]
     group: str | None
     by: str | None
-    reads: Literal["nothing", "labels", "lags", "distances"]
+    reads: Reads
     needs_levels: bool  # some parameter has one value per visit
     stationary: bool  # if not, the coordinates are times since the start of the process
+    covariates: Mapping[str, str] = field(default_factory=dict)  # columns, by the structure's names for them
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Axis:
     visits: Factor | None  # the attended visits in order; None unless the request reads labels or lags or needs levels
     group: Factor | None  # the blocks
     by: Factor | None  # the strata, each with parameters of its own
+    names: Factor | None = None  # the rows' own labels, where the structure reads those
+    covariates: Mapping[str, Floats] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -90,8 +94,17 @@ class AxisSpec:
     by: Grouping
 
     @property
+    def covariates(self) -> dict[str, Expression]:
+        return {name: parse_expression(text) for name, text in self.request.covariates.items()}
+
+    @property
     def variables(self) -> tuple[Expression, ...]:
-        return (*self.coordinates, *self.group, *self.by)
+        return (*self.coordinates, *self.group, *self.by, *self.covariates.values())
+
+    @property
+    def units(self) -> Grouping:
+        """What may be the subjects: its group, or failing that the labels that it reads by name."""
+        return self.group or (self.coordinates if self.request.reads == "names" else ())
 
 
 def axis_request(term: ResidualTerm) -> AxisRequest:
@@ -107,12 +120,19 @@ def axis_request(term: ResidualTerm) -> AxisRequest:
     if reads == "nothing" and term.coordinates and correlated:
         # Even where a structure ignores the visits, they put each block's rows in an order that is not the table's.
         reads = "labels"
-    return AxisRequest(term.name, term.coordinates, term.group, by, reads, wants.levels, structure.stationary)
+    covariates = {name: getattr(structure, name) for name in declared(type(structure), Covariate)}
+    for name, text in covariates.items():
+        if not isinstance(text, str):
+            raise InputError(f"{term.name} needs the column of its covariate, as in {term.name}(..., {name}=column).")
+    stationary = structure.stationary
+    return AxisRequest(term.name, term.coordinates, term.group, by, reads, wants.levels, stationary, covariates)
 
 
 def parse_axis(request: AxisRequest) -> AxisSpec:
     coordinates = tuple(parse_expression(text) for text in request.coordinates if text.strip() != "1")
     name = request.structure
+    if not coordinates and request.reads == "names":
+        raise InputError(f"{name} needs the column of labels first, as in {name}(id, ...).")
     if not coordinates and (request.reads != "nothing" or request.needs_levels):
         raise InputError(f"{name} needs a column of visits or times here, as in {name}(visit | id).")
     if len(coordinates) > 1 and request.reads != "distances":
@@ -138,7 +158,7 @@ def learn_axis(spec: AxisSpec, table: Table) -> tuple[AxisLevels, tuple[str, ...
         _refuse_sums(spec)
     if request.reads in ("lags", "distances") and not _counts_labels(spec, table):
         positions = _read_times(spec, table)
-    elif request.reads != "nothing" or request.needs_levels:
+    elif request.reads not in ("nothing", "names") or request.needs_levels:
         positions = _read_labels(spec, table)
     else:
         positions = _Positions(np.empty((len(table), 0)), None)
@@ -161,7 +181,9 @@ def encode_axis(spec: AxisSpec, table: Table, fitted: AxisLevels) -> Axis:
             visits = Factor(visits.name, places[visits.codes], fitted.visits)
     group, by = _blocks(spec, table)
     strata = recode(by, fitted.by) if by and fitted.by is not None else None
-    return Axis(coordinates, visits, group, strata)
+    names = table.factor(spec.coordinates) if spec.request.reads == "names" else None
+    covariates = {name: table.numbers(variable, "covariate") for name, variable in spec.covariates.items()}
+    return Axis(coordinates, visits, group, strata, names, covariates)
 
 
 def _coordinates_and_visits(spec: AxisSpec, table: Table, schedule: pd.Index | None) -> tuple[Floats, Factor | None]:
@@ -172,7 +194,7 @@ def _coordinates_and_visits(spec: AxisSpec, table: Table, schedule: pd.Index | N
         cure = "To place a further visit, declare it before the fit as a level of an ordered category."
         scheduled = recode(visits, schedule, _NO_PARAMETER if request.needs_levels else cure)
         return scheduled.codes[:, None].astype(np.float64), visits
-    if request.reads == "nothing":
+    if request.reads in ("nothing", "names"):
         return np.empty((len(table), 0)), None
     if request.reads == "labels":  # a saved fit keeps no schedule of labels that only order the rows
         return _read_labels(spec, table).coordinates, None
@@ -297,19 +319,23 @@ def _require_constant(by: Factor, group: Factor | None, request: AxisRequest) ->
 def choose_subject(
     model: ModelFormula,
     axes: Sequence[AxisSpec],
+    level_axes: Sequence[AxisSpec],
     visit: str | None,
     table: Table,
     count_levels: Callable[[Grouping], int],
 ) -> Factor | None:
     """The residual's group, else the group with most levels. On a plain grid, the dimension along which that lies."""
-    groupings = [axis.group for axis in axes if axis.group] or [spec.group for spec in model.random]
+    of_terms = [*(spec.group for spec in model.random), *(axis.units for axis in level_axes)]
+    groupings = [axis.group for axis in axes if axis.group] or list(filter(None, of_terms))
+    groupings = groupings or [axis.units for axis in axes if axis.units]
     if len(set(groupings)) > 1:
         groupings.sort(key=lambda grouping: -count_levels(grouping))
     groups = [table.factor(grouping) for grouping in groupings]
     rows = table.rows
     if len(rows.dimensions) != 2:
         return groups[0] if groups else None
-    times = {visit, *(name for axis in axes for variable in axis.coordinates for name in variable.names)}
+    timed = [axis for axis in (*axes, *level_axes) if axis.request.reads != "names"]
+    times = {visit, *(name for axis in timed for variable in axis.coordinates for name in variable.names)}
     candidates = [
         table.factor((column(dim),)) if dim in table.columns else _dimension_factor(rows, dim)
         for dim in sorted(rows.dimensions, key=lambda dim: dim in times)
@@ -329,7 +355,7 @@ def choose_visit(subject: Factor | None, axes: Sequence[AxisSpec], table: Table)
         return next(dim for dim in dimensions if dim != subject.name)
     for axis in sorted(axes, key=lambda axis: axis.request.reads not in ("lags", "distances")):
         names = {name for variable in axis.coordinates for name in variable.names if name in table.columns}
-        if len(names) == 1:
+        if len(names) == 1 and axis.request.reads != "names":
             return names.pop()
     return None
 
@@ -376,5 +402,15 @@ def residual_data(axes: Sequence[Axis]) -> ResidualData:
     level = None if first.visits is None else concatenated([axis.visits.codes for axis in axes if axis.visits])
     group = None if first.group is None else concatenated(align([axis.group for axis in axes if axis.group]))
     stratum = None if first.by is None else concatenated([axis.by.codes for axis in axes if axis.by])
-    coordinates = Coordinates(concatenated([axis.coordinates for axis in axes]), level, group)
+    values = concatenated([axis.coordinates for axis in axes])
+    labels = None
+    if first.names is not None:
+        factors = [axis.names for axis in axes if axis.names]
+        level = concatenated(align(factors))
+        labels = np.empty(level.max(initial=-1) + 1, object)
+        of_rows = np.concatenate([np.array(factor.levels.tolist(), object)[factor.codes] for factor in factors])
+        labels[level[::-1]] = of_rows[::-1]  # the first table's spelling stays
+        values = level[:, None].astype(float)  # which puts the rows in order, and shows those that share a label
+    covariates = {name: concatenated([axis.covariates[name] for axis in axes]) for name in first.covariates}
+    coordinates = Coordinates(values, level, group, labels, covariates)
     return ResidualData(coordinates, stratum, () if first.by is None else tuple(first.by.levels))

@@ -1,5 +1,6 @@
 """One way from a table to a model's arrays: for fitting, for new rows, for a loaded fit, and for each partition."""
 
+import re
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,10 +14,11 @@ from formulaic import ModelSpec
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.structure import registered_names
 from sparselmm.design.axes import Axis, AxisLevels, AxisRequest, AxisSpec, encode_axis, parse_axis, spread_labels
 from sparselmm.design.columns import Factor, unwrap
 from sparselmm.design.expressions import Borrowed, Expression, column
-from sparselmm.design.factors import to_factor
+from sparselmm.design.factors import cross, to_factor
 from sparselmm.design.formula import (
     Grouping,
     ModelFormula,
@@ -27,6 +29,7 @@ from sparselmm.design.formula import (
     parse_part,
 )
 from sparselmm.design.frame import ColumnType, Learnt, Table, conform, select_rows
+from sparselmm.design.levels import LevelSpecification, level_columns
 from sparselmm.design.rank import RowSpace
 from sparselmm.design.response import Response, absent_rows, read_censoring, read_response, read_trials, read_weights
 from sparselmm.design.sources import OBS, Columns, Original, UsedRows, column_names, read_columns
@@ -80,6 +83,7 @@ class ModelSpecification:
     trusted: bool = True  # the text came from the caller, not from a file
     parts: tuple[PartSpecification, ...] = ()
     censored: str | None = None
+    correlated: tuple[LevelSpecification, ...] = ()  # of the random terms whose levels are correlated
 
     @property
     def formula(self) -> ModelFormula:
@@ -94,10 +98,29 @@ class ModelSpecification:
         return tuple(map(parse_axis, self.axis_requests))
 
     @property
+    def level_axes(self) -> list[AxisSpec]:
+        """Those of every K."""
+        return [axis for levels in self.correlated for axis in levels.axes]
+
+    def levels_of(self, term: int) -> LevelSpecification | None:
+        return next((levels for levels in self.correlated if levels.term == term), None)
+
+    def levels_named(self, name: str) -> LevelSpecification:
+        return next(levels for levels in self.correlated if levels.name == name)
+
+    def group_variables(self, term: int) -> list[Expression]:
+        """Those that make the levels of a random term."""
+        levels = self.levels_of(term)
+        return [
+            *self.formula.random[term].group,
+            *(one for axis in (levels.axes if levels else ()) for one in axis.variables),
+        ]
+
+    @property
     def variables(self) -> list[Expression]:
         """The formula's variables, with the response first; then the residual's, the dispersion's and the parts'."""
         variables = list(self.formula.variables)
-        for axis in self.axes:
+        for axis in (*self.level_axes, *self.axes):
             variables += axis.variables
         if self.dispersion:
             variables += self.dispersion.variables
@@ -111,13 +134,13 @@ class ModelSpecification:
     @property
     def groupings(self) -> list[Grouping]:
         """In the order in which a fit meets them: the random terms', then the residual's."""
-        residual = (grouping for axis in self.axes for grouping in (axis.group, axis.by) if grouping)
-        return [*(spec.group for spec in self.formula.random), *residual]
+        of_axes = (grouping for axis in (*self.level_axes, *self.axes) for grouping in (axis.group, axis.by))
+        return list(filter(None, [*(spec.group for spec in self.formula.random), *of_axes]))
 
     @property
     def terms_by_group(self) -> list[list[int]]:
         """For each grouping factor, the places of its terms among the formula's random ones."""
-        groups = [frozenset(spec.group) for spec in self.formula.random]
+        groups = [index if spec.levels else frozenset(spec.group) for index, spec in enumerate(self.formula.random)]
         return [[index for index, other in enumerate(groups) if other == group] for group in dict.fromkeys(groups)]
 
     def grouping_named(self, name: str | None) -> Grouping:
@@ -131,6 +154,9 @@ class Group(NamedTuple):
     factor: Factor  # with the rows' own labels
     columns: tuple[str, ...]
     z: Floats  # (rows, columns)
+    # Where the levels are correlated: the axis of each of K's structures, and the factors that the levels combine.
+    axes: tuple[Axis, ...] = ()
+    crossed: tuple[Factor, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -180,7 +206,8 @@ class Design:
     def all_groups(self) -> list[Factor]:
         """The grouping factors of the random terms and of the residual; failing those, the subject."""
         factors = [group.factor for group in self.groups.values()]
-        factors += [axis.group for axis in self.axes if axis.group]
+        axes = [*(axis for group in self.groups.values() for axis in group.axes), *self.axes]
+        factors += [axis.group for axis in axes if axis.group]
         if not factors and self.subject:
             return [self.subject]
         return list({factor.name: factor for factor in factors}.values())
@@ -254,8 +281,13 @@ def _group(specification: ModelSpecification, index: int, table: Table) -> Group
     terms = specification.terms_by_group[index]
     matrices = [_matrix(specs[term].terms, specification.random_columns[term], table) for term in terms]
     columns = tuple(name for term in terms for name in specification.random_columns[term])
-    factor = table.factor(specs[terms[0]].group)
-    return Group(factor, columns, matrices[0] if len(matrices) == 1 else np.hstack(matrices))
+    z = matrices[0] if len(matrices) == 1 else np.hstack(matrices)
+    levels = specification.levels_of(terms[0])
+    if levels is None:
+        return Group(table.factor(specs[terms[0]].group), columns, z)
+    axes = tuple(encode_axis(spec, table, fitted) for spec, fitted in zip(levels.axes, levels.axis_levels, strict=True))
+    crossed = tuple(level_columns(levels.axes, table))
+    return Group(replace(cross(crossed), name=levels.name), columns, z, axes, crossed)
 
 
 def encode_new_rows(
@@ -317,8 +349,7 @@ def _wanted_variables(specification: ModelSpecification, wanted: Wanted) -> list
     variables += [*formula.fixed.variables, *formula.offsets]
     for index in wanted.groups:
         for term in specification.terms_by_group[index]:
-            spec = formula.random[term]
-            variables += [*spec.terms.variables, *spec.group]
+            variables += [*formula.random[term].terms.variables, *specification.group_variables(term)]
     if wanted.residual:
         for axis in specification.axes:
             variables += axis.variables
@@ -441,7 +472,7 @@ def random_matrices(
     """Each group's Z at the used `rows` of the data, without its labels; NaN where a column is absent."""
     formula = specification.formula
     available = set(column_names(data))
-    matrices: dict[frozenset[Expression], list[Floats]] = {}
+    matrices = []
     for spec, columns in zip(formula.random, specification.random_columns, strict=True):
         z = np.full((rows.n_input, len(columns)), np.nan if spec.terms.variables else 1.0)
         names = {
@@ -452,8 +483,8 @@ def random_matrices(
             reader = Reader(specification, data, needed, context)
             if list(reader.dimensions) == list(rows.dimensions):
                 z = _over_input(spec.terms, columns, reader)
-        matrices.setdefault(frozenset(spec.group), []).append(z)
-    return [np.hstack(of_group)[rows.used] for of_group in matrices.values()]
+        matrices.append(z)
+    return [np.hstack([matrices[term] for term in terms])[rows.used] for terms in specification.terms_by_group]
 
 
 def _over_input(terms: Terms, columns: tuple[str, ...], reader: Reader) -> Floats:
@@ -487,18 +518,31 @@ def _trials(name: str, reader: Reader, rows: UsedRows) -> Floats:
 
 
 def find_group(groups: Sequence[str], name: str | None) -> int:
-    """A group's place, by its name with the factors in any order. With one group, None will do."""
+    """A group's place, by its name with the factors in any order. With one group, None will do.
+
+    For correlated levels a column alone will do, unless another group has it too.
+    """
     if not groups:
         raise InputError("This model has no random effects. Add a term such as (1 | id) to its formula.")
     for index, group in enumerate(groups):
         if _factors(group) == _factors(name) or (name is None and len(groups) == 1):
             return index
+    correlated = [index for index, group in enumerate(groups) if set(_factors(name)) <= _columns_in(group)]
+    if len(correlated) == 1:
+        return correlated[0]
     known = ", ".join(map(repr, groups))
     raise InputError(f"Name one of this model's groups, {known}" + ("." if name is None else f", not {name!r}."))
 
 
 def _factors(name: str | None) -> list[str]:
-    return sorted(factor.strip(" `") for factor in str(name).split(":"))
+    text = re.sub(r"\s*([(),|*+=])\s*", r"\1", str(name))
+    return sorted(factor.strip(" `") for factor in text.split(":"))
+
+
+def _columns_in(group: str) -> set[str]:
+    """Those in the name of correlated levels, such as day and id in ar1(day | id)."""
+    insides = (inside for name, inside in re.findall(r"(\w+)\((.*?)\)(?: |$)", group) if name in registered_names())
+    return {column.strip(" `") for inside in insides for column in re.split("[,|:]", inside)}
 
 
 def subject_rows(design: Design, label: Any) -> Ints:

@@ -11,6 +11,7 @@ import builtins
 import keyword
 import pickle
 import re
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -311,6 +312,13 @@ class Borrowed:
             with suppress(Exception):  # lambdas and modules, and whatever a user's own class raises
                 pickles[name] = pickle.dumps(value)
         return _unpickle, (self.names, pickles)
+
+
+def with_callers(context: Any, callers: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """The names that a model may use: those in `context=`, and then the caller's own."""
+    if not isinstance(context, Mapping | None):
+        raise InputError('context= maps the names in the model to their values, as in context={"K": K}.')
+    return ChainMap(dict(context or {}), callers or {})  # type: ignore[arg-type]
 
 
 def borrow(variables: Iterable[Expression], columns: Collection[str], context: Mapping[str, Any]) -> Borrowed:

@@ -12,6 +12,7 @@ from operator import mul
 from formulaic import SimpleFormula
 from formulaic.parser.types import Factor, Term
 
+from sparselmm.covariance.structure import registered_names
 from sparselmm.design.expressions import (
     Expression,
     as_call,
@@ -51,9 +52,10 @@ class RandomSpec:
     """A random term as it is written: `structure(terms | group, options)`."""
 
     terms: Terms
-    group: Grouping
+    group: Grouping  # empty where the levels are correlated
     structure: str
     options: str
+    levels: str = ""  # their covariance K, as in `ar1(day | id)`
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,13 @@ class ModelFormula:
         return (self.response, *self.fixed.variables, *self.offsets, *random)
 
 
-@lru_cache(maxsize=256)
 def parse_formula(formula: str) -> ModelFormula:
+    return _parse_formula(formula, registered_names())
+
+
+@lru_cache(maxsize=256)
+def _parse_formula(formula: str, structures: frozenset[str]) -> ModelFormula:
+    """What stands after a bar is read by the names of the `structures`, so the cache must tell those apart."""
     sides = split(to_python(formula), "~")
     if len(sides) != 2 or not all(side.strip() for side in sides):
         raise InputError(f"The formula {formula!r} needs a response, one ~, and then its terms, as in {EXAMPLE}.")
@@ -169,7 +176,21 @@ def _parse_random(name: str, inside: str) -> list[RandomSpec]:
         raise InputError(f"The random term {written} has no columns. Write 1 for a random intercept.")
     groups, *options = split(sides[1], ",")
     structure = name or ("diagonal" if diagonal else "unstructured")
-    return [RandomSpec(terms, group, structure, decode(",".join(options)).strip()) for group in _parse_groups(groups)]
+    keywords = decode(",".join(options)).strip()
+    if _names_structure(groups):
+        return [RandomSpec(terms, (), structure, keywords, levels=" ".join(decode(groups).split()))]
+    return [RandomSpec(terms, group, structure, keywords) for group in _parse_groups(groups)]
+
+
+def _names_structure(text: str) -> bool:
+    """Whether what follows a bar is a covariance, or a sum or a product of them. It is if it has a bar of its own."""
+    for piece in split(text, "[+*:/]"):
+        name, inside = as_call(piece) or ("", "")
+        if name in registered_names() or (name not in ("", *_TAKE_CONDITIONS) and "|" in masked(inside)):
+            return True
+        if inside and not name and _names_structure(inside):
+            return True
+    return False
 
 
 def _parse_groups(text: str) -> list[Grouping]:

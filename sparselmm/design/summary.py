@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import add
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
@@ -18,7 +19,7 @@ from sparselmm.arrays import Floats, Ints
 from sparselmm.codes import GroupingShape, lies_within
 from sparselmm.covariance.binding import DispersionColumns, residual_blocks
 from sparselmm.covariance.points import Coordinates, Gaps
-from sparselmm.covariance.structure import Residual
+from sparselmm.covariance.structure import Residual, lookup, place
 from sparselmm.design.axes import (
     AxisRequest,
     AxisSpec,
@@ -44,6 +45,7 @@ from sparselmm.design.formula import (
     parse_part,
 )
 from sparselmm.design.frame import Learnt, Table, column_types_of, columns_used, is_row_wise, select_rows
+from sparselmm.design.levels import CorrelatedTerm, LevelSpecification, correlated_terms, level_data
 from sparselmm.design.rank import RFactor, RowSpace, fixed_rank, r_factor_of
 from sparselmm.design.response import absent_rows, read_response
 from sparselmm.design.sources import Columns, Dimensions, Original, UsedRows, read_columns
@@ -72,6 +74,8 @@ class Variables:
     available: Collection[str]
     context: Mapping[str, Any]  # only those of the caller's names that the model uses
     learnt: Learnt = field(default_factory=Learnt)  # known beforehand, where one table has only some of the rows
+    correlated: tuple[CorrelatedTerm, ...] = ()
+    of_options: Mapping[str, Any] = field(default_factory=dict)  # the caller's names in the random terms' options
 
     @classmethod
     def of(
@@ -86,7 +90,7 @@ class Variables:
         """`options` are those that name columns. `context` holds the caller's functions and constants."""
         texts = {name: text for name, text in options.items() if text is not None}
         require_text(formula, **texts)
-        parse_formula(formula)  # so that a mistake in it is the first to be reported
+        parsed = parse_formula(formula)  # so that a mistake in it is the first to be reported
         residual_terms = residual.terms() if residual else ()
         axes = tuple(parse_axis(axis_request(term)) for term in residual_terms)
         dispersion = texts.pop("dispersion", None) if residual else None  # with no R, it is a part like the others
@@ -96,8 +100,16 @@ class Variables:
         named = {option: _named_by(option, text, available) for option, text in texts.items()}
         context = {} if context is None else context
         variables = cls(formula, residual, axes, dispersion, parts, outcome, named, available, context)
+        variables = replace(variables, correlated=correlated_terms(parsed, context))
         borrowed = borrow(variables.uses, variables.columns_of(variables.uses), context)
-        return replace(variables, context=borrowed.values)
+        stated = (place(lookup(spec.structure), spec.options, {}, context) for spec in parsed.random if spec.options)
+        of_options = {name: context[name] for term in stated for name in term.borrowed.values()}
+        return replace(variables, context=borrowed.values, of_options=of_options)
+
+    @property
+    def level_axes(self) -> list[AxisSpec]:
+        """Those of every K."""
+        return [axis for term in self.correlated for axis in term.axes]
 
     @property
     def borrowed(self) -> Borrowed:
@@ -124,15 +136,19 @@ class Variables:
     @property
     def groups(self) -> list[Grouping]:
         """The groupings of the random terms and of the residual; failing those, the subject."""
-        groups = [*(spec.group for spec in self.formula.random), *(axis.group for axis in self.axes if axis.group)]
-        return distinct(groups or [self.named.get("subject", ())])
+        groups = [
+            *(spec.group for spec in self.formula.random),
+            *(axis.group for axis in (*self.level_axes, *self.axes)),
+        ]
+        return distinct(groups) or distinct([self.named.get("subject", ())])
 
     @property
     def values(self) -> list[Expression]:
         """The variables that serve as more than the labels of groups."""
         variables = [self.formula.response, *self.formula.offsets]
         variables += [variable for terms in self.terms for variable in terms.variables]
-        variables += [variable for axis in self.axes for variable in (*axis.coordinates, *axis.by)]
+        for axis in (*self.level_axes, *self.axes):
+            variables += [*axis.coordinates, *axis.by, *axis.covariates.values()]
         variables += [
             variable for option in ("weights", "trials", "censored") for variable in self.named.get(option, ())
         ]
@@ -143,7 +159,7 @@ class Variables:
         """An entry for each use of a variable. A row that lacks the value of any is left out."""
         response, *others = self.formula.variables
         variables = [response, *others] if self.outcome else others
-        variables += [variable for axis in self.axes for variable in axis.variables]
+        variables += [variable for axis in (*self.level_axes, *self.axes) for variable in axis.variables]
         variables += self.named.get("subject", ())
         if self.dispersion:
             variables += self.dispersion.variables
@@ -206,6 +222,8 @@ class GroupMetadata:
     name: str
     terms: tuple[RandomTerm, ...]
     r_factor: Floats  # (q, q): R of Z / √n = QR
+    levels: Residual | None = None  # K as it was stated; None where the levels are independent
+    spacing: tuple[Mapping[str, Any], ...] = ()  # of each of K's structures, as for R's
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -275,8 +293,8 @@ def summarise(variables: Variables, data: Any, partitions: Partitions | None = N
     metadata = DesignMetadata(
         specification=specification,
         r_factor=r_factor,
-        groups=_group_metadata(design, terms, totals),
-        spacing=tuple({"block_size": term.block_size, "gaps": term.gaps} for term in totals.spacing),
+        groups=_group_metadata(design, terms, totals, variables),
+        spacing=tuple(term.facts for term in totals.spacing),
         dispersion=dispersion,
         n_obs=totals.fixed.n_rows,
         left_out=dict(totals.left_out),
@@ -293,13 +311,18 @@ def _encode_everything(specification: ModelSpecification, table: Table, variable
     return encode_table(specification, table, wanted)
 
 
-def _group_metadata(design: Design, terms: Sequence[RandomTerm], totals: "_Totals") -> tuple[GroupMetadata, ...]:
+def _group_metadata(
+    design: Design, terms: Sequence[RandomTerm], totals: "_Totals", variables: Variables
+) -> tuple[GroupMetadata, ...]:
     groups = []
+    stated = {term.name: term.stated for term in variables.correlated}
     terms_by_group = design.specification.terms_by_group
     for group, indices, r_factor in zip(design.groups.values(), terms_by_group, totals.random, strict=True):
         _refuse_single_level(group, totals.level_counts[group.factor.name])
         group_terms = tuple(terms[index] for index in indices)
-        groups.append(GroupMetadata(group.factor.name, group_terms, r_factor / np.sqrt(totals.fixed.n_rows)))
+        name, r_factor = group.factor.name, r_factor / np.sqrt(totals.fixed.n_rows)
+        spacing = tuple(one.facts for one in totals.level_spacing.get(name, ()))
+        groups.append(GroupMetadata(name, group_terms, r_factor, stated.get(name), spacing))
     return tuple(groups)
 
 
@@ -331,9 +354,9 @@ def _learn(
         notes = read_response(formula.response, variables.outcome, variables.column_named("trials"), table).notes
     sum_offsets(formula.offsets, table)  # it may hold a transform that learns
     _, fixed_spec = encode_terms(formula.fixed, table)
-    terms = [random_term(spec, table) for spec in formula.random]
-    for spec in formula.random:
-        table.factor(spec.group)  # `a:b` and `b:a` are named as whichever comes first
+    terms = [random_term(spec, table, variables.of_options) for spec in formula.random]
+    for grouping in filter(None, (spec.group for spec in formula.random)):
+        table.factor(grouping)  # `a:b` and `b:a` are named as whichever comes first
     dispersion_columns: tuple[str, ...] = ()
     if variables.dispersion:
         _, dispersion_spec = encode_terms(variables.dispersion, table)
@@ -343,13 +366,23 @@ def _learn(
         for (option, text), terms in zip(variables.part_texts.items(), variables.parts.values(), strict=True)
     ]
     notes += table.origin_notes(table.learnt.origins) + single_level_notes(fixed_spec)
+    of_levels = [[learn_axis(spec, table) for spec in term.axes] for term in variables.correlated]
+    correlated = tuple(
+        LevelSpecification(
+            term.term, term.name, tuple(spec.request for spec in term.axes), tuple(one for one, _ in found)
+        )
+        for term, found in zip(variables.correlated, of_levels, strict=True)
+    )
     axes = [learn_axis(spec, table) for spec in variables.axes]
-    axis_notes = [note for _, notes_of_axis in axes for note in notes_of_axis]
+    axis_notes = [note for found in (*of_levels, axes) for _, notes_of_axis in found for note in notes_of_axis]
     notes = (*(note for note in notes if note not in axis_notes), *_nesting_notes(variables.axes), *axis_notes)
 
     _label_subjects_and_visits(table, variables, partitions)
 
-    groupings = [*(spec.group for spec in formula.random), *(spec.group for spec in variables.axes)]
+    groupings = [
+        *(spec.group for spec in formula.random),
+        *(spec.units for spec in (*variables.level_axes, *variables.axes)),
+    ]
     groupings += [named.get("subject", ()), named.get("cluster", ())]
     specification = ModelSpecification(
         formula_text=variables.formula_text,
@@ -370,6 +403,7 @@ def _learn(
         fixed_spec=fixed_spec,
         parts=tuple(parts),
         censored=variables.column_named("censored"),
+        correlated=correlated,
         not_row_wise=tuple(one.label for one in dict.fromkeys(variables.uses) if not is_row_wise(one, table)),
     )
     return specification, terms, tuple(dict.fromkeys(notes))
@@ -381,8 +415,10 @@ def _label_subjects_and_visits(table: Table, variables: Variables, partitions: P
     if "subject" in variables.named:
         table.subject = table.factor(variables.named["subject"])
     else:
-        table.subject = choose_subject(variables.formula, variables.axes, visit, table, partitions.count_levels)
-    visit = visit or choose_visit(table.subject, variables.axes, table)
+        table.subject = choose_subject(
+            variables.formula, variables.axes, variables.level_axes, visit, table, partitions.count_levels
+        )
+    visit = visit or choose_visit(table.subject, [*variables.axes, *variables.level_axes], table)
     table.rows = label_rows(table, table.subject, visit)
 
 
@@ -398,6 +434,10 @@ class _Spacing:
         has_gaps = request.reads in ("lags", "distances")
         return cls(coordinates.largest_block, Gaps.of(coordinates) if has_gaps else Gaps())
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"block_size": self.block_size, "gaps": self.gaps}
+
     def __add__(self, other: "_Spacing") -> "_Spacing":
         return _Spacing(max(self.block_size, other.block_size), self.gaps + other.gaps)
 
@@ -412,6 +452,7 @@ class _Totals:
     random: tuple[Floats, ...]  # R of each Z = QR
     dispersion: RFactor | None
     spacing: tuple[_Spacing, ...]  # of each residual term
+    level_spacing: Mapping[str, tuple[_Spacing, ...]]  # of each K's structures, by the name of its group
     shapes: tuple[GroupingShape, ...]
     rates: RFactor | None  # of the response, as a share of any trials, and the offset; not for measurements
     parts: tuple[RFactor, ...]  # of each part's columns, and a response of zeros
@@ -422,6 +463,12 @@ class _Totals:
         blocks = None if residual is None else residual_blocks(residual, term_data)
         requests = design.specification.axis_requests
         spacing = [_Spacing.of(data.coordinates, request) for data, request in zip(term_data, requests, strict=True)]
+        groups = {group.factor.name: group for group in design.groups.values()}
+        level_spacing = {}
+        for levels in design.specification.correlated:
+            group = groups[levels.name]
+            coordinates = (data.coordinates for data in level_data([group.axes], group.factor.codes))
+            level_spacing[levels.name] = tuple(map(_Spacing.of, coordinates, levels.axis_requests))
         rates = None
         if design.specification.outcome != "measurements":
             shares = design.response if design.trials is None else design.response / design.trials
@@ -433,6 +480,7 @@ class _Totals:
             random=tuple(r_factor_of(group.z) for group in design.groups.values()),
             dispersion=None if design.dispersion is None else RFactor.of(design.dispersion),
             spacing=tuple(spacing),
+            level_spacing=level_spacing,
             shapes=tuple(_shape(group.factor.codes, blocks) for group in design.groups.values()),
             rates=rates,
             parts=tuple(RFactor.of(matrix, np.zeros(len(design))) for matrix in design.parts.values()),
@@ -446,6 +494,9 @@ class _Totals:
             random=tuple(r_factor_of(np.vstack(pair)) for pair in zip(self.random, other.random, strict=True)),
             dispersion=_optional_sum(self.dispersion, other.dispersion),
             spacing=tuple(ours + theirs for ours, theirs in zip(self.spacing, other.spacing, strict=True)),
+            level_spacing={
+                name: tuple(map(add, ours, other.level_spacing[name])) for name, ours in self.level_spacing.items()
+            },
             shapes=tuple(map(GroupingShape.merged, self.shapes, other.shapes)),
             rates=_optional_sum(self.rates, other.rates),
             parts=tuple(ours + theirs for ours, theirs in zip(self.parts, other.parts, strict=True)),

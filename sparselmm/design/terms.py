@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +15,7 @@ from formulaic.materializers.types import FactorValues
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import needs
-from sparselmm.covariance.structure import lookup, place
+from sparselmm.covariance.structure import CovarianceStructure, lookup, place
 from sparselmm.design.columns import Origin, is_category, is_dates, is_labels, refuse_quantities, standardise, to_floats
 from sparselmm.design.expressions import Expression
 from sparselmm.design.factors import find_schedule
@@ -125,16 +126,21 @@ class RandomTerm:
     columns: tuple[str, ...]
     # Of the columns: their factor's own numbers under a structure over distances, else their places in its schedule.
     positions: Floats | Ints | None  # None where that has no evident order
+    context: Mapping[str, Any] = field(default_factory=dict)  # the caller's names that the options use
 
 
-def random_term(spec: RandomSpec, table: Table) -> RandomTerm:
+def random_term(spec: RandomSpec, table: Table, context: Mapping[str, Any]) -> RandomTerm:
     _, model_spec = encode_terms(spec.terms, table)
-    return RandomTerm(spec.structure, spec.options, tuple(model_spec.column_names), _positions(spec, model_spec, table))
+    stated = place(lookup(spec.structure), spec.options, {}, context)
+    positions = _positions(spec, stated.structure, model_spec, table)
+    used = {name: deepcopy(context[name]) for name in stated.borrowed.values()}
+    return RandomTerm(spec.structure, spec.options, tuple(model_spec.column_names), positions, used)
 
 
-def _positions(spec: RandomSpec, model_spec: ModelSpec, table: Table) -> Floats | Ints | None:
+def _positions(
+    spec: RandomSpec, structure: CovarianceStructure, model_spec: ModelSpec, table: Table
+) -> Floats | Ints | None:
     """Where the columns stand: as their factor's levels do, if they are those, and otherwise one step apart."""
-    structure = place(lookup(spec.structure), spec.options, {}).structure
     over_distances = needs(structure, 1).reads == "distances"
     width = len(model_spec.column_names)
     factors = [one for one in spec.terms.variables if "categories" in model_spec.encoder_state[one.label][1]]

@@ -7,7 +7,9 @@ import xarray as xr
 
 from sparselmm.arrays import Floats
 from sparselmm.covariance.binding import variances
+from sparselmm.covariance.model import RandomCovariance
 from sparselmm.engine.chunks import Chunk
+from sparselmm.engine.observations import GroupingFactor
 from sparselmm.errors import InputError
 from sparselmm.families.response import GeneralisedFamily
 from sparselmm.labels import labelled
@@ -49,6 +51,15 @@ def shares_of(fit: FittedModel) -> Shares:
     return fit.estimates.once(Derived.SHARES, lambda: _variance_shares(fit))
 
 
+def _explained(grouping: GroupingFactor, effects: RandomCovariance) -> float:
+    """The sum over the rows of zᵀGz, times K's diagonal where the levels are correlated."""
+    z = grouping.columns
+    of_level = (
+        1.0 if grouping.levels is None else grouping.correlations(effects, np.arange(z.shape[1])[:, None]).ravel()
+    )
+    return float(np.vdot(z * of_level, effects.matrix @ z))
+
+
 def _variance_shares(fit: FittedModel) -> Shares:
     """The sample variance of Xβ, each group's mean of zᵀGz, and the mean of R's diagonal: all that needs the rows."""
     model = fit.model.covariance
@@ -60,8 +71,9 @@ def _variance_shares(fit: FittedModel) -> Shares:
     def sums(chunk: Chunk) -> tuple[Any, ...]:
         rows = chunk.observations
         fixed = rows.x @ beta - origin
-        columns = [grouping.columns for grouping in rows.groupings]
-        groups = [np.vdot(z, effects.matrix @ z) for z, effects in zip(columns, model.effects, strict=True)]
+        groups = [
+            _explained(grouping, effects) for grouping, effects in zip(rows.groupings, model.effects, strict=True)
+        ]
         if family is None:
             residual = variances(model.residual, rows.coordinate_sets, np.arange(len(rows)))
         else:  # there is no R, and the latent variance is that at the mean response

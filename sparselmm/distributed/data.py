@@ -76,6 +76,8 @@ def read_lazily(request: FitRequest, data: Any, context: Mapping[str, Any] | Non
         roles = grid_roles(data, request.variables(residual, available, context))
         with_roles = replace(request, columns={**request.columns, **roles})
         variables = with_roles.variables(residual, available, context)
+        for term in variables.correlated:
+            _require_blocks(term.stated)
         key = (frozenset(variables.columns), frozenset(variables.values), frozenset(variables.groups))
         lazy = known[key].input if key in known else Input.of(data, variables)
         variables = with_global_states(variables, lazy)

@@ -178,14 +178,19 @@ class RowsOnDask:
         n_levels = [counts.levels[group] for counts in partition_counts if counts.rows]
         frames = [frame for frame, counts in zip(self.subjects.frames, partition_counts, strict=True) if counts.rows]
         tables = each(lambda frame: dict(function(local(frame)).variables), frames)
+        # Correlated levels have their columns as coordinates. A matrix may add levels that have no rows.
+        along = [name for name, values in example.coords.items() if values.dims == (group,)]
+        if any(request.reads == "names" for own in fit.model.specification.correlated for request in own.axis_requests):
+            tables = persisted(tables)
+            n_levels = list(gathered(lambda table: len(table[group]), tables))
 
         def column(name: Hashable, dtype: Any, *shape: int) -> Any:
             pieces = each(lambda table: np.asarray(table[name], dtype), tables)
             return joined(pieces, [(count, *shape) for count in n_levels], dtype)
 
-        dtype = object if example[group].dtype.kind == "U" else example[group].dtype
+        dtypes = {name: object if example[name].dtype.kind == "U" else example[name].dtype for name in along}
         # An index would bring every label to the client.
-        labels = xr.Coordinates({group: (group, column(group, dtype))}, indexes={})
+        labels = xr.Coordinates({name: (group, column(name, dtype)) for name, dtype in dtypes.items()}, indexes={})
         columns = {name: ((group, "term"), column(name, float, len(terms))) for name in example}
         return xr.Dataset(columns, labels, example.attrs).assign_coords(term=terms)
 

@@ -16,8 +16,10 @@ from sparselmm.covariance.model import CovarianceModel
 from sparselmm.engine.effects import DIAGONAL, ZMatrix
 from sparselmm.engine.evaluators import ByRows, SufficientStatistics
 from sparselmm.engine.observations import Observations
-from sparselmm.engine.protocols import Evaluator, OperatorPattern
-from sparselmm.engine.routes import Route, require_dense_blocks
+from sparselmm.engine.operators.forms import require_dense_blocks
+from sparselmm.engine.operators.interface import OperatorPattern
+from sparselmm.engine.protocols import Evaluator
+from sparselmm.engine.routes import Route
 from sparselmm.errors import SparseLMMError
 from sparselmm.linalg.resources import one_thread
 
@@ -36,7 +38,7 @@ class Chunk:
 
     def __init__(self, everything: Observations, rows: Ints, model: CovarianceModel, route: Route) -> None:
         """`rows` are whole components of `everything`, in its order."""
-        self.rows = route.operator.arranged(everything, rows)
+        self.rows = route.operator.arranged(everything.places, rows)
         self._observations: Observations | None = everything.take(self.rows)
         self._model = model
         self.route = route
@@ -51,7 +53,13 @@ class Chunk:
     def with_one_grouping(self, index: int, offset: Floats | None) -> "Chunk":
         """A chunk of the same rows with this offset, whose only grouping is the one given."""
         rows = self.observations
-        alone = replace(rows, groupings=(rows.groupings[index],), offset=offset, inner=0, clusters=None)
+        alone = replace(
+            rows,
+            groupings=(rows.groupings[index],),
+            offset=offset,
+            inner=None if rows.groupings[index].levels else 0,
+            clusters=None,
+        )
         return Chunk(alone, alone.order, replace(self._model, effects=(self._model.effects[index],)), self.route)
 
     def with_response(self, everything: Observations) -> "Chunk":
@@ -76,7 +84,7 @@ class Chunk:
     @cached_property
     def w_pattern(self) -> OperatorPattern:
         """The pattern of W."""
-        return self.route.operator.pattern(self.observations, self.route.solver)
+        return self.route.operator.pattern(self.observations.places, self.route.solver)
 
     @cached_property
     def data(self) -> Floats:
@@ -99,7 +107,8 @@ class Chunk:
         at_unit_variance = self._model.residual.at(np.ones(self._model.parameters.size))
         relative_variances = variances(at_unit_variance, self.observations.coordinate_sets, np.arange(len(self.rows)))
         statistics = SufficientStatistics(self.data, self.z_matrix, relative_variances)
-        del self.data, self.z_matrix  # the fit will not need the rows again
+        if not self._model.correlated:  # whose pattern is too costly to make again
+            del self.data, self.z_matrix  # the fit will not need the rows again
         return statistics
 
     @cached_property
@@ -112,8 +121,8 @@ class Chunk:
     def factorisations(self) -> tuple[str, ...]:
         """The names of the factorisations that an evaluation runs, W's and then C's."""
         if self._statistics is not None:
-            return self._statistics.effects.pattern.factorisations
-        of_effects = () if self.z_matrix is None else self.z_matrix.effects.pattern.factorisations
+            return self._statistics.effects.factorisations
+        of_effects = () if self.z_matrix is None else self.z_matrix.effects.factorisations
         return self.w_pattern.factorisations + of_effects
 
     def shed_rows(self) -> None:

@@ -13,7 +13,7 @@ from scipy import sparse
 from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.engine.effects import EffectsFactor, ZMatrix
-from sparselmm.engine.protocols import Operator, OperatorPattern
+from sparselmm.engine.operators.interface import Operator, OperatorPattern
 
 # The least share of a column's square that must survive Woodbury's subtraction, or too many digits are lost.
 # An error in y's square is multiplied by the number of rows, and one in X's is not.
@@ -27,10 +27,11 @@ class Split(NamedTuple):
     errors: Floats  # (n, m)
     spherical: Floats  # (effects, m)
     solved: Floats  # (n, m): V⁻¹B
+    penalised: Floats  # (effects, m): the spherical effects over their covariance
 
     def inner(self, other: "Split") -> Floats:
         """BᵀV⁻¹B′ as a sum of two squares, which no ratio of variances can make cancel."""
-        return self.solved.T @ other.errors + self.spherical.T @ other.spherical
+        return self.solved.T @ other.errors + self.penalised.T @ other.spherical
 
 
 class ByRows:
@@ -55,7 +56,10 @@ class ByRows:
 
     def split(self, columns: Floats) -> Split:
         errors, spherical = self._errors_and_effects(columns)
-        return Split(errors, spherical, self.w.solve(errors))
+        return Split(errors, spherical, self.w.solve(errors), self._penalised(spherical))
+
+    def _penalised(self, spherical: Floats) -> Floats:
+        return spherical if self.z_matrix is None else self.factor.penalised(spherical)
 
     def _errors_and_effects(self, columns: Floats) -> tuple[Floats, Floats]:
         if self.z_matrix is None:
@@ -120,11 +124,10 @@ class ByRows:
         w_gradient, w_variates = self.w.gradient_and_times(data.errors @ mixture, self.shared(), data.solved @ residual)
         scores = None if self.z_matrix is None else self.factor.scores(self.spherical @ residual[:, None])
         errors, spherical = self._errors_and_effects(self._with_effects(w_variates, scores))
-        with_data = data.solved.T @ errors + data.spherical.T @ spherical
+        with_data = data.solved.T @ errors + data.penalised.T @ spherical
         gradient = self._whole_gradient(w_gradient, mixture)
-        with_itself = self.w.squares(errors) + spherical.T @ spherical
+        with_itself = self.w.squares(errors) + self._penalised(spherical).T @ spherical
         return gradient, with_data, with_itself
-        return self._whole_gradient(gradient, mixture), with_data, self.w.squares(errors) + spherical.T @ spherical
 
 
 class SufficientStatistics:

@@ -59,7 +59,7 @@ class GaussianLikelihood:
 
     @property
     def simple_errors(self) -> bool:
-        return self.chunks.route.is_scaled_diagonal
+        return self.chunks.route.is_scaled_diagonal and not self.model.has_fitted_k
 
     def __call__(self, unconstrained: Floats) -> "GaussianPoint":
         return GaussianPoint(self, unconstrained)
@@ -90,7 +90,7 @@ class GaussianLikelihood:
 
         def splits(chunk: Chunk) -> Splits:
             evaluator = chunk.at(model)
-            if isinstance(evaluator, ByStatistics):
+            if isinstance(evaluator, ByStatistics) and not model.correlated:
                 return splits_by_statistics(evaluator)
             by_rows = chunk.by_rows(model)
             data, solved = chunk.data, by_rows.data.solved
@@ -110,7 +110,7 @@ class GaussianLikelihood:
         found = Rivals.of(Splits(*self.chunks.sum(splits)).times(to_residuals), beta)
         if len(beta) and model.heteroscedastic:
             found.betas.extend(beta + shift for shift in subset_shifts(*self.chunks.sum(subsets)))
-        if len(beta) and not self.chunks.route.is_diagonal:
+        if len(beta) and (model.correlated or not self.chunks.route.is_diagonal):
             found.betas.extend(beta + shift for shift in neighbour_shifts(*self.chunks.sum(differences)))
         return found
 

@@ -41,7 +41,10 @@ class GeneralisedLikelihood:
     both_levels: bool = False  # of a nested model have quadrature
 
     approximate_hessian: ClassVar[bool] = True  # where subjects have few rows, the working model is far from the truth
-    simple_errors: ClassVar[bool] = True
+
+    @property
+    def simple_errors(self) -> bool:
+        return not self.model.has_fitted_k
 
     @property
     def rows(self) -> int:
@@ -60,7 +63,7 @@ class GeneralisedLikelihood:
         """The signs of another maximum in the Gaussian working model at the modes."""
         if not self.model.effects:
             return Rivals([], uneven=False)
-        conditions = point.conditions
+        conditions, point_model = point.conditions, point.model
 
         def splits(chunk: Chunk) -> Splits:
             mode = conditions.mode(chunk)
@@ -69,7 +72,8 @@ class GeneralisedLikelihood:
             working_residual = model.spread(mode.spherical)[:, 0] + first * variances
             data = np.column_stack([mode.x, working_residual])
             solved = np.column_stack([model.solve(mode.x), first])
-            return splits_by_rows(chunk, data, solved, model.solve, variances, model.factor)
+            groups = chunk.observations.residual_groups(point_model)
+            return splits_by_rows(chunk, data, solved, model.solve, variances, model.factor, groups)
 
         return Rivals.of(Splits(*self.chunks.sum(splits)), point.coefficients)
 
@@ -218,7 +222,7 @@ class Conditions:
             return found if by_row else found._replace(along_g=found.along_g.sum(axis=0))
         if self.nodes > 1:
             return quadrature(chunk, self.mode(chunk), self.nodes, self.g_size, by_row)
-        return laplace(chunk, self.mode(chunk), self.g_size, by_row)
+        return laplace(self.mode(chunk), self.g_size, by_row)
 
     def _with_normaliser(self, chunk: Chunk, along: Mapping[str, Floats]) -> tuple[float, Floats]:
         """The sum of the normaliser; and each row's whole derivatives along the family's parameters."""

@@ -14,9 +14,11 @@ from scipy.spatial import KDTree
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.codes import join, sorted_order
-from sparselmm.covariance.model import CovarianceModel
+from sparselmm.covariance.model import CovarianceModel, RandomCovariance
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Batch, Coordinates
+from sparselmm.engine.operators.forms import OperatorForm
+from sparselmm.engine.operators.interface import Places
 from sparselmm.families.response import RowData
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -31,8 +33,14 @@ _ALREADY_A_SAMPLE = 16  # rows that are at most one in this many of the fit's se
 _SAMPLE_OVERSHOOT = 2  # times the rows asked for, at which a sample is cut off
 _LEAST_SAMPLE_COMPONENTS = 100  # for a sample to be representative
 
-# Two lists of rows, matched one to one; or windows as (size, count), in each of which every two rows are a pair.
-Pairs = tuple[Ints, Ints] | Ints
+
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """Where all of a grouping's correlated levels lie, those of a matrix that have no rows among them."""
+
+    places: Places
+    form: OperatorForm  # of K
+    with_rowless: bool  # whether those are among the effects, as a precision needs. A covariance can leave them out
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,28 @@ class GroupingFactor:
     codes: Ints  # (n,)
     values: Floats  # (n, q): Z as the user stated it
     standardiser: Floats  # (q, q): the engine sees Z times this
+    levels: Levels | None = None  # None where they are independent
+
+    @property
+    def blocks(self) -> Ints:
+        """The smallest sets of rows whose effects are independent of each other."""
+        blocks = None if self.levels is None else self.levels.places.blocks
+        return self.codes if blocks is None else blocks[self.codes]
+
+    def correlations(self, effects: RandomCovariance, rows: Ints) -> Floats:
+        """K between the levels of each of some sets of k rows: (sets, k, k) for `rows` of (sets, k)."""
+        codes = self.codes[rows]
+        same = codes[:, :, None] == codes[:, None, :]
+        if self.levels is None or effects.levels is None:
+            return same.astype(float)
+        # A structure takes two rows of one level for two points, which a nugget would part. So each level appears once.
+        firsts = same.argmax(axis=2)
+        places = self.levels.places
+        blocks = codes if places.blocks is None else places.blocks[codes]
+        with np.errstate(all="ignore"):  # across blocks a structure may give NaN
+            matrices = effects.levels.kernel.covariance(Batch(places.coordinate_sets, codes))
+        matrices = matrices[np.arange(len(rows))[:, None, None], firsts[:, :, None], firsts[:, None, :]]
+        return np.where(blocks[:, :, None] == blocks[:, None, :], matrices, 0.0)
 
     @property
     def columns(self) -> Floats:
@@ -53,7 +83,7 @@ class GroupingFactor:
         return self.columns.T
 
     def take(self, rows: Ints | slice) -> "GroupingFactor":
-        return GroupingFactor(self.codes[rows], self.values[rows], self.standardiser)
+        return GroupingFactor(self.codes[rows], self.values[rows], self.standardiser, self.levels)
 
 
 @dataclass(frozen=True)
@@ -84,6 +114,11 @@ class Observations:
         return data
 
     @property
+    def places(self) -> Places:
+        """Those of W's rows."""
+        return Places(self.coordinate_sets, self.blocks, ties=self.y)
+
+    @property
     def for_family(self) -> RowData:
         return RowData(len(self), self.trials, self.censored, self.parts)
 
@@ -103,22 +138,28 @@ class Observations:
             matrices = np.where(together(blocks), model.residual.covariance(Batch(self.coordinate_sets, rows)), 0.0)
         for grouping, effects in zip(self.groupings, model.effects, strict=True):
             z = grouping.values[rows] @ grouping.standardiser
-            matrices += np.where(together(grouping.codes[rows]), z @ effects.matrix @ z.mT, 0.0)
+            correlations = grouping.correlations(effects, rows)
+            matrices += np.where(correlations != 0, correlations * (z @ effects.matrix @ z.mT), 0.0)
         return matrices
 
     def residual_groups(self, model: CovarianceModel) -> list[Ints]:
-        """The rows' groups under each of R's structures; none where R is diagonal."""
-        if self.blocks is None:
-            return []
-        return [
-            self.blocks if coordinates.group is None else coordinates.group
-            for coordinates in self.coordinate_sets[: len(model.owners)]
-        ]
+        """The rows' groups under each of R's structures, unless it is diagonal; and then under each K's."""
+        return [group for _, group in self._correlating(model)]
+
+    def _correlating(self, model: CovarianceModel) -> Iterator[tuple[Floats, Ints]]:
+        """The rows' coordinates and groups under each of those structures."""
+        if self.blocks is not None:
+            for coordinates in self.coordinate_sets[: len(model.owners)]:
+                yield coordinates.values, self.blocks if coordinates.group is None else coordinates.group
+        for grouping, effects in zip(self.groupings, model.effects, strict=True):
+            if grouping.levels is not None and effects.levels is not None:
+                for of_levels in grouping.levels.places.coordinate_sets[: len(effects.levels.owners)]:
+                    coordinates = of_levels.take(grouping.codes)
+                    yield coordinates.values, grouping.blocks if coordinates.group is None else coordinates.group
 
     def neighbours(self, model: CovarianceModel) -> Iterator[tuple[Ints, Ints]]:
-        """For each of R's structures, pairs of rows that lie next to each other in one of its groups."""
-        for coordinates, group in zip(self.coordinate_sets, self.residual_groups(model), strict=False):
-            places = coordinates.values
+        """For each of those structures, pairs of rows that lie next to each other in one of its groups."""
+        for places, group in self._correlating(model):
             if places.shape[1] > 1:
                 apart = 2 * np.ptp(places, axis=0).sum() + 1  # further than any two rows of one group
                 places = np.column_stack([places, apart * group])
@@ -171,7 +212,7 @@ class Observations:
     @cached_property
     def components(self) -> Ints:
         """The smallest sets of rows between which V is zero: usually the subjects."""
-        partitions = [grouping.codes for grouping in self.groupings]
+        partitions = [grouping.blocks for grouping in self.groupings]
         partitions += [codes for codes in (self.blocks, self.clusters) if codes is not None]
         return reduce(join, partitions) if partitions else np.arange(len(self))
 
@@ -181,7 +222,9 @@ class Observations:
         if self.inner is not None and self.groupings[self.inner].codes is not self.components:
             return sorted_order([self.components, self.groupings[self.inner].codes])
         if self.blocks is None:
-            return sorted_order([self.components])
+            # A sample of one large component is its first rows, which should then lie near each other.
+            correlated = [grouping.codes for grouping in self.groupings if grouping.levels is not None]
+            return sorted_order([self.components, *correlated[:1]])
         groups = [coordinates.group for coordinates in self.coordinate_sets if coordinates.group is not None]
         columns = [column for coordinates in self.coordinate_sets for column in coordinates.values.T]
         blocks = [] if self.blocks is self.components else [self.blocks]
@@ -203,6 +246,8 @@ class Observations:
         """
         if not parameters.size:
             return None
+        if any(one.levels and one.levels.with_rowless for one in self.groupings) and np.ptp(self.components) == 0:
+            return None  # all the levels would stay, and they are the cost
         if total >= _ALREADY_A_SAMPLE * len(self):
             return self
         rows = max(_LEAST_SAMPLE_ROWS, len(self) // _SAMPLE_ONE_IN, _SAMPLE_ROWS_PER_PARAMETER * parameters.size)

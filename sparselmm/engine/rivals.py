@@ -9,7 +9,7 @@ stratum's share B of the columns [X r] holds the levels' means or their own regr
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, combinations
 from typing import Any, NamedTuple
 
@@ -183,6 +183,8 @@ def splits_by_rows(
     gram = data.T @ solved
     whole = Splits(len(data), gram, gram)
     groupings = list(chunk.observations.groupings)
+    if any(grouping.levels for grouping in groupings):  # strata know nothing of K, so they have another layout
+        groupings, factor = [replace(grouping, levels=None) for grouping in groupings], None
     places = [_place(codes, groupings) for codes in groups]
     if not groupings:
         return _stacked([whole])

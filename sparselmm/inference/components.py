@@ -1,6 +1,6 @@
 """The fitted covariances themselves: G, R's structure, and V over one subject's rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from itertools import pairwise
 from typing import Any
@@ -10,8 +10,18 @@ import xarray as xr
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.kinds import Kind
-from sparselmm.covariance.structure import Combination, CovarianceStructure, Residual, ResidualTerm, declared
+from sparselmm.covariance.structure import (
+    Combination,
+    CovarianceStructure,
+    Residual,
+    ResidualTerm,
+    declared,
+    needs_context,
+    without,
+)
+from sparselmm.design.axes import AxisLevels, AxisSpec
 from sparselmm.design.encoding import subject_rows
+from sparselmm.errors import InputError
 from sparselmm.labels import labelled, square
 from sparselmm.linalg.resources import require_memory
 from sparselmm.model.fitted import (
@@ -47,10 +57,31 @@ def residual_structure(fit: FittedModel) -> Any:
     """A structure; with `by`, a dict of them by stratum; for a sum or a product, one whose `parts` are those."""
     require_gaussian(fit, "residual_structure")
     model = fit.model
-    values = parameter_values(fit)
     assert model.residual is not None
-    # One item for each of R's terms, in the order in which `filled` meets them.
-    terms = zip(model.specification.axes, model.specification.axis_levels, model.covariance.owners, strict=True)
+    specification = model.specification
+    return _at_estimates(fit, model.residual, specification.axes, specification.axis_levels, model.covariance.owners)
+
+
+def level_structure(fit: FittedModel, group: str | None) -> Any:
+    """The same for the K of one group."""
+    correlated = fit.model.covariance.correlated
+    index = correlated[0] if group is None and len(correlated) == 1 else group_index(fit, group)
+    name, covariance = fit.model.metadata.groups[index].name, fit.model.covariance.effects[index].levels
+    if covariance is None:
+        raise InputError(f"The levels of {name} are independent. See random_covariance() for their G.")
+    levels = fit.model.specification.levels_named(name)
+    return _at_estimates(fit, covariance.stated, levels.axes, levels.axis_levels, covariance.owners)
+
+
+def _at_estimates(
+    fit: FittedModel,
+    stated: Residual,
+    axes: Sequence[AxisSpec],
+    axis_levels: Sequence[AxisLevels],
+    owners: Sequence[Mapping[Any, str]],
+) -> Any:
+    values = parameter_values(fit)
+    terms = zip(axes, axis_levels, owners, strict=True)  # in the order in which `filled` meets them
 
     def filled(node: Residual) -> Any:
         if isinstance(node, Combination):
@@ -61,7 +92,7 @@ def residual_structure(fit: FittedModel) -> Any:
         found = {label: _filled(node.structure, dim, axis.visits, owner, values) for label, owner in strata.items()}
         return found[None] if axis.by is None else found
 
-    return filled(model.residual)
+    return filled(stated)
 
 
 def covariance_over(fit: FittedModel, rows: Ints) -> Floats:
@@ -77,7 +108,10 @@ def _filled(
     """A copy of the stated structure, with the estimates of `owner`'s parameters as its attributes."""
     given = {name: value for name, value in vars(stated).items() if name != "by"}
     estimated = {name: value for (whose, name), value in values.items() if whose == owner and name != "dispersion"}
-    everything = deepcopy(given | estimated)  # so that writing to the result leaves the fit as it is
+    # Copies, so that writing to the result leaves the fit as it is.
+    everything = given | deepcopy(
+        {name: one for name, one in given.items() if not needs_context(stated, name)} | estimated
+    )
     if given.get("heterogeneous") and "variance" in given:
         everything["variance"] = deepcopy(given["variance"])
     per_visit = {"variance", *(name for name, kind in declared(type(stated), Kind).items() if kind.needs_levels)}
@@ -86,7 +120,7 @@ def _filled(
             everything[name] = _over_visits(np.asarray(value), name, dim, visits)
         elif isinstance(value, np.floating):
             everything[name] = float(value)
-    return type(stated)().replace(**everything)
+    return without(stated, ["by"]).replace(**everything)
 
 
 def _over_visits(value: Any, name: str, dim: str, levels: Any) -> Any:

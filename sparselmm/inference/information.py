@@ -10,6 +10,7 @@ from sparselmm.arrays import Floats
 from sparselmm.engine.gaussian import GaussianPasses, GaussianPoint
 from sparselmm.engine.generalised import GeneralisedPoint
 from sparselmm.families.response import GaussianFamily
+from sparselmm.inference.dense_traces import dense_traces, needs_dense_traces
 from sparselmm.model.fitted import Derived, FittedModel, maximum_of
 from sparselmm.optimise.newton import Maximum, attempt, inverse_square_root, probes
 from sparselmm.optimise.search import FEW_ROWS
@@ -75,7 +76,7 @@ def sensitivity_of(fit: FittedModel, information: str) -> Sensitivity:
         maximum = maximum_of(fit)
         if information == "observed":
             return observed_sensitivity(maximum.point, maximum.curvature)
-        return expected_sensitivity(_in_dense_blocks(maximum.point), fit.estimates.identified, fit.estimates.singular)
+        return expected_sensitivity(maximum.point, fit.estimates.identified, fit.estimates.singular)
 
     return fit.estimates.once((Derived.SENSITIVITY, information), derive)
 
@@ -115,7 +116,11 @@ def expected_sensitivity(point: GaussianPoint, identified: NDArray[np.bool_], si
     """From the expected information ½ tr(PV′ⱼPV′ₖ). Parameters on a boundary count like the rest."""
     if not len(identified):
         return Sensitivity(np.empty((0, 0)), np.empty((0, *point.coefficient_covariance.shape)))
-    information, derivatives = point.closed_form or _differenced_traces(point, singular)
+    if needs_dense_traces(point):
+        information, derivatives = dense_traces(point)
+    else:
+        point = _in_dense_blocks(point)
+        information, derivatives = point.closed_form or _differenced_traces(point, singular)
     below, above = point.model.parameters.neighbours(point.constrained)
     moves = np.abs(above - below) * np.sqrt(np.abs(information.diagonal())) > _UNMOVED
     directions = identified_root(information, identified & moves)
@@ -125,7 +130,7 @@ def expected_sensitivity(point: GaussianPoint, identified: NDArray[np.bool_], si
 def _in_dense_blocks(point: GaussianPoint) -> GaussianPoint:
     """The same point with W in dense blocks, since a band's V′ cannot be held still while V moves."""
     chunks = point.likelihood.chunks
-    if not chunks.route.is_banded:
+    if not chunks.route.is_sparse:
         return point
     return replace(point.likelihood, chunks=chunks.in_dense_blocks(point.model))(point.unconstrained)
 

@@ -452,7 +452,11 @@ def _kenward_roger(fit: FittedModel, options: Options, asymptotic: WaldInference
 
 def _between_within(fit: FittedModel, options: Options, asymptotic: WaldInference) -> WaldInference:
     def strata(design: Design) -> Strata:
-        return Strata.of(design.x, [group.codes for group in design.all_groups])
+        levels = {group.factor.name for group in design.groups.values() if group.axes}  # are no units to count
+        return Strata.of(design.x, [group.codes for group in design.all_groups if group.name not in levels])
+
+    if any(not axis.group for axis in fit.model.specification.level_axes):
+        raise InputError("df='between_within' counts independent units, and correlated levels are none. Leave out df.")
 
     counted = fit.estimates.once(Derived.BETWEEN_WITHIN, lambda: rows_of(fit).total(strata).df)
     errors = np.sqrt(np.einsum("pq,pq->p", asymptotic.basis @ coefficient_covariance(fit), asymptotic.basis))

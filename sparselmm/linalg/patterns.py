@@ -1,12 +1,14 @@
 """A sparse symmetric matrix on a fixed pattern: its factor, and its inverse on that same pattern."""
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.linalg.bordered import Bordered
-from sparselmm.linalg.solvers import Analysis, Factorisation, SparsePattern, lower_triangle
+from sparselmm.linalg.solvers import Analysis, Factorisation, NotPositiveDefinite, SparsePattern, lower_triangle
 
 # Stacked identities have a column for each row of the largest component. They are used within either bound.
 _SMALL_COMPONENT = 32  # rows
@@ -32,6 +34,14 @@ def analyse(rows: Ints, columns: Ints, size: int, solver: str, leading: tuple[in
     from sparselmm.linalg.takahashi import Takahashi  # loads Numba, which takes a second
 
     return Takahashi(rows, columns, size, solver)
+
+
+def factorise(matrix: Any, solver: str) -> Factorisation:
+    """The factor of one symmetric sparse matrix. Its inverse is on the entries of `matrix.tocoo()`."""
+    entries = matrix.tocoo()
+    if not (entries.diagonal() > 0).all():
+        raise NotPositiveDefinite
+    return analyse(entries.row, entries.col, entries.shape[0], solver).factorise(entries.data)
 
 
 def ranks_in_components(lower: sparse.csc_matrix) -> Ints:
@@ -62,4 +72,4 @@ class Separate:
             identities = (np.arange(self._ranks.max() + 1)[:, None] == self._ranks).astype(float)
             return factor.solve(identities.T).T.take(self._entries)
 
-        return Factorisation(factor.logdet, factor.solve, inverse)
+        return Factorisation(factor.logdet, factor.solve, inverse, factor.lower)

@@ -48,6 +48,7 @@ class Factorisation:
     logdet: float
     solve: Callable[[Floats], Floats]
     inverse: Callable[[], Floats]  # at the pattern's entries
+    root: Callable[[], Any] | None = None  # makes a sparse B with BBᵀ = A, unless the matrix has leading blocks
 
 
 class SparsePattern(Protocol):

@@ -5,16 +5,15 @@ that gives Z on L's pattern from entries already known. The dense trailing block
 The method is that of Takahashi, Fagan and Chen (1973).
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 from scipy.linalg import lapack
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.linalg.bordered import FILL_CURE
+from sparselmm.linalg.compiled import compiled
 from sparselmm.linalg.resources import memory_limit, require_memory, threads_for
 from sparselmm.linalg.solvers import Analysis, Factorisation, lower_triangle
 
@@ -79,7 +78,10 @@ class Takahashi:
             leading = _recursion(cholesky.indptr, cholesky.indices, cholesky.data, self._indptr, self._indices, dense)
             return np.concatenate([leading, dense.ravel()])[self._entries]
 
-        return Factorisation(factor.logdet, solve, inverse)
+        def root() -> sparse.csr_array:
+            return sparse.csr_array(factor.lower())[np.argsort(self._order)]
+
+        return Factorisation(factor.logdet, solve, inverse, root)
 
 
 def _choose_order(rows: Ints, columns: Ints, size: int, solver: str) -> _Ordered:
@@ -88,28 +90,26 @@ def _choose_order(rows: Ints, columns: Ints, size: int, solver: str) -> _Ordered
     in_lower = rows >= columns
     hopeless = max(_LEAST_COUNTED, memory_limit() / _BYTES_PER_ENTRY)
 
-    def under(order: Ints) -> _Ordered:
+    def under(order: Ints, most_work: float) -> _Ordered:
+        """Its counts stop once they are hopeless, or have shown more work than this."""
         rank = np.argsort(order)
         new_columns = np.minimum(rank[low], rank[high])
         new_rows = np.maximum(rank[low], rank[high])
         lower = lower_triangle(new_rows[in_lower], new_columns[in_lower], size)
+        return _Ordered(order, new_columns, new_rows, lower, counted(lower, most_work))
+
+    def counted(lower: sparse.csc_matrix, most_work: float) -> Ints:
         by_row = lower.tocsr()
-        return _Ordered(order, new_columns, new_rows, lower, column_counts(by_row.indptr, by_row.indices, hopeless))
+        return column_counts(by_row.indptr, by_row.indices, hopeless, most_work)
 
-    given = under(np.arange(size))
-    if _work(given.counts) <= _CHEAP * len(rows) + _CHEAP_ANYWAY:
+    cheap = _CHEAP * len(rows) + _CHEAP_ANYWAY
+    given = under(np.arange(size), cheap)
+    if _work(given.counts) <= cheap:
         return given
-    reordered = under(Analysis(given.lower.indices, given.lower.indptr, solver).minimum_degree_order())
-    if _work(reordered.counts) < _work(given.counts) / _LEAST_SAVING or given.counts.sum() > hopeless:
-        return reordered
-    return given
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        return njit(cache=True)(function)
-    except RuntimeError:  # Numba can write neither beside this file nor in the home, so each process compiles anew
-        return njit(function)
+    reordered = under(Analysis(given.lower.indices, given.lower.indptr, solver).minimum_degree_order(), np.inf)
+    most_work = _LEAST_SAVING * _work(reordered.counts)
+    given = given._replace(counts=counted(given.lower, most_work))
+    return reordered if _work(given.counts) > most_work or given.counts.sum() > hopeless else given
 
 
 def _work(counts: Ints) -> float:
@@ -117,29 +117,31 @@ def _work(counts: Ints) -> float:
     return float(np.square(counts, dtype=float).sum())
 
 
-@_compiled
-def column_counts(indptr: Ints, indices: Ints, hopeless: float) -> Ints:
+@compiled
+def column_counts(indptr: Ints, indices: Ints, hopeless: float, most_work: float) -> Ints:
     """Entries per column of L, from the lower triangle by rows. Row i of L is a subtree of the elimination tree."""
     size = len(indptr) - 1
     counts = np.ones(size, np.int64)
     parent = np.full(size, -1)
     seen = np.arange(size)  # the last row whose walk passed each column
     total = 0
+    work = 0.0
     for row in range(size):
         for column in indices[indptr[row] : indptr[row + 1]]:
             while seen[column] != row:
                 seen[column] = row
+                work += 2 * counts[column] + 1
                 counts[column] += 1
                 total += 1
                 if parent[column] < 0:
                     parent[column] = row
                 column = parent[column]
-        if total > hopeless:  # counting on would only delay the refusal
+        if total > hopeless or work > most_work:  # counting on would change no decision
             break
     return counts
 
 
-@_compiled
+@compiled
 def _factor_pattern(indptr: Ints, indices: Ints, starts: Ints) -> Ints:
     """The row indices of L's leading columns, which begin at `starts`: the same walk, recorded."""
     size = len(indptr) - 1
@@ -159,7 +161,7 @@ def _factor_pattern(indptr: Ints, indices: Ints, starts: Ints) -> Ints:
     return pattern
 
 
-@_compiled
+@compiled
 def _recursion(l_starts: Ints, l_rows: Ints, l_values: Floats, starts: Ints, rows: Ints, dense: Floats) -> Floats:
     """Z on the pattern of the leading columns, which `starts` and `rows` give.
 

@@ -1,6 +1,7 @@
 """The entry point `fit_many`."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from formulaic.utils.context import capture_context
 from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
+from sparselmm.design.expressions import with_callers
 from sparselmm.design.formula import parse_formula, with_response
 from sparselmm.design.sources import flatten
 from sparselmm.errors import InputError, SparseLMMError
@@ -58,8 +60,9 @@ def fit_many(
     if not (extract is None or callable(extract)):
         raise InputError(f"extract takes a function of a fit, such as lambda fit: fit.anova(), not {extract!r}.")
     require_switch("progress", progress)
-    fitter = Fitter.of(formula, options)
-    chain, responses = _survey(fitter, dataset, dims, capture_context(1))
+    context = with_callers(options.get("context"), capture_context(1))
+    fitter = Fitter.of(formula, options, context)
+    chain, responses = _survey(fitter, dataset, dims, context)
     arrays = [dataset[name].transpose(..., *own) for name, own in responses.varying.items()]
     record: Standard | Extracted
     if extract is None:
@@ -117,7 +120,7 @@ def _dimensions(formula: str, dataset: Any, over: Any) -> list[Hashable]:
 
 
 def _survey(
-    fitter: Fitter, dataset: xr.Dataset, dims: list[Hashable], context: Mapping[str, Any] | None
+    fitter: Fitter, dataset: xr.Dataset, dims: list[Hashable], context: Mapping[str, Any]
 ) -> tuple[list[DataInMemory], Responses]:
     """The fallback chain's data for a stand-in response with nothing missing, and what all the responses share.
 
@@ -157,8 +160,12 @@ def _survey(
     borrowed |= {
         name: context[name]
         for name in (*formula.response.names, *formula.response.functions)
-        if context and name in context and name not in dataset
+        if name in context and name not in dataset
     }
+    for group in chain[0].summary.metadata.groups:
+        borrowed |= {name: value for term in group.terms for name, value in term.context.items()}
+        for term in () if group.levels is None else group.levels.terms():
+            borrowed |= {name: deepcopy(context[name]) for name in term.borrowed.values()}
     # These designs have a stand-in on the left, so whatever they read is read by the rest of the model.
     elsewhere = {
         name for design in designs for name in (*design.specification.column_types, design.specification.visit)

@@ -1,6 +1,7 @@
 """A fit's Z, G and R as sparse matrices. Effects lie by grouping, then by level, then by term."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,14 +9,20 @@ from scipy import sparse
 
 from sparselmm.arrays import Floats
 from sparselmm.codes import equal_blocks
+from sparselmm.covariance.kernels import Kernel
+from sparselmm.covariance.model import RandomCovariance
 from sparselmm.covariance.points import Batch
 from sparselmm.design.encoding import Group
+from sparselmm.engine.observations import GroupingFactor
+from sparselmm.engine.operators.forms import NeighboursForm, OperatorForm
+from sparselmm.engine.operators.interface import Places
 from sparselmm.linalg.resources import require_memory
 from sparselmm.matrices.assembled import BYTES_PER_ENTRY
 from sparselmm.matrices.design import KnownDesign
 from sparselmm.matrices.model import KnownModel
 from sparselmm.matrices.reading import Side, input_labels
 from sparselmm.model.fitted import FittedModel, design_of, rows_in_memory
+from sparselmm.model.levels import with_rowless
 
 
 def fitted_design_and_model(fit: FittedModel) -> tuple[KnownDesign, KnownModel]:
@@ -25,12 +32,14 @@ def fitted_design_and_model(fit: FittedModel) -> tuple[KnownDesign, KnownModel]:
     """
     design = design_of(fit)
     x = design.x
-    groups = tuple(design.groups.values())
+    stated = (group.levels for group in fit.model.metadata.groups)
+    groups = tuple(map(with_rowless, design.groups.values(), stated))
     effects = fit.model.covariance.effects
-    levels = [int(group.factor.codes.max()) + 1 for group in groups]
+    identities = [sparse.eye_array(len(group.factor.levels)) for group in groups]
+    levels = list(map(_level_covariance, rows_in_memory(fit).observations.groupings, effects, identities))
 
     z = _random_design(groups, len(x))
-    to_user = _repeated(levels, [one.standardiser for one in effects])
+    to_user = _repeated(identities, [one.standardiser for one in effects])
     standardised_g = _repeated(levels, [one.matrix for one in effects])
     r = _residual_covariance(fit)
     model = KnownModel(x, z @ to_user, standardised_g, r, to_user, fit.model.route.solver)
@@ -63,29 +72,49 @@ def _random_design(groups: Sequence[Group], rows: int) -> sparse.csr_array:
         z = group.z
         width = z.shape[1]
         columns = group.factor.codes[:, None].astype(np.int64) * width + np.arange(width)
-        pieces.append(sparse.csr_array((z.ravel(), columns.ravel(), np.arange(rows + 1) * width)))
+        pieces.append(
+            sparse.csr_array(
+                (z.ravel(), columns.ravel(), np.arange(rows + 1) * width),
+                shape=(rows, len(group.factor.levels) * width),
+            )
+        )
     return _without_zeros(sparse.hstack(pieces))
 
 
-def _repeated(counts: Sequence[int], blocks: Sequence[Floats]) -> sparse.csr_array:
-    """Each block along the diagonal, so many times."""
-    pieces = [sparse.kron(sparse.eye_array(count), block, "coo") for count, block in zip(counts, blocks, strict=True)]
+def _repeated(of_levels: Sequence[Any], blocks: Sequence[Floats]) -> sparse.csr_array:
+    """Each grouping's matrix over its levels ⊗ its block, along the diagonal."""
+    pieces = [sparse.kron(own, block, "coo") for own, block in zip(of_levels, blocks, strict=True)]
     return _without_zeros(sparse.block_diag([sparse.coo_array((0, 0)), *pieces]))
 
 
+def _level_covariance(grouping: GroupingFactor, effects: RandomCovariance, identity: Any) -> Any:
+    if grouping.levels is None or effects.levels is None:
+        return identity
+    return _assembled(effects.levels.kernel, grouping.levels.places, grouping.levels.form, "K")
+
+
 def _residual_covariance(fit: FittedModel) -> sparse.csr_array:
-    observations = rows_in_memory(fit).observations
-    size = fit.model.metadata.n_obs
-    blocks = np.arange(size) if observations.blocks is None else observations.blocks
+    places = rows_in_memory(fit).observations.places
+    return _assembled(fit.model.covariance.residual, places, fit.model.route.operator, "R")
+
+
+def _assembled(kernel: Kernel, places: Places, form: OperatorForm, name: str) -> sparse.csr_array:
+    size = len(places)
+    blocks = np.arange(size) if places.blocks is None else places.blocks
     sizes = np.bincount(blocks)
     require_memory(
         BYTES_PER_ENTRY * float(sizes @ sizes),
-        f"R, with {sizes @ sizes:,} entries in blocks of up to {sizes.max():,} rows,",
-        "Read the estimates from residual_structure and random_covariance() instead.",
+        f"{name}, with {sizes @ sizes:,} entries in blocks of up to {sizes.max():,} rows,",
+        "Read the estimates from residual_structure, level_structure() and random_covariance() instead.",
     )
     pieces = []
     for rows in equal_blocks(blocks):
-        values = fit.model.covariance.residual.covariance(Batch(observations.coordinate_sets, rows))
+        if isinstance(form, NeighboursForm):  # it is the approximation that was fitted
+            rows = form.arranged(places, rows.ravel()).reshape(rows.shape)
+            operator = form.pattern(places.take(rows.ravel()), "").at(kernel, slice(0, 0))
+            values = operator.multiply(np.tile(np.eye(rows.size // len(rows)), (len(rows), 1))).reshape(*rows.shape, -1)
+        else:
+            values = kernel.covariance(Batch(places.coordinate_sets, rows))
         pieces.append([array.ravel() for array in np.broadcast_arrays(values, rows[:, :, None], rows[:, None])])
     values, first, second = map(np.concatenate, zip(*pieces, strict=True))
     return _without_zeros(sparse.coo_array((values, (first, second)), (size, size)))

@@ -26,6 +26,10 @@ def population_means(fit: FittedModel, grid: ReferenceGrid, proportional: bool) 
     """Averaged on the response's scale: over the random effects in each cell of the grid, and then over the cells."""
     frame, weights = grid.cells(proportional)
     specification = fit.model.specification
+    for group, effects in zip(fit.model.metadata.groups, fit.model.covariance.effects, strict=True):
+        if effects.levels is not None and np.isnan(effects.levels.common_variance):
+            cause = "differ in their variance" if fit.rows else "are not in a saved fit; load it with its data"
+            raise InputError(f"population=True averages over one distribution, but the levels of {group.name} {cause}.")
 
     def matrix(terms: Terms, columns: tuple[str, ...]) -> Floats:
         return grid.matrix(terms, columns, frame)

@@ -38,7 +38,9 @@ def impute(
     require_draws(n, shift.size)
     if len(rows.x):
         together = fit.model.observations(design_of(fit), rows)
-        fit.model.route.operator.require_memory(together, "Imputation", "Fit with visit= naming the scheduled visits.")
+        fit.model.route.operator.require_memory(
+            together.places, "Imputation", "Fit with visit= naming the scheduled visits."
+        )
         offset = 0 if rows.offset is None else rows.offset
         with np.errstate(all="ignore"):  # parameters at which V has no factor are drawn again
             draws = with_bar(imputations(fit, together, n, random), n, "Imputing", progress)

@@ -26,6 +26,7 @@ from sparselmm.families.links import Identity
 from sparselmm.families.ordinal import Ordinal
 from sparselmm.families.response import GeneralisedFamily, ModelFamily, Part
 from sparselmm.messages import few
+from sparselmm.model.levels import engine_levels, stated_levels
 
 # Limits on the share of the residual variance with which a grouping starts.
 _LEAST_SHARE = 0.02  # with one effect
@@ -62,9 +63,10 @@ class Model:
 
     @property
     def inner(self) -> int | None:
-        """The grouping that quadrature would take: the one with the fewest rows to a level."""
-        counts = [self.metadata.level_counts[group.name] for group in self.metadata.groups]
-        return int(np.argmax(counts)) if counts else None
+        """The grouping that quadrature would take: of those with independent levels, the one with the most."""
+        groups = enumerate(self.metadata.groups)
+        counts = {index: self.metadata.level_counts[group.name] for index, group in groups if group.levels is None}
+        return max(counts, key=counts.__getitem__, default=None)
 
     def observations(self, *designs: Design) -> Observations:
         """The designs' rows one after the other, with their labels matched.
@@ -74,7 +76,7 @@ class Model:
         transform = self.basis.transform
         x = concatenated([design.x for design in designs])
         groupings = tuple(
-            _grouping(designs, group, effects.standardiser)
+            _grouping(designs, group, effects)
             for group, effects in zip(self.metadata.groups, self.covariance.effects, strict=True)
         )
         if self.residual is None:
@@ -142,7 +144,7 @@ class Starts(NamedTuple):
         groups = list(sample.groups.values())
         if isinstance(family, GeneralisedFamily):
             variance = family.response.unit**2
-            return cls([variance / len(groups) for _ in groups], 1.0, variance)
+            return cls([variance / len(groups) for _ in groups], 1.0, variance, sample)
         residuals = sample.target + sample.x @ basis.transform[:-1, -1]
         if not (sample.has_response and residuals.any()):  # the rows of a sample may be fitted exactly
             return cls([1.0] * len(groups), 1.0, len(groups) + 1.0, sample)
@@ -189,7 +191,14 @@ def bind_covariance(
     """V as a function of its parameters, which are G's and then R's or the family's; and the model's `facts`."""
     binder = Binder()
     effects = tuple(
-        bind_random(binder, list(_stated_terms(group)), group.r_factor, share, starts.total)
+        bind_random(
+            binder,
+            list(_stated_terms(group)),
+            group.r_factor,
+            share,
+            starts.total,
+            stated_levels(group, metadata.specification, starts.sample),
+        )
         for group, share in zip(metadata.groups, starts.groups, strict=True)
     )
     if residual is None:
@@ -245,7 +254,7 @@ def rebind(model: Model, metadata: DesignMetadata, design: Design) -> Model:
 def _stated_terms(group: GroupMetadata) -> Iterator[StatedTerm]:
     """A grouping's random terms, each with its structure looked up and checked against its columns."""
     for number, term in enumerate(group.terms, 1):
-        stated = place(lookup(term.structure), term.options, {})
+        stated = place(lookup(term.structure), term.options, {}, term.context)
         if stated.coordinates or stated.group:
             raise InputError(f"After the group of a random term come only options such as rho=0.3: {term.options}")
         structure = stated.structure
@@ -287,22 +296,26 @@ def _variance_shares(groups: Sequence[Group], residuals: Floats) -> list[float]:
         ]
         own = correlation - max(outer, default=0)
         least = _LEAST_SHARE if len(group.columns) == 1 else _LEAST_SHARE_OF_SEVERAL
+        if group.axes:  # most of what such a term explains lies between its levels, which this does not see
+            least = _LEAST_SHARE_OF_SEVERAL
         shares.append(float(min(max(own, least), _MOST_SHARE)))
     shrink = _MOST_SHARE / sum(shares) if sum(shares) > _MOST_SHARE else 1
     return [total * share * shrink for share in shares] + [total * (1 - sum(shares) * shrink)]
 
 
-def _grouping(designs: Sequence[Design], wanted: GroupMetadata, standardiser: Floats) -> GroupingFactor:
-    """One grouping over all the designs. If the last lacks it, each of its rows gets a new level and a Z of zero."""
+def _grouping(designs: Sequence[Design], wanted: GroupMetadata, effects: RandomCovariance) -> GroupingFactor:
+    """One grouping over all the designs. If the last lacks it, its rows get a Z of zero, at harmless levels."""
     given = [group for design in designs for group in design.groups.values() if group.factor.name == wanted.name]
     codes = align([group.factor for group in given])
     values = [_columns_of(group, wanted.columns) for group in given]
+    standardiser = effects.standardiser
+    levels = None if effects.levels is None else engine_levels(effects.levels, given, concatenated(codes))
     if len(given) < len(designs):
         count = len(designs[-1])
         taken = max((int(own.max(initial=-1)) for own in codes), default=-1)
-        codes = [*codes, taken + 1 + np.arange(count)]
+        codes = [*codes, np.zeros(count, np.intp) if levels else taken + 1 + np.arange(count)]
         values = [*values, np.zeros((count, len(standardiser)))]
-    return GroupingFactor(concatenated(codes), concatenated(values), standardiser)
+    return GroupingFactor(concatenated(codes), concatenated(values), standardiser, levels)
 
 
 def _columns_of(group: Group, names: tuple[str, ...]) -> Floats:

@@ -20,13 +20,15 @@ from sparselmm.covariance.kernels import Kernel
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Slot
 from sparselmm.covariance.points import Batch
-from sparselmm.covariance.structure import Residual, Sum, band_fault, fault
+from sparselmm.covariance.structure import Residual, Sum, band_fault, fault, is_built_in, precision_fault
 from sparselmm.design.columns import Factor
 from sparselmm.design.encoding import Design
 from sparselmm.design.rank import ALIASED, EXACT_FIT, ROUNDING, RFactor, independent_columns
 from sparselmm.design.summary import DesignMetadata
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.observations import Observations
+from sparselmm.engine.operators.forms import DenseForm, OperatorForm, PrecisionForm
+from sparselmm.engine.operators.interface import Places, in_order
 from sparselmm.errors import IdentifiabilityError, InputError
 from sparselmm.messages import show
 from sparselmm.model.binding import Model
@@ -56,11 +58,13 @@ _CAUSES = {
 
 # Faults of R and G
 _PERFECT = 1e-12  # a squared correlation this close to 1 is perfect
+_ROUNDED_ENTRIES = 1e-4  # of the diagonal
 _SOME_ROWS = 60  # of a block, on which R is spot-checked. The blocks checked hold about its square in entries
 _BEYOND_BAND = 3  # earlier rows, past the declared bandwidth, of which each row is checked to be independent
 _SMALLER_BLOCKS = (
     "Name a group with smaller blocks after the bar, or use a structure with a banded inverse, which costs no "
-    "more than its rows: spatial_power, ar1, antedependence, brownian or one-dimensional exponential, alone."
+    "more than its rows: spatial_power, ar1, antedependence, brownian or one-dimensional exponential, alone. "
+    "Or approximate a structure over distances with neighbours=20."
 )
 
 
@@ -473,7 +477,7 @@ def refuse_unusable_rows(model: Model, design: Design, rows: Observations) -> No
     if model.residual is not None and rows.blocks is not None:
         start = model.covariance.at(model.covariance.parameters.typical)
         refuse_duplicate_coordinates(start, rows, model.residual, design.rows.describe)
-        model.route.operator.require_memory(rows, str(model.residual), _SMALLER_BLOCKS)
+        model.route.operator.require_memory(rows.places, str(model.residual), _SMALLER_BLOCKS)
 
 
 def refuse_duplicate_coordinates(
@@ -521,38 +525,74 @@ def refuse_fault(name: str, found: str | None, when: str) -> None:
         )
 
 
-def spot_check(kernel: Kernel, rows: Observations, bandwidth: int | None) -> str | None:
-    """The fault of R on the first rows of its largest blocks, which finds most before any time goes into a fit."""
-    order, entries = rows.order, _SOME_ROWS**2
-    if rows.blocks is None:
+def refuse_faulty_levels(covariance: CovarianceModel, rows: Observations, when: str) -> None:
+    """Refuse a K that is not a covariance matrix, or that lacks some of the data's labels."""
+    for effects, grouping in zip(covariance.effects, rows.groupings, strict=True):
+        if effects.levels is not None and grouping.levels is not None:
+            places, form = grouping.levels.places, grouping.levels.form
+            found = spot_check(effects.levels.kernel, places, in_order(places, np.arange(len(places))), form)
+            refuse_fault(str(effects.levels.stated), found, when)
+
+
+def refuse_faulty_levels_anywhere(covariance: CovarianceModel, chunks: ChunkedData) -> None:
+    """A user's K is checked at the estimates on all the levels, as a user's R is on all the rows."""
+
+    def fault_in(index: int, kernel: Kernel, chunk: Chunk) -> str | None:
+        grouping = chunk.observations.groupings[index]
+        assert grouping.levels is not None
+        places = grouping.levels.places
+        return fault_anywhere(kernel, places.take(in_order(places, np.unique(grouping.codes))), grouping.levels.form)
+
+    for index, effects in enumerate(covariance.effects):
+        levels = effects.levels
+        if levels is not None and not all(is_built_in(type(term.structure)) for term in levels.stated.terms()):
+            found = next(filter(None, chunks.map(partial(fault_in, index, levels.kernel))), None)
+            refuse_fault(str(levels.stated), found, "at the estimates")
+
+
+def spot_check(kernel: Kernel, places: Places, order: Ints, form: OperatorForm) -> str | None:
+    """The fault of R or K on the first rows of its largest blocks, which finds most before any time goes into a fit."""
+    if isinstance(form, PrecisionForm):
+        return _precision_fault(form)
+    entries = _SOME_ROWS**2
+    if places.blocks is None:
         spaced = order[:: len(order) // entries + 1]
-        return fault(kernel.covariance(Batch(rows.coordinate_sets, spaced[:, None])))
-    starts = np.flatnonzero(np.r_[True, np.diff(rows.blocks[order]) != 0])
+        return fault(kernel.covariance(Batch(places.coordinate_sets, spaced[:, None])))
+    starts = np.flatnonzero(np.r_[True, np.diff(places.blocks[order]) != 0])
     sizes = np.diff(np.r_[starts, len(order)]).clip(max=_SOME_ROWS)
     size = sizes.max()
     chosen = starts[sizes == size][: entries // size**2 + 1]
     blocks = order[chosen[:, None] + np.arange(size)]
-    return _fault_of(kernel, Batch(rows.coordinate_sets, blocks), bandwidth)
+    return _fault_of(kernel, Batch(places.coordinate_sets, blocks), form.bandwidth)
 
 
-def fault_anywhere(kernel: Kernel, rows: Observations, bandwidth: int | None) -> str | None:
-    """The fault of R on any of these rows, which are in order within their blocks.
+def _precision_fault(form: PrecisionForm) -> str | None:
+    """Whether it is positive definite shows in its factorisation, which reads only one of its halves."""
+    return None if is_built_in(type(form.start)) else precision_fault(form.start.precision())
+
+
+def fault_anywhere(kernel: Kernel, places: Places, form: OperatorForm) -> str | None:
+    """The fault of R or K on any of these rows, which are in order within their blocks.
 
     The solvers would not notice it: they read only half of each matrix, and see only V.
     """
-    codes = np.arange(len(rows.coordinate_sets[0].values)) if rows.blocks is None else rows.blocks
-    for blocks in equal_blocks(codes):
+    bandwidth = form.bandwidth
+    if bandwidth is None and not isinstance(form, DenseForm):  # its blocks are too large, and were never formed
+        return spot_check(kernel, places, np.arange(len(places)), form)
+    for blocks in equal_blocks(np.arange(len(places)) if places.blocks is None else places.blocks):
         if bandwidth is not None:
             size = min(bandwidth + _BEYOND_BAND + 1, blocks.shape[1])
             blocks = np.lib.stride_tricks.sliding_window_view(blocks, size, axis=1).reshape(-1, size)
-        if found := _fault_of(kernel, Batch(rows.coordinate_sets, blocks), bandwidth):
+        if found := _fault_of(kernel, Batch(places.coordinate_sets, blocks), bandwidth):
             return found
     return None
 
 
 def _fault_of(kernel: Kernel, batch: Batch, bandwidth: int | None) -> str | None:
     matrices = kernel.covariance(batch)
-    found = fault(matrices)
+    # A user's matrix has been checked as a whole, with room for the rounding of its entries.
+    has_labels = any(coordinates.labels is not None for coordinates in batch.coordinate_sets)
+    found = fault(matrices + _ROUNDED_ENTRIES * matrices * np.eye(matrices.shape[1]) if has_labels else matrices)
     if found or bandwidth is None:
         return found
     return band_fault(matrices, bandwidth)

@@ -39,6 +39,8 @@ from sparselmm.model.checks import (
     refuse_constant_visits,
     refuse_fault,
     refuse_faulty_effects,
+    refuse_faulty_levels,
+    refuse_faulty_levels_anywhere,
     refuse_unusable_rows,
     spot_check,
 )
@@ -86,7 +88,15 @@ class FitRequest:
 
     @classmethod
     def checked(
-        cls, formula: str, residual: Any, method: Any, family: Any, link: Any, nodes: Any, **columns: Any
+        cls,
+        formula: str,
+        residual: Any,
+        method: Any,
+        family: Any,
+        link: Any,
+        nodes: Any,
+        context: Mapping[str, Any] | None = None,
+        **columns: Any,
     ) -> Self:
         chosen = choose_family(family, link, censored=columns["censored"] is not None)
         if method is not None and str(method).lower() not in ("reml", "ml"):
@@ -116,7 +126,7 @@ class FitRequest:
             raise InputError("residual=[] leaves nothing to try. List one or more covariances, or leave it out.")
         residuals: list[Residual | None] = [None] * len(chain)
         if gaussian:
-            residuals = [as_residual("independent()" if stated is None else stated) for stated in chain]
+            residuals = [as_residual("independent()" if stated is None else stated, context) for stated in chain]
         return cls(formula, tuple(residuals), chosen, restricted, nodes, columns)
 
     def variables(
@@ -210,9 +220,9 @@ def check(model: Model, data: Data, observations: Observations) -> None:
         refuse_unusable_rows(model, data.summary.design, observations)
         if data.summary.design.has_response:
             refuse_constant_visits(model, data)
-        bandwidth = model.route.operator.bandwidth
-        found = spot_check(start.residual, observations, bandwidth)
+        found = spot_check(start.residual, observations.places, observations.order, model.route.operator)
         refuse_fault(str(model.residual), found, "at its starting values")
+    refuse_faulty_levels(start, observations, "at its starting values")
     refuse_faulty_effects(model.metadata, start, "at its starting values")
 
 
@@ -267,10 +277,10 @@ def _maximise_gaussian(
 def _refuse_faulty_estimates(model: Model, chunks: ChunkedData) -> None:
     """A user's formula may fail on just a few rows, as a bandwidth does across a gap. So every row is checked."""
     assert model.residual is not None
-    kernel, bandwidth = model.covariance.residual, model.route.operator.bandwidth
+    kernel, form = model.covariance.residual, model.route.operator
 
     def fault_in(chunk: Chunk) -> str | None:
-        return fault_anywhere(kernel, chunk.observations, bandwidth)
+        return fault_anywhere(kernel, chunk.observations.places, form)
 
     all_built_in = all(is_built_in(type(term.structure)) for term in model.residual.terms())
     if not all_built_in:
@@ -282,6 +292,7 @@ def _refuse_faulty_estimates(model: Model, chunks: ChunkedData) -> None:
 def conclude(found: Found) -> tuple[Model, Estimates]:
     """The estimates at a maximum, and the model with a note on any variance that has run away."""
     model, point = found.model, found.maximum.point
+    refuse_faulty_levels_anywhere(model.covariance, found.rows.chunks)
     growth = model.covariance.parameters.growth(point.constrained)
     runaway = _runaway(point, (growth > _RUNAWAY_GROWTH) & found.identified)
     noise = partial(_mean_noise, model, found.rows.chunks)

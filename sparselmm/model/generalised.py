@@ -163,7 +163,7 @@ class _Problem:
         """
         model, variance = self.layout.model, self.family.response.unit**2
         for index, group in enumerate(model.metadata.groups):
-            if ordered_share(point, index) < _NEARLY_ALL:
+            if group.levels is not None or ordered_share(point, index) < _NEARLY_ALL:
                 continue
             if len(group.columns) > MOST_DIMENSIONS:
                 refuse_runaway_separation(point, group.name, model.metadata)

@@ -11,7 +11,9 @@ from sparselmm.arrays import Floats
 from sparselmm.codes import lies_within
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.generalised import Conditions, GeneralisedPoint
+from sparselmm.engine.integrals.modes import Mode
 from sparselmm.engine.integrals.reach import needed_reach
+from sparselmm.engine.integrals.remainder import log_remainder
 from sparselmm.engine.integrals.rules import MOST_DIMENSIONS, MOST_NODES, WIDE_RULES, rule
 from sparselmm.errors import InputError
 from sparselmm.families.response import GeneralisedFamily
@@ -46,6 +48,7 @@ _BOTH_LEVELS = slice(1, 5)  # the rules that serve for both levels of a nested m
 
 _MANY_ROWS = 20  # to a level of the inner grouping, from which Laplace's approximation is tried first under other terms
 _MEASURING_NODES = (15, 7, 5)  # for one, two, and three or more effects
+_STEP = 1e-4  # of the unconstrained parameters, for the gradient of an estimated error
 
 _UNMEASURED = QuadratureError(np.inf, np.inf, enough=False)  # where no rule is large enough to compare with
 _LEAST_CURVATURE = 1e-2  # a flatter direction counts as having this curvature
@@ -146,7 +149,7 @@ def _first_maximum(model: Model, problem: Problem) -> Maximum[GeneralisedPoint] 
 
 def _is_nested_in_one_effect(model: Model, chunks: ChunkedData) -> bool:
     groups, inner = model.metadata.groups, model.inner
-    if inner is None or len(groups) != 2 or len(groups[1 - inner].columns) > 1:
+    if inner is None or len(groups) != 2 or len(groups[1 - inner].columns) > 1 or model.covariance.correlated:
         return False
 
     def is_nested(chunk: Chunk) -> bool:
@@ -203,14 +206,21 @@ def first_nodes(nodes: Any, model: Model) -> int:
     metadata = model.metadata
     possible = _allows_quadrature(model)
     if nodes is None:
-        many_rows = len(metadata.groups) > 1 and metadata.n_obs >= _MANY_ROWS * max(metadata.level_counts.values())
-        return FIRST_NODES if possible and not many_rows else 1
-    if model.inner is None:
+        if model.inner is None or not possible:
+            return 1
+        many_rows = metadata.n_obs >= _MANY_ROWS * metadata.level_counts[metadata.groups[model.inner].name]
+        return 1 if many_rows and len(metadata.groups) > 1 else FIRST_NODES
+    if not metadata.groups:
         raise InputError("nodes does not apply: with no random term there is no integral. Leave it out.")
     most = MOST_NODES[_inner_width(model) - 1] if possible else 1
     if not isinstance(nodes, Integral) or isinstance(nodes, bool) or not 1 <= int(nodes) <= most:
         if possible:
             raise InputError(f"nodes must be a whole number from 1 to {most} for this model, not {nodes!r}.")
+        if model.inner is None:
+            raise InputError(
+                f"Quadrature needs a group with independent levels, so nodes={nodes!r} does not apply. "
+                "Leave it out, for the Laplace approximation."
+            )
         raise InputError(
             f"Quadrature takes at most {MOST_DIMENSIONS} effects for each level, and "
             f"{metadata.groups[model.inner].name} has {_inner_width(model)}, so nodes={nodes!r} does not apply. "
@@ -264,27 +274,52 @@ def _with_laplace_error(model: Model, found: Maximum[GeneralisedPoint], of_rule:
     """The rule's error, with that of Laplace's approximation over the groupings that the rule does not take.
 
     Each such grouping is integrated alone, with all other effects held at their modes, by quadrature and by Laplace.
-    The differences of the gradients add up to g, which would move the maximum by H⁻¹g.
+    Correlated levels have an estimate of that difference instead. The differences of the gradients add up to g, which
+    would move the maximum by H⁻¹g.
     """
     point = found.point
     conditions = point.conditions
     groupings = [index for index in range(len(point.model.effects)) if conditions.nodes == 1 or index != model.inner]
 
+    jacobian = point.jacobian
+    nearby = _nearby(point) if point.model.correlated else []
+
     def difference(chunk: Chunk) -> tuple[float, Floats]:
-        values, gradients = zip(*(_error_over(chunk, conditions, index) for index in groupings), strict=True)
-        return sum(values), np.sum(gradients, axis=0)
+        value, gradient = 0.0, np.zeros(len(jacobian))
+        for index in groupings:
+            alone, nodes = _alone(chunk, conditions, index)
+            if conditions.covariances[index].levels is None:
+                own, along_constrained = _error_over(alone, conditions, index, nodes)
+                gradient += along_constrained @ jacobian
+            else:
+                modes = (Mode(alone, one.family, [one.covariances[index]], one.beta) for one in (conditions, *nearby))
+                own, *moved = (log_remainder(alone, mode, nodes) for mode in modes)
+                gradient += (np.array(moved) - own) / _STEP
+            value += own
+        return value, gradient
 
     loglik, gradient = point.likelihood.chunks.sum(difference)
     root = _covariance_root(found)
     # The estimates are the covariance parameters as the optimiser moves them, and the user's own fixed effects.
     size = len(point.constrained)
     of_estimates = np.vstack([root[:size], model.basis.matrix @ root[size:]])
-    moves = of_estimates @ (gradient @ point.jacobian @ root) / np.linalg.norm(of_estimates, axis=1)
+    moves = of_estimates @ (gradient @ root) / np.linalg.norm(of_estimates, axis=1)
     return replace(of_rule, laplace_estimates=float(np.abs(moves).max(initial=0)), laplace_loglik=float(loglik))
 
 
-def _error_over(chunk: Chunk, conditions: Conditions, index: int) -> tuple[float, Floats]:
-    """Quadrature less Laplace for one grouping alone: the log-likelihood, and its gradient along all parameters."""
+def _nearby(point: GeneralisedPoint) -> list[Conditions]:
+    """The conditions one `_STEP` along each unconstrained parameter."""
+    found = []
+    for step in _STEP * np.eye(len(point.unconstrained)):
+        everything, _ = point.likelihood.parameters.constrained(point.unconstrained + step)
+        constrained, beta = np.split(everything, [len(point.constrained)])
+        effects = point.model.at(constrained).effects
+        found.append(Conditions.of(point.family.at(constrained), effects, beta, point.conditions.nodes))
+    return found
+
+
+def _alone(chunk: Chunk, conditions: Conditions, index: int) -> tuple[Chunk, int]:
+    """The chunk with one grouping, and the others' effects held at their modes; and the nodes that measure it."""
     mode = conditions.mode(chunk)
     assert mode.z_matrix is not None
     (term,) = (term for term in mode.z_matrix.effects.terms if term.grouping == index)
@@ -294,9 +329,12 @@ def _error_over(chunk: Chunk, conditions: Conditions, index: int) -> tuple[float
     offset = mode.eta - random - mode.x @ conditions.beta
     alone = chunk.with_one_grouping(index, offset)
     alone.warm_start = random[alone.rows]
+    return alone, _MEASURING_NODES[min(term.width, MOST_DIMENSIONS) - 1]
 
+
+def _error_over(alone: Chunk, conditions: Conditions, index: int, nodes: int) -> tuple[float, Floats]:
+    """Quadrature less Laplace for one grouping alone: the log-likelihood, and its gradient along all parameters."""
     covariance = conditions.covariances[index]
-    nodes = _MEASURING_NODES[min(term.width, MOST_DIMENSIONS) - 1]
     by_laplace, by_rule = (
         Conditions.of(conditions.family, [covariance], conditions.beta, count).loglik(alone) for count in (1, nodes)
     )
@@ -308,10 +346,9 @@ def _unless_bad(model: Model, found: Maximum[GeneralisedPoint], error: Quadratur
     """Refuse an integral whose error could move an estimate by more than half a standard error."""
     if error is None:
         return found, None
-    assert model.inner is not None
     names = [group.name for group in model.metadata.groups]
     nodes = found.point.likelihood.nodes
-    if not error.estimates <= _MOST_ERROR:
+    if model.inner is not None and not error.estimates <= _MOST_ERROR:
         size = f"its error moves the estimates by {error.estimates:.2g} standard errors"
         raise InputError(
             f"The integral over {names[model.inner]} does not settle as nodes are added: at {nodes}, "
@@ -320,7 +357,7 @@ def _unless_bad(model: Model, found: Maximum[GeneralisedPoint], error: Quadratur
         )
     if not _laplace_is_within(error, _MOST_ERROR):
         by_laplace = [name for index, name in enumerate(names) if nodes == 1 or index != model.inner]
-        better = f", and nodes={nodes} keeps the quadrature over {names[model.inner]}" if nodes > 1 else ""
+        better = f", and nodes={nodes} keeps the quadrature over {names[model.inner or 0]}" if nodes > 1 else ""
         raise InputError(
             f"Only Laplace's approximation is possible for the effects of {' and '.join(by_laplace)}, and on these "
             f"data its error could move an estimate by {error.laplace_estimates:.2g} standard errors. The levels have "

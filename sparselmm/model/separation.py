@@ -150,12 +150,13 @@ def _separated_by_levels(chunks: ChunkedData, family: GeneralisedFamily, groupin
 
     def exceptions(chunk: Chunk) -> tuple[int, Floats, Floats]:
         own = chunk.observations.groupings[grouping]
+        codes = own.blocks  # correlated levels can be single rows, so it is their blocks that count
         low, high = _at_limits(chunk, family)
-        sizes = np.bincount(own.codes)
-        mixed = (np.bincount(own.codes, low) < sizes) & (np.bincount(own.codes, high) < sizes)
+        sizes = np.bincount(codes)
+        mixed = (np.bincount(codes, low) < sizes) & (np.bincount(codes, high) < sizes)
         if family.categories:  # the thresholds can part too, so any constant category will do
             y = chunk.observations.y
-            mixed = np.bincount(own.codes, y**2) * sizes > np.bincount(own.codes, y) ** 2
+            mixed = np.bincount(codes, y**2) * sizes > np.bincount(codes, y) ** 2
         return int(mixed.sum()), (own.values < 0).sum(axis=0), (own.values > 0).sum(axis=0)
 
     mixed, negative, positive = chunks.sum(exceptions)
@@ -274,6 +275,6 @@ def refuse_crossed_separation(point: GeneralisedPoint, design: Design) -> None:
 
 def _latent_icc_is_extreme(point: GeneralisedPoint) -> bool:
     """Whether the random effects are so large that a response is all but the sign of η."""
-    variance = sum(effects.matrix.trace() for effects in point.model.effects)
+    variance = sum(effects.unit * effects.matrix.trace() for effects in point.model.effects)
     link = point.family.link
     return isinstance(link, BinaryLink) and bool(variance > _DWARFS * link.latent_variance)

@@ -2,8 +2,9 @@
 
 With V = W + UUᵀ, a row is its share of W plus its row of U times the spherical effects u. There are two steps.
 
-1. A target's share of W is regressed on the observed rows of its block, or under a band on its neighbours alone:
-   its predictors. With weights B = W_to W_oo⁻¹, the filter F = [−B I] takes that regression from each target.
+1. A target's share of W is regressed on the observed rows of its block, or under a band or Vecchia's
+   approximation on its neighbours alone: its predictors.
+   With weights B = W_to W_oo⁻¹, the filter F = [−B I] takes that regression from each target.
 2. What is left is FUu and an independent innovation. Given the observed rows, u has covariance C⁻¹, where
    C = I + UᵀW⁻¹U. So the targets have the covariance W_tt − B W_ot + FUC⁻¹UᵀFᵀ.
 
@@ -25,8 +26,11 @@ from sparselmm.covariance.kernels import Kernel
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.points import Batch
 from sparselmm.engine.chunks import CHUNK_ROWS, Chunk
-from sparselmm.engine.effects import EffectsFactor, ZMatrix, listed
+from sparselmm.engine.effects import EffectsFactor, ZMatrix
 from sparselmm.engine.observations import Observations
+from sparselmm.engine.operators.forms import NeighboursForm, require_dense_blocks
+from sparselmm.engine.operators.interface import listed
+from sparselmm.engine.operators.vecchia import nearest
 from sparselmm.engine.routes import Route
 
 _BATCH_ENTRIES = 2**18  # in the covariance matrices of one batch, which bounds the working memory
@@ -145,8 +149,13 @@ class _KrigingChunk:
         self.rows = np.concatenate([self.observed.rows, self.targets]) if self.observed else self.targets
         self.observations = everything.take(self.rows)
 
-        first, n_predictors = self._find_predictors(is_observed, route.operator.bandwidth, shares_w)
-        self.windows = list(self._batch_windows(first, n_predictors))
+        form = route.operator
+        self.is_exact = not isinstance(form, NeighboursForm)
+        if isinstance(form, NeighboursForm) and shares_w and self.n_observed:
+            self.windows = list(self._nearest_windows(form))
+        else:
+            first, n_predictors = self._find_predictors(is_observed, form.bandwidth, shares_w)
+            self.windows = list(self._batch_windows(first, n_predictors))
 
         self.z_matrix = None
         groupings = {index: self.observations.groupings[index] for index in model.low_rank}
@@ -168,7 +177,10 @@ class _KrigingChunk:
         block_is_observed = labels[place] == target_blocks
         first = starts[place]
         stop = first + np.where(block_is_observed, sizes[place], 0)
-        if bandwidth is not None:
+        if bandwidth is None:
+            largest = np.zeros((stop - first).max() + 1, np.intp)
+            require_dense_blocks(largest, "A forecast", "Make the structure a random term, and use predict().")
+        else:
             observed_before = np.cumsum(is_observed)[~is_observed]
             first, stop = (
                 np.clip(observed_before - bandwidth, first, stop),
@@ -187,10 +199,24 @@ class _KrigingChunk:
             alike = starts[shapes == shape, None]
             predictors = first[alike] + np.arange(predictors_each)
             targets = self.n_observed + alike + np.arange(targets_each)
-            rows = np.hstack([predictors, targets])
-            step = max(_BATCH_ENTRIES // rows.shape[1] ** 2, 1)
-            for start in range(0, len(rows), step):
-                yield _Windows(Batch(self.observations.coordinate_sets, rows[start : start + step]), predictors_each)
+            yield from self._batched(predictors, targets)
+
+    def _nearest_windows(self, form: NeighboursForm) -> Iterator[_Windows]:
+        """A window for each target, with the nearest observed rows of its block."""
+        blocks = self.observations.blocks
+        assert blocks is not None
+        observed, targets = np.split(np.arange(len(self.rows)), [self.n_observed])
+        wanted = np.minimum(np.bincount(blocks[observed], minlength=blocks.max() + 1)[blocks[targets]], form.count)
+        points = self.observations.coordinate_sets[form.coordinate_set].values
+        predictors = nearest(points, blocks, observed, targets, wanted, max(int(wanted.max()), 1))
+        for count in np.unique(wanted):
+            yield from self._batched(predictors[wanted == count, :count], targets[wanted == count, None])
+
+    def _batched(self, predictors: Ints, targets: Ints) -> Iterator[_Windows]:
+        rows = np.hstack([predictors, targets])
+        step = max(_BATCH_ENTRIES // rows.shape[1] ** 2, 1)
+        for start in range(0, len(rows), step):
+            yield _Windows(Batch(self.observations.coordinate_sets, rows[start : start + step]), predictors.shape[1])
 
     def _pairs(self) -> tuple[Ints, Ints]:
         """The pairs of rows that make C's pattern: those of W⁻¹ on the observed rows, and then each window's."""
@@ -300,7 +326,10 @@ class _Regression:
         return matrix
 
     def _innovation_covariance(self, filters: sparse.csr_array) -> Floats:
-        """W_tt − B W_ot, as (targets, targets): F times the targets' columns of W, on the rows that F uses."""
+        """W_tt − B W_ot, as (targets, targets): F times the targets' columns of W, on the rows that F uses.
+
+        Nearest neighbours leave errors that still covary with the other observed rows, so for them it is FWFᵀ.
+        """
         chunk = self.chunk
         covariance = np.zeros((len(chunk.targets),) * 2)
         if self._target_kernel is None:
@@ -309,11 +338,12 @@ class _Regression:
         if blocks is None:
             blocks = np.arange(len(chunk.rows))
         used = np.unique(filters.indices)
+        require_dense_blocks(blocks[used], "The covariance of these forecasts", "Ask for fewer rows at a time.")
         for members in equal_blocks(blocks[used]):
             rows = used[members]  # (blocks, size)
             values = self._target_kernel.covariance(Batch(chunk.observations.coordinate_sets, rows))
             w = sparse.csr_array((values.ravel(), _all_pairs(rows)), shape=(len(chunk.rows),) * 2)
-            covariance += (filters @ w[:, chunk.n_observed :]).toarray()
+            covariance += (filters @ (w[:, chunk.n_observed :] if chunk.is_exact else w @ filters.T)).toarray()
         return covariance
 
 

@@ -214,7 +214,9 @@ def _unnamed_subjects(fit: FittedModel, new: Design, history: Design) -> Collect
 def _require_groups(fit: FittedModel, new: Any) -> None:
     specification = fit.model.specification
     available = column_names(new)
-    variables = [variable for term in specification.formula.random for variable in term.group]
+    variables = [
+        one for term in range(len(specification.formula.random)) for one in specification.group_variables(term)
+    ]
     names = [name for variable in variables for name in variable.names]
     for name in names:
         if name in specification.column_types and name not in available:

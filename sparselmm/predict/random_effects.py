@@ -9,10 +9,11 @@ import xarray as xr
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.codes import renumber
-from sparselmm.covariance.model import CovarianceModel
-from sparselmm.engine.chunks import Chunk
-from sparselmm.engine.dense import Dense
+from sparselmm.covariance.model import CovarianceModel, RandomCovariance
+from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.generalised import Conditions
+from sparselmm.engine.observations import GroupingFactor
+from sparselmm.engine.operators.dense import Dense
 from sparselmm.families.response import GeneralisedFamily
 from sparselmm.inference.information import coefficient_covariance
 from sparselmm.inference.wald import chosen_options
@@ -29,6 +30,7 @@ from sparselmm.model.fitted import (
     rows_in_memory,
     rows_of,
 )
+from sparselmm.model.levels import with_rowless
 from sparselmm.predict.uncertainty import uncertainty_of
 
 # What is predicted through V rests on V being right, so a sandwich and its degrees of freedom do not apply.
@@ -51,7 +53,7 @@ def random_part(fit: FittedModel) -> Floats:
     observations = rows_in_memory(fit).observations
     total = np.zeros(len(observations))
     for index, grouping in enumerate(observations.groupings):
-        total += np.einsum("nq,nq->n", grouping.z, _posterior(fit, index).mean[grouping.codes])
+        total += np.einsum("nq,nq->n", grouping.z, _posterior(fit, index, everything=False).mean[grouping.codes])
     return total
 
 
@@ -154,10 +156,17 @@ def _errors_and_margins(
 def _level_table(
     fit: FittedModel, index: int, columns: dict[str, Floats], margins: Floats, terms: Sequence[str], confidence: float
 ) -> xr.Dataset:
-    factor = design_of(fit).groups[index].factor
+    group = with_rowless(design_of(fit).groups[index], fit.model.metadata.groups[index].levels)
+    factor = group.factor
     limits = {"lower": columns["estimate"] - margins, "upper": columns["estimate"] + margins}
     coordinates = {factor.name: factor.levels, "term": terms}
-    return table(columns | limits, coordinates, **MODEL_BASED, **covariance_used(fit), confidence=confidence)
+    result = table(columns | limits, coordinates, **MODEL_BASED, **covariance_used(fit), confidence=confidence)
+    # Correlated levels also have the columns that make them, and a single one serves to select by.
+    own = {
+        one.name: (factor.name, np.asarray(one.levels)[one.codes]) for one in group.crossed if one.name not in _COLUMNS
+    }
+    result = result.assign_coords(own)
+    return result.set_xindex(list(own)) if len(own) == len(group.crossed) == 1 else result
 
 
 def _user_posterior(fit: FittedModel, index: int) -> Posterior:
@@ -168,26 +177,63 @@ def _user_posterior(fit: FittedModel, index: int) -> Posterior:
         return found
     grouping = rows_in_memory(fit).observations.groupings[index]
     # (levels, q): how many of each level's rows bear on each effect
-    row_counts = np.array([np.bincount(grouping.codes, column != 0) for column in grouping.values.T]).T
+    row_counts = np.array([np.bincount(grouping.codes, column != 0, len(found.mean)) for column in grouping.values.T]).T
     undetermined = (row_counts @ unknown > 0) | unknown.diagonal()
     return replace(found, mean=np.where(undetermined, np.nan, found.mean))
 
 
-def _posterior(fit: FittedModel, index: int) -> Posterior:
-    """At the estimates, for the engine's standardised Z. It is computed once."""
+def _posterior(fit: FittedModel, index: int, everything: bool = True) -> Posterior:
+    """At the estimates, for the engine's standardised Z. It is computed once.
+
+    Without `everything` it may lack the levels that have no rows, which come last.
+    """
     derived = rows_in_memory(fit).derived
-    key = ("posterior", index)
+    everything = everything and _leaves_out_levels(rows_in_memory(fit).observations.groupings[index])
+    key = ("posterior", index, everything)
     if key not in derived:
         with np.errstate(all="ignore"):
-            derived[key] = _posterior_under(fit, fit.model.covariance, index)
+            derived[key] = _posterior_under(fit, fit.model.covariance, index, everything)
     return derived[key]
 
 
-def _posterior_under(fit: FittedModel, model: CovarianceModel, index: int) -> Posterior:
+def _leaves_out_levels(grouping: GroupingFactor) -> bool:
+    """Whether K's matrix has levels that the fit did without."""
+    levels = grouping.levels
+    return levels is not None and not levels.with_rowless and len(levels.places) > grouping.codes.max() + 1
+
+
+def _chunks_with_all_levels(fit: FittedModel, index: int) -> ChunkedData:
+    rows = rows_in_memory(fit)
+    key = ("all levels", index)
+    if key not in rows.derived:
+        groupings = list(rows.observations.groupings)
+        levels = groupings[index].levels
+        assert levels is not None
+        groupings[index] = replace(groupings[index], levels=replace(levels, with_rowless=True))
+        rows.derived[key] = fit.model.chunks(replace(rows.observations, groupings=tuple(groupings)))
+    return rows.derived[key]
+
+
+def _unrelated(grouping: GroupingFactor, effects: RandomCovariance, columns: int) -> tuple[Ints, Floats, Floats]:
+    """What a chunk would give for the levels whose blocks have no rows at all: their prior."""
+    assert grouping.levels is not None
+    blocks = grouping.levels.places.blocks
+    assert blocks is not None
+    levels = np.flatnonzero(~np.isin(blocks, grouping.blocks))
+    variances = replace(grouping, codes=levels).correlations(effects, np.arange(len(levels))[:, None])
+    return levels, np.zeros((len(levels), len(effects.matrix), columns)), variances * effects.matrix
+
+
+def _posterior_under(fit: FittedModel, model: CovarianceModel, index: int, everything: bool = True) -> Posterior:
     """Under these covariance parameters, and the fit's β."""
-    chunks = rows_in_memory(fit).chunks
+    chunks: ChunkedData = rows_in_memory(fit).chunks
     family = fit.model.family
     coefficients = fit.estimates.coefficients
+    grouping = rows_in_memory(fit).observations.groupings[index]
+    unrelated = []
+    if everything and _leaves_out_levels(grouping):
+        chunks = _chunks_with_all_levels(fit, index)
+        unrelated.append(_unrelated(grouping, model.effects[index], len(coefficients) + 1))
     if isinstance(family, GeneralisedFamily):
         conditions = Conditions.of(family, model.effects, coefficients)
 
@@ -195,7 +241,7 @@ def _posterior_under(fit: FittedModel, model: CovarianceModel, index: int) -> Po
             mode = conditions.mode(chunk)
             return mode.exact.factor.posterior(index, np.hstack([mode.x_spherical, mode.spherical]))
 
-        return Posterior.gathered(chunks.map(at_modes), np.r_[np.zeros(len(coefficients)), 1])
+        return Posterior.gathered([*chunks.map(at_modes), *unrelated], np.r_[np.zeros(len(coefficients)), 1])
 
     def exactly(chunk: Chunk) -> tuple[Ints, Floats, Floats]:
         if index not in model.low_rank:
@@ -203,7 +249,7 @@ def _posterior_under(fit: FittedModel, model: CovarianceModel, index: int) -> Po
         evaluator = chunk.at(model)
         return evaluator.factor.posterior(index, evaluator.spherical)
 
-    return Posterior.gathered(chunks.map(exactly), np.r_[-coefficients, 1])
+    return Posterior.gathered([*chunks.map(exactly), *unrelated], np.r_[-coefficients, 1])
 
 
 def _absorbed(chunk: Chunk, model: CovarianceModel, grouping: int) -> tuple[Ints, Floats, Floats]:

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters
-from sparselmm.engine.chunks import Chunk, ChunkedData
+from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.gaussian import GaussianPoint
 from sparselmm.families.response import GeneralisedFamily
+from sparselmm.inference.dense_traces import dense_operations, needs_dense_traces
 from sparselmm.inference.information import (
     STEP,
     Sensitivity,
@@ -42,6 +43,7 @@ _LINEAR = 10  # times the move that changes V by its own size; within it a ridge
 _RESIDUAL_DF = 4  # R has no levels to count. With fewer df than this, a part of it is taken to be near zero
 _MOST_LOST = 0.5  # the share of the degrees of freedom up to which a first-order correction of v's bias is trusted
 _DENSE_ENTRIES = 10**6  # up to which a banded W is quickly laid out in dense blocks, for the expected information
+_DENSE_OPERATIONS = 2e10  # the same for correlated levels
 _ROUND_TRIP = 1e-3  # the share of a step by which a valid θ may change on its way through the unconstrained form
 _ROUNDING = 1e-12  # relative to a parameter's size, or to a largest singular value
 
@@ -187,7 +189,7 @@ def _sensitivity(fit: FittedModel, root: Floats) -> Sensitivity:
     if fit.maximum is None:
         return Sensitivity(root, _saved_sensitivity(fit).derivatives)
     point = fit.maximum.point
-    if isinstance(point, GaussianPoint) and not _has_long_bands(point.likelihood.chunks):
+    if isinstance(point, GaussianPoint) and _is_quickly_dense(point):
         with suppress(NotPositiveDefinite):  # its differences step to both sides of a singular R
             return sensitivity_of(fit, "expected")
     constrained = inside(fit.model.covariance.parameters, fit.estimates.constrained, root)
@@ -200,8 +202,11 @@ def _saved_sensitivity(fit: FittedModel) -> Sensitivity:
     return sensitivity_of(fit, "expected" if has_expected else "observed")
 
 
-def _has_long_bands(chunks: ChunkedData) -> bool:
-    """Whether W is banded, and would have too many entries in dense blocks."""
+def _is_quickly_dense(point: GaussianPoint) -> bool:
+    """Whether the dense blocks that the expected information takes are small enough."""
+    chunks = point.likelihood.chunks
+    if needs_dense_traces(point):
+        return dense_operations(point) <= _DENSE_OPERATIONS
 
     def entries(chunk: Chunk) -> tuple[float]:
         blocks = chunk.observations.blocks
@@ -209,7 +214,7 @@ def _has_long_bands(chunks: ChunkedData) -> bool:
             return (0,)
         return (np.square(np.unique_counts(blocks).counts).sum(),)
 
-    return chunks.route.is_banded and chunks.sum(entries)[0] > _DENSE_ENTRIES
+    return not chunks.route.is_sparse or chunks.sum(entries)[0] <= _DENSE_ENTRIES
 
 
 def count_units(model: CovarianceModel, levels: Sequence[int], rows: int) -> Ints:

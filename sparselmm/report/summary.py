@@ -8,6 +8,7 @@ from textwrap import fill
 import numpy as np
 import xarray as xr
 
+from sparselmm.covariance.binding import neighbours_of
 from sparselmm.families.family import held_values
 from sparselmm.families.response import GaussianFamily, GeneralisedFamily
 from sparselmm.inference.information import parameter_root
@@ -114,6 +115,10 @@ def _facts(fit: FittedModel) -> Iterator[tuple[str, str]]:
             yield "Integral", _integral(fit)
     else:
         yield "Residual", str(fit.model.residual)
+    stated = filter(None, [*(group.levels for group in metadata.groups), fit.model.residual])
+    for one in stated:
+        if neighbours := neighbours_of(one):
+            yield "Approximation", f"Vecchia's, with the {neighbours[0]} nearest earlier points, for {one}"
     levels = [f"{count:,} levels of {name}" for name, count in metadata.level_counts.items()]
     yield "Data", ", ".join([f"{metadata.n_obs:,} rows", *levels])
     if metadata.left_out:

@@ -11,6 +11,7 @@ from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.design.sources import UsedRows
 from sparselmm.engine.chunks import ChunksInMemory
+from sparselmm.engine.levels import LevelPattern
 from sparselmm.engine.observations import Observations
 from sparselmm.engine.routes import Route
 from sparselmm.errors import InputError
@@ -66,7 +67,16 @@ class Sampler:
         indices = model.low_rank if errors else range(len(model.effects))
         self._groupings = {index: rows.groupings[index] for index in indices}
         n_errors = len(rows) if errors else 0
-        n_effects = [(one.codes.max() + 1) * one.values.shape[1] for one in self._groupings.values()]
+        self._correlated = {
+            index: LevelPattern(one.levels, one.codes, route.solver)
+            for index, one in self._groupings.items()
+            if one.levels is not None
+        }
+        self._codes = {index: (self._correlated.get(index) or one).codes for index, one in self._groupings.items()}
+        n_levels = {index: len(pattern.levels) for index, pattern in self._correlated.items()}
+        n_effects = [
+            n_levels.get(index, one.codes.max() + 1) * one.values.shape[1] for index, one in self._groupings.items()
+        ]
         self._edges = np.cumsum([n_errors, *n_effects])
         self.size = int(self._edges[-1])  # the normals that one draw takes
 
@@ -80,7 +90,9 @@ class Sampler:
         for (index, grouping), spherical in zip(self._groupings.items(), for_effects, strict=True):
             loads = model.effects[index].square_roots[0].T @ grouping.columns  # (ZΛ)ᵀ, as (q, rows)
             for column, by_level in zip(loads, np.split(spherical, len(loads)), strict=True):
-                total += column[:, None] * by_level[grouping.codes]
+                if (levels := model.effects[index].levels) is not None:
+                    by_level = self._correlated[index].at(levels).operator.colour(by_level)
+                total += column[:, None] * by_level[self._codes[index]]
         return total
 
 

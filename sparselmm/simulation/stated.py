@@ -16,6 +16,7 @@ from sparselmm.covariance.kinds import CovarianceMatrix
 from sparselmm.covariance.points import Context
 from sparselmm.covariance.structure import Residual
 from sparselmm.design.encoding import Design, find_group
+from sparselmm.design.expressions import with_callers
 from sparselmm.design.frame import Table
 from sparselmm.design.response import read_trials
 from sparselmm.design.sources import column_names
@@ -48,6 +49,7 @@ def simulate(
     shape: float | None = None,
     subject: str | None = None,
     visit: str | None = None,
+    context: Mapping[str, Any] | None = None,
     seed: Seed = None,
 ) -> xr.DataArray:
     """Draw responses from a model whose parameters are all stated: over `draw`, and then `obs` or the grid.
@@ -68,6 +70,7 @@ def simulate(
         shape: For the negative binomial or the gamma, in place of such an instance.
         subject: The column or dimension that labels subjects in the result.
         visit: The column or dimension that labels visits in the result.
+        context: As for `fit`.
         seed: A whole number or a NumPy Generator.
 
     Raises:
@@ -77,10 +80,11 @@ def simulate(
         raise InputError('simulate() takes a formula as text, like "y ~ time + (1 | id)", and one residual.')
     columns = {"weights": weights, "trials": trials, "subject": subject, "visit": visit}
     columns |= dict.fromkeys([*PARTS, "censored"])
-    request = FitRequest.checked(formula, residual, None, family, link, None, **columns)
+    context = with_callers(context, capture_context(1))
+    request = FitRequest.checked(formula, residual, None, family, link, None, context, **columns)
     request = replace(request, family=stated_family(request.family, shape))
     (errors,) = request.residuals
-    variables = Variables.of(formula, errors, None, columns, column_names(design), capture_context(1))
+    variables = Variables.of(formula, errors, None, columns, column_names(design), context)
     summary = summarise(variables, design)
     planned = summary.design
     data = DataInMemory(replace(summary, metadata=with_g(summary.metadata, random)))

@@ -180,7 +180,12 @@ def _named_factors(design: Design, table: Table) -> Iterator[Factor]:
         *(one for one in specification.variables if one.label in specification.learnt.levels),
     ]
     yield from (_factor((variable,), table) for variable in dict.fromkeys(variables))
-    for axis, request, levels in zip(design.axes, specification.axis_requests, specification.axis_levels, strict=True):
+    axes = list(zip(design.axes, specification.axis_requests, specification.axis_levels, strict=True))
+    for group in design.groups.values():
+        if group.axes:
+            own = specification.levels_named(group.factor.name)
+            axes += zip(group.axes, own.axis_requests, own.axis_levels, strict=True)
+    for axis, request, levels in axes:
         if axis.by:
             yield axis.by
         if axis.visits and (request.needs_levels or (request.reads == "lags" and levels.schedule is not None)):
@@ -190,6 +195,9 @@ def _named_factors(design: Design, table: Table) -> Iterator[Factor]:
 def _compared_with_labels(specification: ModelSpecification, table: Table) -> Iterator[str]:
     """The columns of which the model's text or its constants spell out a label, as I(id == 1007) does."""
     grouped = {name for grouping in specification.groupings for variable in grouping for name in variable.names}
+    grouped |= {
+        name for axis in (*specification.level_axes, *specification.axes) for one in axis.units for name in one.names
+    }
     for variable in specification.variables:
         for name in variable.names:
             if not variable.code or name not in table.columns:

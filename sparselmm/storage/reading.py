@@ -19,7 +19,7 @@ from sparselmm.covariance.points import Gaps
 from sparselmm.design.encoding import Design, ModelSpecification, encode_fitted_rows
 from sparselmm.design.fingerprint import fingerprint
 from sparselmm.design.frame import Table
-from sparselmm.design.summary import DesignMetadata
+from sparselmm.design.summary import DesignMetadata, GroupMetadata
 from sparselmm.design.terms import encode_terms
 from sparselmm.diagnostics.shares import Shares
 from sparselmm.engine.gaussian import GaussianLikelihood
@@ -40,7 +40,7 @@ from sparselmm.optimise.newton import Maximum, attempt
 from sparselmm.storage.guards import refuse_code
 from sparselmm.storage.sandwiches import SummedSandwich
 from sparselmm.storage.schema import read_margins, read_specification
-from sparselmm.storage.statement import Plain, read_family, read_group, read_residual
+from sparselmm.storage.statement import Plain, read_family, read_group, read_residual, require_structures
 from sparselmm.storage.version_1 import migrated
 from sparselmm.storage.version_1_expressions import with_functions
 from sparselmm.storage.version_1_tables import as_fitted
@@ -65,13 +65,14 @@ def read_fit(arrays: xr.Dataset, data: Any, context: Mapping[str, Any] | None) -
     family = read_family(saved["family"], saved["link"], saved.get("held", {}))
     chosen = {name: saved["defaults"][name] for name in ("df", "information", "covariance", "cluster", "confidence")}
     options = default_options(family, saved["method"] == "reml", chosen)
+    require_structures(saved)
     specification = read_specification(arrays.attrs["recipe"], with_functions(context))
     margins = read_margins(arrays.attrs["margins"])
     refuse_code(specification, options.cluster, "loaded")
 
     design = None if data is None else _fitted_design(saved["rows"], specification, margins, data)
-    metadata = _metadata(saved, arrays, specification, design)
-    model = _model(saved, arrays, metadata, family, design)
+    metadata = _metadata(saved, arrays, specification, design, context or {})
+    model = _model(saved, arrays, metadata, family, design, context or {})
     arrays = _in_order_of(model.covariance.parameters, arrays)
     _require_same_meaning(model.covariance.parameters, arrays)
     estimates = _estimates(saved, arrays, margins)
@@ -90,13 +91,20 @@ def read_fit(arrays: xr.Dataset, data: Any, context: Mapping[str, Any] | None) -
 
 
 def _metadata(
-    saved: Plain, arrays: xr.Dataset, specification: ModelSpecification, design: Design | None
+    saved: Plain,
+    arrays: xr.Dataset,
+    specification: ModelSpecification,
+    design: Design | None,
+    context: Mapping[str, Any],
 ) -> DesignMetadata:
+    def group(plain: Plain) -> GroupMetadata:
+        return replace(read_group(plain, context), spacing=tuple(map(_read_facts, plain.get("measured", ()))))
+
     return DesignMetadata(
         specification=specification if design is None else design.specification,
         dispersion=_dispersion_columns(saved, specification, design),
         r_factor=arrays["triangles"].values[0],
-        groups=tuple(map(read_group, saved["groups"])),
+        groups=tuple(map(group, saved["groups"])),
         spacing=tuple(map(_read_facts, saved.get("measured", ()))),
         n_obs=saved["rows"]["used"],
         left_out=saved["rows"]["left_out"],
@@ -140,11 +148,16 @@ def _read_facts(plain: Plain) -> dict[str, Any]:
 
 
 def _model(
-    saved: Plain, arrays: xr.Dataset, metadata: DesignMetadata, family: ModelFamily, design: Design | None
+    saved: Plain,
+    arrays: xr.Dataset,
+    metadata: DesignMetadata,
+    family: ModelFamily,
+    design: Design | None,
+    context: Mapping[str, Any],
 ) -> Model:
     """The saved model, with its parameters at their starting values."""
     solver = "superlu" if saved["solver"] == "superlu" else choose_solver(None)
-    residual = read_residual(saved["residual"]) if isinstance(family, GaussianFamily) else None
+    residual = read_residual(saved["residual"], context) if isinstance(family, GaussianFamily) else None
     family = bind_family(family, metadata)
     total_variance = family.response.unit**2 if isinstance(family, GeneralisedFamily) else 1.0
     if residual is not None:
@@ -253,8 +266,9 @@ def _maximum(model: Model, estimates: Estimates, rows: RowsInMemory) -> Maximum[
     allowed = _ABSOLUTE_CHANGE + _RELATIVE_CHANGE * abs(estimates.loglik)
     if point is None or not abs(point.value - estimates.loglik) <= allowed:
         raise InputError(
-            "These are the fitted rows, but the saved model no longer gives them the saved likelihood. A function in "
-            "context=, or the code of a covariance structure or a family, has changed. Use the fit's own, or fit again."
+            "These are the fitted rows, but the saved model no longer gives them the saved likelihood. A function or a "
+            "matrix in context=, or the code of a covariance structure or a family, has changed. Use the fit's own, "
+            "or fit again."
         )
     return Maximum(point, True, estimates.iterations, point.curvature)
 

@@ -20,6 +20,7 @@ from sparselmm.design.encoding import ModelSpecification, PartSpecification
 from sparselmm.design.expressions import Borrowed, Expression, calls_in
 from sparselmm.design.frame import ColumnType, Learnt
 from sparselmm.design.json_values import Record, pack, unpack
+from sparselmm.design.levels import LevelSpecification
 from sparselmm.design.rank import RowSpace
 from sparselmm.design.vetting import unknown_part
 from sparselmm.errors import InputError
@@ -53,7 +54,13 @@ _SPECIFICATION_RECORDS = (
             "trusted": "trusted",
             "parts": "parts",
             "censored": "censored",
+            "correlated": "correlated",
         },
+    ),
+    Record(
+        "Levels",
+        LevelSpecification,
+        {"term": "term", "name": "name", "axis_requests": "axis_requests", "axis_levels": "axis_levels"},
     ),
     Record("Part", PartSpecification, {"name": "name", "text": "text", "row_space": "row_space"}),
     Record(
@@ -67,6 +74,7 @@ _SPECIFICATION_RECORDS = (
             "reads": "reads",
             "needs_levels": "needs_levels",
             "stationary": "stationary",
+            "covariates": "covariates",
         },
     ),
     Record("AxisLevels", AxisLevels, {"visits": "visits", "schedule": "schedule", "by": "by"}),
@@ -102,6 +110,10 @@ def write_specification(specification: ModelSpecification) -> str:
     saved = replace(
         specification,
         axis_levels=tuple(map(_without_times, specification.axis_levels, specification.axis_requests)),
+        correlated=tuple(
+            replace(own, axis_levels=tuple(map(_without_times, own.axis_levels, own.axis_requests)))
+            for own in specification.correlated
+        ),
         fixed_spec=None,
         trusted=False,
         borrowed=replace(specification.borrowed, values=_constants(specification, usable)),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparselmm.covariance.kinds import PerUnit
+from sparselmm.covariance.settings import Withheld, is_plain
 from sparselmm.covariance.structure import (
     Combination,
     CovarianceStructure,
@@ -13,7 +14,10 @@ from sparselmm.covariance.structure import (
     Residual,
     ResidualTerm,
     Sum,
+    given,
+    keyword_of,
     lookup,
+    needs_context,
 )
 from sparselmm.design.json_values import pack, unpack
 from sparselmm.design.summary import GroupMetadata
@@ -33,7 +37,13 @@ def write_residual(residual: Residual, names: Iterator[str]) -> Plain:
         operation = next(name for name, kind in _COMBINATIONS.items() if isinstance(residual, kind))
         return {"operation": operation, "parts": [write_residual(part, names) for part in residual.parts]}
     assert isinstance(residual, ResidualTerm)
-    keywords = {name: _write_keyword(name, value) for name, value in vars(residual.structure).items()}
+    structure = residual.structure
+    keywords = {
+        name: {"context": residual.borrowed.get(name, keyword_of(structure, name))}
+        if needs_context(structure, name)
+        else _write_keyword(name, value)
+        for name, value in given(structure).items()
+    }
     return {
         "structure": next(names),
         "coordinates": list(residual.coordinates),
@@ -42,11 +52,18 @@ def write_residual(residual: Residual, names: Iterator[str]) -> Plain:
     }
 
 
-def read_residual(plain: Plain) -> Residual:
+def read_residual(plain: Plain, context: Mapping[str, Any]) -> Residual:
+    """A matrix or a table comes from the `context`. One that is not there is `Withheld`."""
     if "operation" in plain:
-        return _COMBINATIONS[plain["operation"]](tuple(map(read_residual, plain["parts"])))
-    keywords = {name: _read_keyword(value) for name, value in plain["keywords"].items()}
-    return ResidualTerm(_structure(plain["structure"])(**keywords), tuple(plain["coordinates"]), plain["group"])
+        return _COMBINATIONS[plain["operation"]](tuple(read_residual(part, context) for part in plain["parts"]))
+    saved = plain["keywords"]
+    borrowed = {
+        name: value["context"] for name, value in saved.items() if isinstance(value, dict) and "context" in value
+    }
+    keywords = {name: _read_keyword(value) for name, value in saved.items() if name not in borrowed}
+    keywords |= {name: context.get(theirs, Withheld(theirs)) for name, theirs in borrowed.items()}
+    structure = _structure(plain["structure"])(**keywords)
+    return ResidualTerm(structure, tuple(plain["coordinates"]), plain["group"], borrowed)
 
 
 def read_family(name: str, link: str, held: Mapping[str, float]) -> ModelFamily:
@@ -63,25 +80,41 @@ def read_family(name: str, link: str, held: Mapping[str, float]) -> ModelFamily:
 
 
 def write_group(group: GroupMetadata) -> Plain:
+    """All but its K, which the caller adds."""
     terms = [
         {
             "structure": term.structure,
             "keywords": term.options,
             "columns": list(term.columns),
             "positions": None if term.positions is None else term.positions.tolist(),
+            "context": {name: [pack(value)] if is_plain(value) else None for name, value in term.context.items()},
         }
         for term in group.terms
     ]
     return {"name": group.name, "terms": terms, "triangle": group.r_factor.tolist()}
 
 
-def read_group(plain: Plain) -> GroupMetadata:
+def read_group(plain: Plain, context: Mapping[str, Any]) -> GroupMetadata:
     def term(own: Plain) -> RandomTerm:
         _structure(own["structure"])
         positions = None if own["positions"] is None else np.array(own["positions"])
-        return RandomTerm(own["structure"], own["keywords"], tuple(own["columns"]), positions)
+        names = {
+            name: unpack(saved[0]) if saved else context[name] if name in context else Withheld(name).refuse()
+            for name, saved in own.get("context", {}).items()
+        }
+        return RandomTerm(own["structure"], own["keywords"], tuple(own["columns"]), positions, names)
 
-    return GroupMetadata(plain["name"], tuple(map(term, plain["terms"])), np.array(plain["triangle"]))
+    levels = read_residual(plain["levels"], context) if "levels" in plain else None
+    return GroupMetadata(plain["name"], tuple(map(term, plain["terms"])), np.array(plain["triangle"]), levels)
+
+
+def require_structures(saved: Plain) -> None:
+    """Those after a bar must be known before the formula is read, or they would pass for functions."""
+    parts = [group["levels"] for group in saved["groups"] if "levels" in group]
+    for part in parts:
+        parts += part.get("parts", ())
+        if "structure" in part:
+            _structure(part["structure"])
 
 
 def _structure(name: str) -> type[CovarianceStructure]:

@@ -317,7 +317,7 @@ def _means(text: str, terms: list[list[str]]) -> bool:
 
 def _notes_on_distances(specification: ModelSpecification, description: Plain) -> Iterator[str]:
     """The file keeps the positions of G's effects, which were their places in a factor whatever the structure."""
-    for term in (term for group in description["groups"] for term in read_group(group).terms):
+    for term in (term for group in description["groups"] for term in read_group(group, {}).terms):
         structure = place(lookup(term.structure), term.options, {}).structure
         factors = [label for label in specification.learnt.levels if term.columns[0].startswith(f"{label}[")]
         if needs(structure, 1).reads != "distances" or not factors or term.positions is None:

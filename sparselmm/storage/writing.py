@@ -136,7 +136,7 @@ def _description(fit: FittedModel) -> Plain:
             {"residual": text, "outcome": outcome, "reason": without_new_labels(reason, model.specification, labels)}
             for text, outcome, reason in fit.attempts
         ],
-        "groups": [write_group(group) for group in metadata.groups],
+        "groups": [_group(fit, index) for index in range(len(metadata.groups))],
         "residual": None if model.residual is None else write_residual(model.residual, structure_names),
         "rows": {
             "used": metadata.n_obs,
@@ -148,6 +148,15 @@ def _description(fit: FittedModel) -> Plain:
         "notes": list(metadata.notes),
         "variances": {"fixed": shares.fixed, "groups": shares.groups.tolist(), "residual": shares.residual},
     }
+
+
+def _group(fit: FittedModel, index: int) -> Plain:
+    group, covariance = fit.model.metadata.groups[index], fit.model.covariance.effects[index].levels
+    if covariance is None:
+        return write_group(group)
+    names = (request.structure for request in fit.model.specification.levels_named(group.name).axis_requests)
+    measured = [_write_facts(facts) for facts in covariance.facts]
+    return {**write_group(group), "levels": write_residual(covariance.stated, names), "measured": measured}
 
 
 def _gaussian(fit: FittedModel) -> tuple[dict[str, Any], Plain]:

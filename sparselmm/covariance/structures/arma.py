@@ -10,7 +10,8 @@ from scipy.special import comb
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.kinds import DIFFERENCE_STEP, Elementwise, Variance
 from sparselmm.covariance.points import Context, Points
-from sparselmm.covariance.structure import CovarianceStructure, Setting, register
+from sparselmm.covariance.settings import Setting
+from sparselmm.covariance.structure import CovarianceStructure, register
 from sparselmm.covariance.structures.partials import complex_step, from_coefficients, to_coefficients
 from sparselmm.errors import InputError
 

@@ -25,15 +25,16 @@ class Isotropic(CovarianceStructure):
         """f(x)"""
 
     @abstractmethod
-    def _stretch(self, x: Floats) -> Floats:
-        """−x f′(x): the derivative along the logarithm of the range."""
+    def _stretch(self, x: Floats, correlation: Floats) -> Floats:
+        """−x f′(x), given f(x): the derivative along the logarithm of the range."""
 
     def covariance(self, points: Points) -> Floats:
-        return self.variance * self._correlation(points.distance / self.range)
+        return self.variance * self._correlation(points.distance * (1 / self.range))
 
     def derivatives(self, points: Points) -> dict[str, Floats]:
-        x = points.distance / self.range
-        return {"variance": self._correlation(x), "range": self.variance / self.range * self._stretch(x)}
+        x = points.distance * (1 / self.range)
+        correlation = self._correlation(x)
+        return {"variance": correlation, "range": self.variance / self.range * self._stretch(x, correlation)}
 
 
 @register("exponential")
@@ -45,8 +46,8 @@ class Exponential(Isotropic):
     def _correlation(self, x: Floats) -> Floats:
         return np.exp(-x)
 
-    def _stretch(self, x: Floats) -> Floats:
-        return x * np.exp(-x)
+    def _stretch(self, x: Floats, correlation: Floats) -> Floats:
+        return x * correlation
 
 
 @register("gaussian")
@@ -56,8 +57,8 @@ class Gaussian(Isotropic):
     def _correlation(self, x: Floats) -> Floats:
         return np.exp(-(x**2))
 
-    def _stretch(self, x: Floats) -> Floats:
-        return 2 * x**2 * np.exp(-(x**2))
+    def _stretch(self, x: Floats, correlation: Floats) -> Floats:
+        return 2 * x**2 * correlation
 
 
 @register("rational_quadratic")
@@ -67,8 +68,8 @@ class RationalQuadratic(Isotropic):
     def _correlation(self, x: Floats) -> Floats:
         return 1 / (1 + x**2)
 
-    def _stretch(self, x: Floats) -> Floats:
-        return 2 * (x / (1 + x**2)) ** 2
+    def _stretch(self, x: Floats, correlation: Floats) -> Floats:
+        return 2 * (x * correlation) ** 2
 
 
 class Cutoff(Length):
@@ -103,7 +104,7 @@ class Spherical(Isotropic):
         x = np.minimum(x, 1)
         return (1 - x) ** 2 * (1 + x / 2)
 
-    def _stretch(self, x: Floats) -> Floats:
+    def _stretch(self, x: Floats, correlation: Floats) -> Floats:
         x = np.minimum(x, 1)
         return 1.5 * x * (1 - x**2)
 
@@ -117,7 +118,7 @@ class Matern(Isotropic):
     def _correlation(self, x: Floats) -> Floats:
         return self._bessel(x, shift=0, at_zero=1)
 
-    def _stretch(self, x: Floats) -> Floats:
+    def _stretch(self, x: Floats, correlation: Floats) -> Floats:
         return self._bessel(x, shift=1, at_zero=0)
 
     def _bessel(self, x: Floats, shift: int, at_zero: float) -> Floats:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sparselmm.arrays import Floats
-from sparselmm.codes import renumber
-from sparselmm.engine.chunks import Chunk
+from sparselmm.engine.effects import EffectsFactor
 from sparselmm.engine.integrals.modes import Mode
+from sparselmm.errors import InputError
 
 
 class Integral(NamedTuple):
@@ -21,7 +21,7 @@ class Integral(NamedTuple):
     by_subject: Floats | None = None  # the terms of the value, where it is a sum over the inner grouping's levels
 
 
-def laplace(chunk: Chunk, mode: Mode, size: int, by_row: bool) -> Integral:
+def laplace(mode: Mode, size: int, by_row: bool) -> Integral:
     """log p(y | û) − ½|û|² − ½ log|C|, where G has `size` parameters."""
     first, second, third = mode.derivatives
     kernel = mode.family.kernel(mode.y, mode.eta)
@@ -29,19 +29,17 @@ def laplace(chunk: Chunk, mode: Mode, size: int, by_row: bool) -> Integral:
     if mode.z_matrix is None:
         return Integral(value, first, np.zeros((len(first), 0) if by_row else 0), kernel.scores)
     model, spherical = mode.exact, mode.spherical
-    value -= float((np.vdot(spherical, spherical) + model.factor.logdet) / 2)
+    penalised = model.factor.penalised(spherical)
+    value -= float((np.vdot(spherical, penalised) + model.factor.logdet) / 2)
 
     # log|C| moves with the weights, and so with the mode; one more solve carries that back to the parameters.
     leverage = mode.z_matrix.spread(model.factor.conditional()) / 2
     along_eta = first + third * leverage
     # At the mode Uᵀ·first is û. Whatever rounding has left between them is taken out by the same solve.
-    adjoint = model.factor.solve(model.gather(along_eta[:, None]) - spherical)
+    adjoint = model.factor.solve(model.gather(along_eta[:, None]) - penalised)
     adjoint_eta = model.spread(adjoint)[:, 0]
 
-    if by_row:
-        along_g = _g_by_row(chunk, mode, size, spherical + 2 * adjoint)
-    else:
-        along_g, _ = model.factor.gradient(spherical, size, spherical + 2 * adjoint)
+    along_g = gradient_along_g(mode, model.factor, spherical, spherical + 2 * adjoint, size, by_row)
     along_family = {
         name: of_density + adjoint_eta * of_first + leverage * of_second
         for name, (of_density, of_first, of_second) in mode.family.parameter_derivatives(mode.y, mode.eta).items()
@@ -49,11 +47,18 @@ def laplace(chunk: Chunk, mode: Mode, size: int, by_row: bool) -> Integral:
     return Integral(value, along_eta + second * adjoint_eta, along_g, along_family)
 
 
-def _g_by_row(chunk: Chunk, mode: Mode, size: int, other: Floats) -> Floats:
-    """Each level's share of the gradient, divided equally among its rows."""
+def gradient_along_g(
+    mode: Mode, factor: EffectsFactor, spherical: Floats, other: Floats, size: int, by_row: bool
+) -> Floats:
+    """The factor's gradient. `by_row` divides each level's share of it equally among that level's rows."""
+    if not by_row:
+        return factor.gradient(spherical, size, other)[0]
+    if any(covariance.levels for covariance in mode.covariances):
+        raise InputError("With correlated levels only a Gaussian fit has a sandwich. Use covariance='model'.")
+    assert mode.z_matrix is not None
     along_g = np.zeros((len(mode.y), size))
-    for term, by_level in mode.exact.factor.level_gradients(mode.spherical, other):
-        _, levels = renumber(chunk.observations.groupings[term.grouping].codes)
+    for term, by_level in factor.level_gradients(spherical, other):
+        levels = mode.z_matrix.codes(term.grouping)
         along_g[:, mode.covariances[term.grouping].span] = (by_level / np.bincount(levels)[:, None])[levels]
     return along_g
 

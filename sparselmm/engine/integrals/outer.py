@@ -5,28 +5,29 @@ terms' ZΛ. The integral is F(v̂) − ½|v̂|² − ½ log|C| at the mode v̂. 
 
     C = I − Uᵀ E[ℓ″] U − Σ Cov[Uᵀℓ′],
 
-where ℓ is a row's log density along η, the sum is over the subjects, and the moments are over each subject's nodes.
+with K⁻¹ for I where a term's levels are held by their precision. Here ℓ is a row's log density along η, the sum is
+over the subjects, and the moments are over each subject's nodes.
 A cell is a subject together with one outer effect that its rows have. A pair is two cells of one subject.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.codes import renumber
 from sparselmm.engine.chunks import Chunk
-from sparselmm.engine.effects import EffectBlock
+from sparselmm.engine.effects import CrossBlock, EffectBlock, EffectsFactor, EffectsPattern
+from sparselmm.engine.integrals.laplace import gradient_along_g
 from sparselmm.engine.integrals.modes import Mode
 from sparselmm.engine.integrals.nodes import Nodes, NodeSums, Subjects
 from sparselmm.families.family import Family
-from sparselmm.linalg.patterns import analyse
 from sparselmm.linalg.resources import require_memory
-from sparselmm.linalg.solvers import Factorisation, SparsePattern
 
 _MOST_STEPS = 50
 _TOLERANCE = 1e-8  # of a Newton step's largest change of η, in the family's units
@@ -41,19 +42,17 @@ _BYTES_PER_PAIR = 96.0
 class OuterLayout:
     """The cells and the pairs of one chunk, both in the order of its subjects. A row has w outer effects."""
 
-    terms: list[EffectBlock]
-    z: list[Floats]  # of each term: (n, q)
+    z: Floats  # (n, w)
     effects: Ints  # the outer effects' places among all the effects
-    row_effects: Ints  # (n, w): each row's places among the outer effects
     row_cells: Ints  # (n, w)
     row_pairs: Ints  # (n, w, w)
     cell_starts: Ints  # (subjects + 1,)
     pair_starts: Ints  # (subjects + 1,)
     cell_subjects: Ints
     pair_cells: tuple[Ints, Ints]
-    pair_entries: Ints  # each pair's place among C's entries
-    diagonal: Ints  # the places of C's diagonal among its entries
-    pattern: SparsePattern
+    pair_entries: Ints  # each pair's place among C's entries, or that of its mirror image
+    is_mirrored: NDArray[np.bool_]  # which of the two
+    pattern: EffectsPattern  # of C
 
     @classmethod
     def of(cls, chunk: Chunk, subjects: Subjects) -> Self:
@@ -64,10 +63,11 @@ class OuterLayout:
     @classmethod
     def _made(cls, chunk: Chunk, subjects: Subjects) -> Self:
         assert chunk.z_matrix is not None
-        terms = [term for term in chunk.z_matrix.effects.terms if term.grouping != subjects.term.grouping]
-        groupings = [chunk.observations.groupings[term.grouping] for term in terms]
-        places = [term.indices(renumber(one.codes)[1]).T for term, one in zip(terms, groupings, strict=True)]
-        effects, row_effects = _numbered(np.hstack(places))
+        among_all = [term for term in chunk.z_matrix.effects.terms if term.grouping != subjects.term.grouping]
+        effects = np.concatenate([np.arange(term.span.start, term.span.stop) for term in among_all])
+        starts = np.searchsorted(effects, [(term.span.start, term.span.stop) for term in among_all]).tolist()
+        terms = [replace(term, span=slice(*ends)) for term, ends in zip(among_all, starts, strict=True)]
+        row_effects = np.hstack([term.indices(chunk.z_matrix.codes(term.grouping)).T for term in terms])
         size = len(effects)
 
         owners = subjects.of_rows
@@ -84,13 +84,10 @@ class OuterLayout:
         within = row_cells - cell_starts[owners, None]
         row_pairs = pair_starts[owners, None, None] + within[:, :, None] * counts[owners, None, None] + within[:, None]
 
-        entries, pair_entries = _numbered(cell_effects[pair_cells[0]] * size + cell_effects[pair_cells[1]])
-        rows, columns = (index.astype(np.int32) for index in np.divmod(entries, size))
+        cross_blocks, pair_entries, is_mirrored = _entries(terms, *(cell_effects[own] for own in pair_cells))
         return cls(
-            terms=terms,
-            z=[grouping.z for grouping in groupings],
+            z=np.hstack([chunk.observations.groupings[term.grouping].z for term in terms]),
             effects=effects,
-            row_effects=row_effects,
             row_cells=row_cells,
             row_pairs=row_pairs,
             cell_starts=cell_starts,
@@ -98,14 +95,39 @@ class OuterLayout:
             cell_subjects=cell_subjects,
             pair_cells=pair_cells,
             pair_entries=pair_entries,
-            diagonal=np.flatnonzero(rows == columns),
-            pattern=analyse(rows, columns, size, chunk.route.solver),
+            is_mirrored=is_mirrored,
+            pattern=EffectsPattern(terms, cross_blocks, chunk.route.solver),
         )
 
     def tiles(self, subjects: Subjects, points: int) -> list["_Tile"]:
         # A tile's largest arrays are over its rows or over its pairs.
         crowding = max(int(self.pair_starts[-1] // (4 * subjects.starts[-1])), 1)
         return [_Tile(self, subjects, some, rows) for some, rows in subjects.tiles(points * crowding)]
+
+
+def _entries(terms: list[EffectBlock], first: Ints, second: Ints) -> tuple[list[CrossBlock], Ints, NDArray[np.bool_]]:
+    """The cross blocks that hold these pairs of effects, and the layout's `pair_entries` and `is_mirrored`."""
+    starts = [term.span.start for term in terms]
+    first_term, second_term = (np.searchsorted(starts, own, "right") - 1 for own in (first, second))
+    is_mirrored = first_term < second_term
+    first, second = np.where(is_mirrored, second, first), np.where(is_mirrored, first, second)
+    later, earlier = np.maximum(first_term, second_term), np.minimum(first_term, second_term)
+
+    blocks: list[CrossBlock] = []
+    entries = np.empty(len(first), np.intp)
+    for place, column in enumerate(terms):
+        for number, row in enumerate(terms[place:], place):
+            own = (later == number) & (earlier == place)
+            row_effect, row_codes = np.divmod(first[own] - row.span.start, len(row.levels))
+            column_effect, column_codes = np.divmod(second[own] - column.span.start, len(column.levels))
+            block, cells = CrossBlock.joining(
+                row, column, row_codes, column_codes, blocks[-1].span.stop if blocks else 0
+            )
+            entries[own] = (
+                block.span.start + (row_effect * column.width + column_effect) * len(block.row_levels) + cells
+            )
+            blocks.append(block)
+    return blocks, entries, is_mirrored
 
 
 def _numbered(keys: Ints) -> tuple[Ints, Ints]:
@@ -140,7 +162,7 @@ class _Tile:
         return np.add.reduceat(of_rows, self.first_rows, axis=1)
 
     def to_cells(self, of_rows: Floats, loads: Floats) -> Floats:
-        """Uᵀ times (points, rows) within each subject, as (points, cells)."""
+        """Zᵀ times (points, rows) within each subject, as (points, cells)."""
         if self._simple:
             return self.per_subject(of_rows * loads[:, 0])
         starts = np.arange(0, loads.size + 1, loads.shape[1])
@@ -183,7 +205,7 @@ class _AtNodes(NamedTuple):
     first: Floats
     second: Floats
     third: Floats
-    deviations: Floats  # of Uᵀℓ′ from its posterior mean
+    deviations: Floats  # of Zᵀℓ′ from its posterior mean
 
 
 class _SecondOrder(NamedTuple):
@@ -191,9 +213,7 @@ class _SecondOrder(NamedTuple):
 
     height: float
     gradient: Floats
-    factor: Factorisation  # of C
-    first: Floats  # (n,): E[ℓ′]
-    second: Floats  # (n,): E[ℓ″]
+    factor: EffectsFactor  # of C
 
 
 class OuterIntegral:
@@ -203,8 +223,7 @@ class OuterIntegral:
         self.layout = layout = OuterLayout.of(chunk, nodes.subjects)
         self._mode = mode
         self._nodes = nodes
-        lambdas = [mode.covariances[term.grouping].square_roots[0] for term in layout.terms]
-        self._loads = np.hstack([z @ lambda_ for z, lambda_ in zip(layout.z, lambdas, strict=True)])  # (n, w): U
+        self._loads = layout.z
         self._joint = mode.spherical[layout.effects, 0]  # v at the joint mode, around which the nodes were laid
         points = nodes.basis.shape[1]
         if chunk.layouts.get("tiled for") != points:
@@ -215,11 +234,13 @@ class OuterIntegral:
 
     def _spread(self, effects: Floats) -> Floats:
         """U times a vector."""
-        return np.einsum("nw,nw->n", self._loads, effects[self.layout.row_effects])
+        among_all = np.zeros(self._mode.spherical.shape)
+        among_all[self.layout.effects, 0] = effects
+        return self._mode.exact.spread(among_all)[:, 0]
 
     def _gather(self, of_rows: Floats) -> Floats:
         """Uᵀ times a vector."""
-        return _sums(self.layout.row_effects, self._loads * of_rows[:, None])
+        return self._mode.exact.gather(of_rows[:, None])[self.layout.effects, 0]
 
     def _climb(self, chunk: Chunk) -> None:
         """Newton's method, from as far from the joint mode as the last evaluation ended."""
@@ -275,8 +296,7 @@ class OuterIntegral:
         self._kept = [] if keeps else None
         first, second = np.empty((2, len(loads)))
         on_pairs = np.empty(layout.pair_starts[-1])
-        effects = self._joint + self._shift
-        height = -float(effects @ effects) / 2
+        height = 0.0
         for at in self._at_nodes():
             tile = at.tile
             height += at.log_sum
@@ -287,26 +307,29 @@ class OuterIntegral:
                 self._kept.append(at)
         of_rows = second[:, None, None] * loads[:, :, None] * loads[:, None, :]
         on_pairs += _sums(layout.row_pairs, of_rows, len(on_pairs))
-        entries = -_sums(layout.pair_entries, on_pairs)
-        entries[layout.diagonal] += 1
+        on_pairs[layout.is_mirrored] = 0
+        entries = -_sums(layout.pair_entries, on_pairs, layout.pattern.cross_blocks[-1].span.stop)
         if not np.isfinite(height + entries.sum()):
             raise FloatingPointError
-        return _SecondOrder(height, self._gather(first) - effects, layout.pattern.factorise(entries), first, second)
+        factor = EffectsFactor(layout.pattern, entries, self._mode.covariances)
+        effects = self._joint + self._shift
+        penalised = factor.penalised(effects[:, None])[:, 0]
+        return _SecondOrder(height - float(effects @ penalised) / 2, self._gather(first) - penalised, factor)
 
     @cached_property
     def _inverse(self) -> Floats:
-        """C⁻¹ on the pairs."""
-        return self._top.factor.inverse()[self.layout.pair_entries]
+        """ΛC⁻¹Λᵀ on the pairs."""
+        return self._top.factor.conditional()[self.layout.pair_entries]
 
     @cached_property
     def _solved_loads(self) -> Floats:
-        """UC⁻¹ at each row's own effects: (n, w)."""
+        """Z times that, at each row's own effects: (n, w)."""
         return np.einsum("nvw,nw->nv", self._inverse[self.layout.row_pairs], self._loads)
 
-    def _weights(self, at: _AtNodes, adjoint_eta: Floats | None) -> tuple[Floats, Floats, Floats, Floats]:
+    def _weights(self, at: _AtNodes, adjoint_eta: Floats | None) -> tuple[Floats, Floats, Floats]:
         """The derivatives of −½ log|C| + adjoint · Uᵀ E[ℓ′] along each node's log integrand, ℓ′ and ℓ″.
 
-        The first is by subject, and the others by row. Last comes C⁻¹ times the deviations, at each row's w cells.
+        The first is by subject, and the others by row.
         """
         tile, loads = at.tile, self._loads[at.tile.rows]
         leverage = np.einsum("nw,nw->n", self._solved_loads[tile.rows], loads) / 2
@@ -319,13 +342,14 @@ class OuterIntegral:
             by_row += adjoint_eta[tile.rows] * at.first
         by_node = tile.per_subject(by_row) + tile.cell_sums(at.deviations * solved) / 2
         by_node -= np.einsum("ks,ks->s", at.posterior, by_node)
-        return at.posterior * by_node, at.row_posterior * along_first, at.row_posterior * leverage, solved_at_rows
+        return at.posterior * by_node, at.row_posterior * along_first, at.row_posterior * leverage
 
+    @cached_property
     def _adjoint(self) -> Floats:
         """log|C| moves with v̂. One solve carries that, and what is left of the gradient, back to the parameters."""
         along_eta = np.empty(len(self._loads))
         for at in self._kept or self._at_nodes():
-            along_log, along_first, along_second, _ = self._weights(at, None)
+            along_log, along_first, along_second = self._weights(at, None)
             along_eta[at.tile.rows] = (
                 np.einsum("kn,kn->n", at.tile.per_row(along_log), at.first)
                 + np.einsum("kn,kn->n", along_first, at.second)
@@ -333,33 +357,34 @@ class OuterIntegral:
             )
         return self._top.factor.solve(self._gather(along_eta)[:, None])[:, 0] + self._last_step
 
-    def sums(self) -> tuple[NodeSums, Floats]:
-        """The approximation with its derivatives at the nodes; and those along each row's entries of U, as (n, w)."""
+    def gradient(self, joint_adjoint: Floats, size: int, by_row: bool) -> Floats:
+        """Along the outer terms' covariances. They move v̂ and C, and also the joint mode, which has this adjoint."""
+        effects = self._joint + self._shift
+        spherical = np.column_stack([effects, self._joint])
+        other = np.column_stack([effects + 2 * self._adjoint, 2 * joint_adjoint[self.layout.effects, 0]])
+        return gradient_along_g(self._mode, self._top.factor, spherical, other, size, by_row)
+
+    def sums(self) -> NodeSums:
+        """The approximation, with its derivatives at the nodes."""
         mode, nodes, top = self._mode, self._nodes, self._top
-        adjoint = self._adjoint()
+        adjoint = self._adjoint
         adjoint_eta = self._spread(adjoint)
         moments = np.empty((len(nodes.squares), len(nodes.centres)))
         scores = np.empty((len(nodes.basis), len(mode.y)))
-        along_loads = np.empty(self._loads.shape)
         along_family: dict[str, Floats] = {}
         for at in self._kept or self._at_nodes():
             tile = at.tile
-            along_log, along_first, along_second, solved = self._weights(at, adjoint_eta)
+            along_log, along_first, along_second = self._weights(at, adjoint_eta)
             along_log += at.posterior  # which is F's own
             moments[:, tile.subjects] = nodes.squares @ along_log
             along_density = tile.per_row(along_log)
             along_eta = along_density * at.first + along_first * at.second + along_second * at.third
             scores[:, tile.rows] = nodes.basis @ along_eta
-            along_loads[tile.rows] = np.einsum("kn,knw->nw", at.row_posterior * at.first, solved)
             for name, derivatives in at.family.parameter_derivatives(mode.y[tile.rows], at.eta).items():
                 weighted = zip((along_density, along_first, along_second), derivatives, strict=True)
                 total = along_family.setdefault(name, np.zeros(len(mode.y)))
                 total[tile.rows] = sum(np.einsum("kn,kn->n", *pair) for pair in weighted)
 
-        row_effects = self.layout.row_effects
-        along_loads += scores[0, :, None] * (self._joint + self._shift)[row_effects]
-        along_loads += top.second[:, None] * self._solved_loads
-        along_loads += top.first[:, None] * adjoint[row_effects]
         value = top.height - top.factor.logdet / 2 + (adjoint - self._last_step / 2) @ top.gradient
         size = len(nodes.basis)
-        return NodeSums(np.array([value]), moments.T.reshape(-1, size, size), scores.T, along_family), along_loads
+        return NodeSums(np.array([value]), moments.T.reshape(-1, size, size), scores.T, along_family)

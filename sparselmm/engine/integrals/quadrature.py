@@ -8,7 +8,6 @@ import numpy as np
 
 from sparselmm.arrays import Floats
 from sparselmm.engine.chunks import Chunk
-from sparselmm.engine.effects import EffectBlock
 from sparselmm.engine.integrals.laplace import Integral
 from sparselmm.engine.integrals.modes import Mode
 from sparselmm.engine.integrals.nodes import Nodes, NodeSums, Subjects
@@ -21,7 +20,7 @@ def quadrature(chunk: Chunk, mode: Mode, n_nodes: int, size: int, by_row: bool) 
     subjects = Subjects.of(chunk)
     nodes = Nodes(subjects, mode, n_nodes)
     outer = OuterIntegral(chunk, mode, nodes) if len(mode.covariances) > 1 else None
-    sums, along_outer_loads = (nodes.integrate(mode), None) if outer is None else outer.sums()
+    sums = nodes.integrate(mode) if outer is None else outer.sums()
     along_centres, against_curvatures = _along_placement(nodes, sums)
 
     # S moves with H, and H with each row's second derivative.
@@ -43,13 +42,9 @@ def quadrature(chunk: Chunk, mode: Mode, n_nodes: int, size: int, by_row: bool) 
     along_loads += np.einsum("nqr,nr->nq", subjects.per_row(nodes.scales), sums.scores[:, 1:])
     along_loads += first[:, None] * subjects.per_row(subjects.term.of(adjoint).T[subjects.levels])
     along_loads -= 2 * nodes.weights[:, None] * weighted_loads
-    terms = [(subjects.term, subjects.z, along_loads)]
-    if outer is not None and along_outer_loads is not None:
-        layout = outer.layout
-        places = layout.effects[layout.row_effects]
-        along_outer_loads += through_mode[:, None] * mode.spherical[places, 0] + first[:, None] * adjoint[places, 0]
-        by_term = np.split(along_outer_loads, np.cumsum([term.width for term in layout.terms])[:-1], axis=1)
-        terms += zip(layout.terms, layout.z, by_term, strict=True)
+    along_g = _along_inner_g(mode, subjects, along_loads, size, by_row)
+    if outer is not None:
+        along_g += outer.gradient(adjoint, size, by_row)
 
     along_family = {
         name: sums.along_family[name] + adjoint_eta * of_first + leverage * of_second
@@ -58,7 +53,7 @@ def quadrature(chunk: Chunk, mode: Mode, n_nodes: int, size: int, by_row: bool) 
     log_volumes = nodes.log_volumes
     by_subject = sums.terms + log_volumes if outer is None else None
     value = float(sums.terms.sum() + log_volumes.sum())
-    return Integral(value, along_eta, _along_g(mode, terms, size, by_row), along_family, by_subject)
+    return Integral(value, along_eta, along_g, along_family, by_subject)
 
 
 def _along_placement(nodes: Nodes, sums: NodeSums) -> tuple[Floats, Floats]:
@@ -72,11 +67,10 @@ def _along_placement(nodes: Nodes, sums: NodeSums) -> tuple[Floats, Floats]:
     return along_nodes[..., 0], scales @ ((upper + upper.mT) / 2 * (1 - np.eye(width) / 2)) @ scales.mT
 
 
-def _along_g(mode: Mode, terms: list[tuple[EffectBlock, Floats, Floats]], size: int, by_row: bool) -> Floats:
-    """Along G's parameters, from each term's Z and the derivatives along its ZΛ, which are both (n, q)."""
+def _along_inner_g(mode: Mode, subjects: Subjects, along_loads: Floats, size: int, by_row: bool) -> Floats:
+    """Along the parameters of the subjects' G, from the derivatives along their ZΛ, which are (n, q)."""
     along_g = np.zeros((len(mode.y), size) if by_row else size)
-    for term, z, along_loads in terms:
-        covariance = mode.covariances[term.grouping]
-        along_lambda = z[:, :, None] * along_loads[:, None, :] if by_row else z.T @ along_loads
-        along_g[..., covariance.span] = np.einsum("jab,...ab->...j", cholesky_derivatives(covariance), along_lambda)
+    covariance = mode.covariances[subjects.term.grouping]
+    along_lambda = subjects.z[:, :, None] * along_loads[:, None, :] if by_row else subjects.z.T @ along_loads
+    along_g[..., covariance.span] = np.einsum("jab,...ab->...j", cholesky_derivatives(covariance), along_lambda)
     return along_g

@@ -4,22 +4,30 @@ Blocks with the same coordinates, as under a trial's schedule, are built and fac
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import lapack
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.kernels import Derivative, Kernel, apply, contract
 from sparselmm.covariance.points import Batch, Coordinates
 from sparselmm.linalg.blocks import BlockCholesky
+from sparselmm.linalg.resources import threads_for
 from sparselmm.linalg.solvers import NotPositiveDefinite
 
 _BATCH_ENTRIES = 2**18  # in the blocks of one stack, which bounds the arrays that are made for it
 _MOSTLY_DISTINCT = 0.8  # where more than this share of a stack's blocks are distinct, each is treated as its own
 # Of a variance over its conditional one. Beyond it a pivot is all rounding error, and the likelihood could be anything.
 _LARGEST_INFLATION = 1e14
+
+# For square roots. All are relative to the diagonal.
+_WELL_CONDITIONED = 1e-8  # the least pivot with which a Cholesky factor serves
+_EIGENVALUE_FLOOR = 1e-40
+_NEGATIVE = 1e-6  # for each row of a block: an eigenvalue further below zero is no rounding of its entries
 
 
 @dataclass(frozen=True)
@@ -106,13 +114,14 @@ def _signatures(coordinate_sets: Sequence[Coordinates], rows: Ints) -> Iterator[
         yield here.values.reshape(len(rows), rows.shape[1] * here.values.shape[2])
         if here.level is not None:
             yield here.level
+        yield from here.covariates.values()
         if here.group is not None:
             # Only which rows share a group matters, so each group is named by its first row.
             yield (here.group[:, :, None] == here.group[:, None, :]).argmax(axis=2)
 
 
 class Dense:
-    """The `protocols.Operator` of a W with dense blocks."""
+    """The `Operator` of a W with dense blocks."""
 
     def __init__(self, stacks: list[_Stack], kernel: Kernel, parameters: slice) -> None:
         self._stacks = stacks
@@ -142,6 +151,10 @@ class Dense:
 
     def solve(self, columns: Floats) -> Floats:
         return self._times(self._inverses, np.ascontiguousarray(columns))
+
+    def multiply(self, columns: Floats) -> Floats:
+        blocks = (self._kernel.covariance(stack.distinct)[stack.pattern] for stack in self._stacks)
+        return self._times(blocks, np.ascontiguousarray(columns))
 
     def squares(self, columns: Floats) -> Floats:
         """columnsᵀ W⁻¹ columns."""
@@ -218,6 +231,66 @@ class Dense:
         for stack, own in zip(self._stacks, derivatives, strict=True):
             apply(own, stack.of(vector), np.moveaxis(stack.of(product), -1, 0), stack.pattern)
         return product[:, self._parameters]
+
+
+class Rooted(Dense):
+    """Such a W through a square root L of each block, which it has even where it is singular."""
+
+    @cached_property
+    def _roots(self) -> list[tuple[Floats, Floats]]:
+        """For each stack, L and L⁻¹ of its distinct blocks."""
+        return [_square_roots(self._kernel.covariance(stack.distinct)) for stack in self._stacks]
+
+    def _by_root(self, columns: Floats, inverse: bool, transposed: bool) -> Floats:
+        chosen = (pair[inverse][stack.pattern] for stack, pair in zip(self._stacks, self._roots, strict=True))
+        return self._times((blocks.mT if transposed else blocks for blocks in chosen), np.ascontiguousarray(columns))
+
+    def colour(self, columns: Floats, transposed: bool = False) -> Floats:
+        return self._by_root(columns, False, transposed)
+
+    def whiten(self, columns: Floats, transposed: bool = False) -> Floats:
+        return self._by_root(columns, True, transposed)
+
+    def multiply(self, columns: Floats) -> Floats:
+        return self.colour(self.colour(columns, transposed=True))
+
+    @cached_property
+    def _derivatives(self) -> list[list[Derivative]]:
+        return [list(self._kernel.derivatives(stack.distinct)) for stack in self._stacks]
+
+    def derivatives_times(self, vector: Floats) -> Floats:
+        return self._applied(map(iter, self._derivatives), vector)
+
+    def whitened_gradient(self, left: Floats, right: Floats, less: Floats) -> Floats:
+        """½ tr(W′ L⁻ᵀ M L⁻¹) along each parameter, where M is left · rightᵀ minus `less` on the pairs."""
+        total = np.zeros(self._parameters.stop)
+        start = 0
+        for stack, (_, inverses), derivatives in zip(self._stacks, self._roots, self._derivatives, strict=True):
+            middle = stack.of(left) @ stack.of(right).mT
+            middle -= less[start : start + middle.size].reshape(middle.shape)
+            start += middle.size
+            with threads_for(4.0 * stack.size**3):
+                total += contract(derivatives, inverses.mT @ stack.by_pattern(middle) @ inverses, len(total))
+        return total[self._parameters] / 2
+
+
+def _square_roots(blocks: Floats) -> tuple[Floats, Floats]:
+    """Cholesky factors and their inverses; or where those would lose digits, eigenvectors times their lengths."""
+    diagonals = np.einsum("bii->bi", blocks)
+    if not np.isfinite(blocks).all():
+        raise NotPositiveDefinite
+    with threads_for(3.0 * blocks.shape[1] ** 3):
+        with suppress(np.linalg.LinAlgError):
+            cholesky = np.linalg.cholesky(blocks)
+            if np.all(np.einsum("bii->bi", cholesky) ** 2 > _WELL_CONDITIONED * diagonals):
+                return cholesky, np.linalg.inv(cholesky) if len(blocks) > 1 else lapack.dtrtri(cholesky[0], 1)[0][None]
+        scales = np.sqrt(np.where(diagonals > 0, diagonals, _EIGENVALUE_FLOOR))[:, :, None]
+        values, axes = np.linalg.eigh(blocks / scales / scales.mT)
+    if values.min() < -_NEGATIVE * blocks.shape[1]:
+        raise NotPositiveDefinite
+    # What L⁻¹ multiplies is as small as L in the same directions, so the floor costs no accuracy: see G's roots.
+    lengths = np.sqrt(np.maximum(values, _EIGENVALUE_FLOOR))[:, None, :]
+    return scales * axes * lengths, (axes / lengths / scales).mT
 
 
 def _marginal_precisions(inverses: Floats, shared: Floats, counts: Floats) -> Floats:

@@ -6,14 +6,17 @@ covariance on that window alone, and the regressions together are W⁻¹ = Lᵀ 
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 from scipy.linalg import lapack
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.kernels import Kernel, apply
 from sparselmm.covariance.points import Batch, Coordinates
+from sparselmm.engine.operators.interface import Places
 from sparselmm.linalg.solvers import NotPositiveDefinite
 
 # Of a row's variance. An innovation variance below it is all rounding error, and would let the likelihood be anything.
@@ -21,22 +24,27 @@ _LEAST_INNOVATION_SHARE = 1e-14
 
 
 class Windows:
-    """The pattern of a banded W: for each row, the `bandwidth` rows before it and then itself.
+    """The pattern of such a W: for each row, the earlier rows on which it depends and then itself.
 
-    `rows` and `present` are (bandwidth + 1, n). At the head of a block a row stands in for those that are not present.
+    `rows` and `present` are (window, n). At the head of a block a row stands in for those that are not present.
     """
 
-    def __init__(self, coordinate_sets: Sequence[Coordinates], blocks: Ints | None, rows: int, bandwidth: int) -> None:
-        own = np.arange(rows, dtype=np.int32)
-        lags = np.arange(bandwidth, -1, -1, dtype=np.int32)
-        earlier = own - lags[:, None]
-        self.present = earlier >= 0
-        if blocks is not None:
-            self.present &= blocks[np.maximum(earlier, 0)] == blocks
-        self.rows = np.where(self.present, earlier, own)
+    def __init__(self, coordinate_sets: Sequence[Coordinates], rows: Ints, present: NDArray[np.bool_]) -> None:
+        self.present = present
+        self.rows = np.where(present, rows, rows[-1])
         self.batch = Batch(coordinate_sets, self.rows.T)
-        row_starts = np.arange(0, self.rows.size + 1, bandwidth + 1, dtype=np.int32)
+        row_starts = np.arange(0, self.rows.size + 1, len(rows), dtype=np.int32)
         self.sparse_layout = self.rows.T.ravel(), row_starts  # of L, by compressed rows
+
+    @classmethod
+    def preceding(cls, places: Places, bandwidth: int) -> Self:
+        """Each row depends on the `bandwidth` rows just before it."""
+        lags = np.arange(bandwidth, -1, -1, dtype=np.int32)
+        rows = np.arange(len(places), dtype=np.int32) - lags[:, None]
+        present = rows >= 0
+        if places.blocks is not None:
+            present &= places.blocks[np.maximum(rows, 0)] == places.blocks
+        return cls(places.coordinate_sets, rows, present)
 
     @property
     def factorisations(self) -> tuple[str, ...]:
@@ -53,29 +61,34 @@ class Windows:
 
 
 class Banded:
-    """The `protocols.Operator` of a W with a banded inverse. Its slopes are those of each row's regression."""
+    """The `Operator` of a W with a banded inverse. Its slopes are those of each row's regression."""
 
     def __init__(self, windows: Windows, kernel: Kernel, parameters: slice) -> None:
         self._windows = windows
         self._kernel = kernel
         self._parameters = parameters
-        covariance = np.moveaxis(kernel.covariance(windows.batch), 0, -1)  # (window, window, n)
+        self._filter, self._variances, own_variances = self._regress()
+        if not np.all(self._variances > _LEAST_INNOVATION_SHARE * np.abs(own_variances)):
+            raise NotPositiveDefinite
+        self.logdet = float(np.log(self._variances).sum())
+
+    def _regress(self) -> tuple[Floats, Floats, Floats]:
+        """The rows of L, as (window, n); D; and the diagonal of W."""
+        windows = self._windows
+        covariance = np.moveaxis(self._kernel.covariance(windows.batch), 0, -1)  # (window, window, n)
         present = windows.present[:-1]
         size = len(present)
         earlier = np.where(present[:, None] & present, covariance[:-1, :-1], np.eye(size)[:, :, None])
         self._earlier_inverse = _invert(earlier) * present
         slopes = np.einsum("abn,bn->an", self._earlier_inverse, covariance[:-1, -1])
-        self._filter = np.concatenate([-slopes, np.ones((1, slopes.shape[1]))])  # the rows of L
-        self._variances = np.einsum("an,an->n", self._filter, covariance[-1])  # D
-        if not np.all(self._variances > _LEAST_INNOVATION_SHARE * np.abs(covariance[-1, -1])):
-            raise NotPositiveDefinite
-        self.logdet = float(np.log(self._variances).sum())
+        rows_of_l = np.concatenate([-slopes, np.ones((1, slopes.shape[1]))])
+        return rows_of_l, np.einsum("an,an->n", rows_of_l, covariance[-1]), covariance[-1, -1]
 
     @cached_property
     def _whitener(self) -> sparse.csr_array:
         """D^−½ L."""
         rows = len(self._variances)
-        entries = np.column_stack(self._filter / np.sqrt(self._variances)).ravel()
+        entries = np.column_stack(list(self._filter / np.sqrt(self._variances))).ravel()
         return sparse.csr_array((entries, *self._windows.sparse_layout), shape=(rows, rows))
 
     def whiten(self, columns: Floats) -> Floats:
@@ -87,6 +100,9 @@ class Banded:
 
     def solve(self, columns: Floats) -> Floats:
         return self._whitener.T @ self.whiten(columns)
+
+    def multiply(self, columns: Floats) -> Floats:
+        return self._unfilter(self._variances[:, None] * self._unfilter(columns, "T"))
 
     def squares(self, columns: Floats) -> Floats:
         """columnsᵀ W⁻¹ columns."""
@@ -138,14 +154,18 @@ class Banded:
         inner = self._unfilter(vector[:, None], "T")[:, 0]  # s
         product = self._unfilter((self._variances * inner)[:, None])[:, 0]  # Wv
         forward = of_variances * inner  # becomes D′s − L′Wv
-        backward = np.zeros_like(of_variances)  # becomes −L′ᵀs
+        for of_slope, rows in zip(of_slopes.swapaxes(0, 1), self._windows.rows, strict=False):
+            forward += of_slope * product[rows]
+        backward = self._onto_earlier(of_slopes, inner)  # −L′ᵀs
+        return self._unfilter(forward.T + self._variances[:, None] * self._unfilter(backward.T, "T"))
+
+    def _onto_earlier(self, of_slopes: Floats, vector: Floats) -> Floats:
+        """For each parameter and row, the sum of the slopes' derivatives on that row, each times its row's value."""
+        total = np.zeros((len(of_slopes), len(vector)))
         bandwidth = of_slopes.shape[1]
         for lag in range(1, bandwidth + 1):
-            place = bandwidth - lag  # in the window
-            of_slope = of_slopes[:, place]
-            forward += of_slope * product[self._windows.rows[place]]
-            backward[:, :-lag] += (of_slope * inner)[:, lag:]
-        return self._unfilter(forward.T + self._variances[:, None] * self._unfilter(backward.T, "T"))
+            total[:, :-lag] += (of_slopes[:, bandwidth - lag] * vector)[:, lag:]
+        return total
 
     def gradient_and_times(self, errors: Floats, shared: Floats | None, vector: Floats) -> tuple[Floats, Floats]:
         return self.gradient(errors, shared), self.derivatives_times(vector)

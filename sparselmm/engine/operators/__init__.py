@@ -1,0 +1,1 @@
+"""A covariance as an operator, over rows or over a term's levels: one interface, and a file for each form."""

@@ -1,0 +1,156 @@
+"""Vecchia's (1988) approximation: each row depends on its nearest earlier rows alone, in O(rows × neighbours³).
+
+It is the banded operator with other windows. The result is a valid covariance, and is exact with enough neighbours.
+"""
+
+from functools import cached_property
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.kernels import Kernel, apply
+from sparselmm.covariance.points import Batch
+from sparselmm.engine.operators.banded import Banded, Windows
+from sparselmm.engine.operators.interface import Places
+
+_GOLDEN = (5**0.5 - 1) / 2
+_BATCH_ENTRIES = 2**15  # in the covariance matrices of one batch, so that a structure's arrays stay in the cache
+_CANDIDATES = 2  # times the neighbours: those that are first looked at
+_QUERY_ENTRIES = 2**20  # of points × candidates at a time
+
+
+def ordered(places: Places, coordinate_set: int, rows: Ints) -> Ints:
+    """Rows that are sorted by block and coordinates, in the order in which they are conditioned.
+
+    Along one coordinate that is their own order. In space it is scattered, so that early points cover the whole region
+    (Guinness, 2018). It follows from the coordinates alone, and not from the order of the data.
+    """
+    here = places.take(rows)
+    assert here.blocks is not None
+    coordinates = here.coordinate_sets[coordinate_set].values
+    batches = _batches(here.blocks) * 2 + (0 if here.is_new is None else here.is_new)
+    ties = [] if here.ties is None else [here.ties]
+    order = np.lexsort([*ties, *coordinates.T[::-1], batches])
+    if coordinates.shape[1] > 1:
+        steps = _ranks(batches[order]) * _GOLDEN
+        order = order[np.lexsort([steps - np.floor(steps), batches[order]])]
+    return rows[order]
+
+
+def _batches(blocks: Ints) -> Ints:
+    """The blocks of consecutive rows, numbered from zero as they come."""
+    return np.r_[0, np.cumsum(blocks[1:] != blocks[:-1])]
+
+
+def _ranks(blocks: Ints) -> Ints:
+    """Each row's place in its block, where the blocks' numbers ascend."""
+    return np.arange(len(blocks)) - np.searchsorted(blocks, blocks)
+
+
+def nearest(points: Floats, blocks: Ints, among: Ints, targets: Ints, wanted: Ints, count: int) -> Ints:
+    """For each target, its `wanted` nearest rows `among` those of its block that come before it: (targets, count).
+
+    Where fewer than `count` are wanted, the rest are −1. Of rows that are equally near, the earlier are taken.
+    """
+    apart = 2 * np.ptp(points, axis=0).sum() + 1  # further than any two rows of one block
+    points = np.column_stack([points, apart * blocks])
+    tree = KDTree(points[among])
+    found = np.full((len(targets), count), -1)
+    waiting = np.flatnonzero(wanted > 0)
+    looked_at = _CANDIDATES * count
+    while len(waiting):
+        looked_at = min(looked_at, len(among))
+        unsettled = []
+        for some in np.array_split(waiting, len(waiting) * looked_at // _QUERY_ENTRIES + 1):
+            distances, candidates = tree.query(points[targets[some]], np.arange(1, looked_at + 1))
+            distances = distances.astype(np.float32)  # so that rounding breaks no tie
+            candidates = among[candidates]
+            usable = (candidates < targets[some, None]) & (blocks[candidates] == blocks[targets[some], None])
+            # The bits of a positive float sort as it does, so one integer holds the distance and then the row.
+            keys = np.where(usable, distances, np.inf).view(np.int32).astype(np.int64) << 32 | candidates
+            keys = np.sort(keys, axis=1)[:, :count]
+            is_wanted = np.arange(keys.shape[1]) < wanted[some, None]
+            found[some, : keys.shape[1]] = np.where(is_wanted, keys & 0xFFFFFFFF, -1)
+            furthest = np.where(is_wanted, keys >> 32, 0).max(axis=1)
+            unsettled.append(some[furthest >= distances[:, -1].view(np.int32)])
+        waiting = np.concatenate(unsettled) if looked_at < len(among) else waiting[:0]
+        looked_at *= 2
+    return found
+
+
+class Neighbours(Windows):
+    """The pattern on rows that are in the order of `ordered`."""
+
+    def __init__(self, places: Places, coordinate_set: int, count: int) -> None:
+        assert places.blocks is not None
+        blocks = _batches(places.blocks)
+        ranks = _ranks(blocks)
+        count = int(min(count, max(ranks.max(), 1)))
+        earlier = np.full((len(places), count), -1)
+        # The rows are taken in runs that double, so that at least half of those in each search come earlier.
+        for power in range(int(ranks.max()).bit_length()):
+            among = np.flatnonzero(ranks < 2 << power)
+            targets = among[ranks[among] >= 1 << power]
+            points = places.coordinate_sets[coordinate_set].values
+            earlier[targets] = nearest(points, blocks, among, targets, np.minimum(ranks[targets], count), count)
+        rows = np.vstack([earlier.T, np.arange(len(places))]).astype(np.int32)
+        super().__init__(places.coordinate_sets, rows, rows >= 0)
+
+        self.counts = np.minimum(ranks, count)  # of those that are present, which come first
+        self.by_row = np.ascontiguousarray(self.rows.T)
+        step = max(_BATCH_ENTRIES // len(rows) ** 2, 1)
+        self.spans = [slice(first, first + step) for first in range(0, len(places), step)]
+        self.batches = [Batch(places.coordinate_sets, self.by_row[span]) for span in self.spans]
+
+    @property
+    def factorisations(self) -> tuple[str, ...]:
+        return ("Vecchia's factor",)
+
+    def at(self, kernel: Kernel, parameters: slice) -> "Vecchia":
+        return Vecchia(self, kernel, parameters)
+
+
+class Vecchia(Banded):
+    """The `Operator` of the approximation. Its windows are wide, so they are worked on a batch at a time."""
+
+    _windows: Neighbours
+
+    def _regress(self) -> tuple[Floats, Floats, Floats]:
+        from sparselmm.linalg import windows as loops  # loads Numba, which takes a second
+
+        windows = self._windows
+        rows, size = windows.by_row.shape
+        self._factors = np.empty((rows, size * (size - 1) // 2))  # of the neighbours' covariances
+        self._by_row = np.empty((rows, size))  # L
+        variances, own_variances = np.empty((2, rows))
+        for span, batch in zip(windows.spans, windows.batches, strict=True):
+            covariance = np.ascontiguousarray(self._kernel.covariance(batch))
+            loops.regress(covariance, windows.counts[span], self._factors[span], self._by_row[span], variances[span])
+            own_variances[span] = covariance[:, -1, -1]
+        return self._by_row.T, variances, own_variances
+
+    @cached_property
+    def _derivatives(self) -> tuple[Floats, Floats]:
+        from sparselmm.linalg import windows as loops
+
+        windows = self._windows
+        moved = np.zeros((self._parameters.stop - self._parameters.start, *self._by_row.shape))
+        for span, batch in zip(windows.spans, windows.batches, strict=True):
+            own = np.zeros((self._parameters.stop, *batch.rows.shape))
+            apply(self._kernel.derivatives(batch), self._by_row[span], own)
+            moved[:, span] = own[self._parameters]
+        of_variances = np.einsum("na,jna->jn", self._by_row, moved)
+        loops.solve_each(self._factors, windows.counts, moved)
+        return moved[..., :-1].mT, of_variances
+
+    def _onto_earlier(self, of_slopes: Floats, vector: Floats) -> Floats:
+        earlier = self._windows.by_row[:, :-1].ravel()
+        return np.array([np.bincount(earlier, (own * vector).T.ravel(), len(vector)) for own in of_slopes])
+
+    def _unfilter(self, columns: Floats, transpose: str = "N") -> Floats:
+        from sparselmm.linalg import windows as loops
+
+        solved = np.array(columns, order="C")
+        loops.unfilter(self._windows.by_row, self._by_row, self._windows.counts, solved, transpose == "T")
+        return solved
