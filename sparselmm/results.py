@@ -216,8 +216,15 @@ class Fit(FittedModel):
         return components.residual_structure(self)
 
     def random_covariance(self, group: str | None = None) -> xr.DataArray:
-        """G, over `term` and `term_2`. The group may be left out where there is only one."""
+        """G, over any `by` column, `term` and `term_2`. The group may be left out where there is only one."""
         return components.random_covariance(self, group)
+
+    def random_structure(self, group: str | None = None) -> Any:
+        """G's structure, with the estimates as its attributes, such as a `factor_analytic`'s `loadings`.
+
+        With `by` it is a dict of structures by stratum. A group with several terms has a list, with an item for each.
+        """
+        return components.random_structure(self, group)
 
     def marginal_covariance(self, label: Any) -> xr.DataArray:
         """V over the fitted rows of the subject with this label."""

@@ -1,5 +1,6 @@
 """Covariance structures: the plug-in interface, the kinds of parameter, and the built-in structures."""
 
+from sparselmm.covariance.amplitudes import Amplitude, Deviation, Loadings
 from sparselmm.covariance.check import check_structure
 from sparselmm.covariance.kinds import Correlation, CovarianceMatrix, Decay, Interval, Length, Positive, Real, Variance
 from sparselmm.covariance.points import Points
@@ -14,12 +15,14 @@ from sparselmm.covariance.structures.basic import (
     Unstructured,
 )
 from sparselmm.covariance.structures.drift import Brownian, IntegratedOU
+from sparselmm.covariance.structures.factor import FactorAnalytic
 from sparselmm.covariance.structures.lags import Antedependence, Toeplitz
 from sparselmm.covariance.structures.spatial import Exponential, Gaussian, Matern, RationalQuadratic, Spherical
 
 __all__ = [
     "AR1",
     "ARMA",
+    "Amplitude",
     "Antedependence",
     "Brownian",
     "CompoundSymmetry",
@@ -27,14 +30,17 @@ __all__ = [
     "CovarianceMatrix",
     "CovarianceStructure",
     "Decay",
+    "Deviation",
     "Diagonal",
     "Entries",
     "Exponential",
+    "FactorAnalytic",
     "Gaussian",
     "Independent",
     "IntegratedOU",
     "Interval",
     "Length",
+    "Loadings",
     "Matern",
     "Points",
     "Positive",

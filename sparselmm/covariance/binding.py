@@ -14,6 +14,7 @@ import numpy as np
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.codes import join, lies_within, meet
+from sparselmm.covariance.held import in_strata, is_nonzero, partly_held
 from sparselmm.covariance.kernels import (
     Added,
     Dispersion,
@@ -136,13 +137,18 @@ class Binder:
         fixed = {}
         slots = []
         for name, kind in kinds.items():
-            if name in held_values:
-                is_option = isinstance(structure, Nugget | LevelScale)  # users never name those
-                label = name if is_option else f"{name_of(type(structure))}'s {name}"
+            is_option = isinstance(structure, Nugget | LevelScale)  # users never name those
+            label = name if is_option else f"{name_of(type(structure))}'s {name}"
+            if name in held_values and not isinstance(held_values[name], Mapping):
                 fixed[name] = kind.adapted(context, structure, 1.0).checked(label, held_values[name])
                 continue
-            held = scale.variance is None and kind.is_variance and name == variances[0]
+            held = scale.variance is None and name in variances[:1] and not _sets_own_scale(structure, variances)
+            if held and name in held_values:
+                raise InputError(f"In a later factor of a product, {label} sets the scale. Hold one above zero too.")
             kind = kind.adapted(context, structure, None if held else scale.variance or 1.0)
+            kind.refuse_unsuitable(label)
+            if name in held_values:
+                kind = partly_held(kind, label, held_values[name])
             if kind.is_variance and scale.variance is not None:
                 self._sized.append(kind)
             slot = Slot(owner, name, kind, slice(self.size, self.size + kind.size))
@@ -155,7 +161,7 @@ class Binder:
             )
         if not scale.relative:
             self.carriers += [slot for slot in slots if slot.kind.is_variance]
-            if not variances or any(name in fixed for name in variances):
+            if not variances or any(name in held_values for name in variances):
                 self.scalable = False
         return Leaf(structure.replace(**fixed), coordinate_set, tuple(slots))
 
@@ -207,6 +213,16 @@ class Binder:
                 for kind in self._sized:
                     kind.rescale(scale.variance / size)
         return kernel
+
+
+def _sets_own_scale(structure: CovarianceStructure, variances: Sequence[str]) -> bool:
+    """Whether values are held that take the place of a relative structure's first variance of 1.
+
+    Those are single elements; and any beside loadings, whose own size is no unit in which to state another value.
+    """
+    held_values = {name: value for name, value in given(structure).items() if name in variances and is_nonzero(value)}
+    has_loadings = declared(type(structure), Kind)[variances[0]].power == 1
+    return any(has_loadings or isinstance(value, Mapping) for value in held_values.values())
 
 
 def variances(kernel: Kernel, coordinate_sets: list[Coordinates] | tuple[Coordinates, ...], rows: np.ndarray) -> Floats:
@@ -288,9 +304,8 @@ def bind_residual(
     def bind_term(scale: Scale) -> Kernel:
         index = next(term_sets)
         structure, context = terms[index].structure, contexts[index]
-        kernels = [
-            binder.calibrated(structure, index, context, owner, scale, measure) for owner in owners[index].values()
-        ]
+        of_strata = zip(in_strata(structure, strata[index]), owners[index].values(), strict=True)
+        kernels = [binder.calibrated(own, index, context, owner, scale, measure) for own, owner in of_strata]
         if not strata[index]:
             return kernels[0]
         return Added([Multiplied([kernel, Leaf(KnownScale(), next(later_sets), ())]) for kernel in kernels])

@@ -61,7 +61,7 @@ def _stated(structure: type[CovarianceStructure] | CovarianceStructure) -> Covar
     kept = {
         name: value
         for name, value in vars(structure).items()
-        if name in settings or (name in parameters and not np.ndim(value))
+        if name in settings or (name in parameters and isinstance(value, float))
     }
     return type(structure)(**kept)
 

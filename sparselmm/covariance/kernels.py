@@ -73,18 +73,38 @@ class Leaf:
         first, held = slot.span.start, slot.kind.held
         if isinstance(given, Entries):
             given = [given]
+        source = f"derivatives()[{slot.attribute!r}]"
+        assert self.constrained is not None
+        chain = slot.kind.value_derivatives(self.constrained[slot.span])
+        if chain is not None:
+            yield from self._chained(first, chain, given, points, source)
+            return
         if isinstance(given, list):
             for entries in given:
-                element = np.add(entries.element, np.full(points.shape, -held))  # negative where there is no parameter
+                element = np.add(entries.element, np.zeros(points.shape, np.intp))
+                if held:
+                    places = np.full(slot.kind.size + held, -1)  # negative where there is no parameter
+                    places[slot.kind.free] = np.arange(slot.kind.size)
+                    element = np.where(element >= 0, places[element], -1)
                 yield Derivative(first + np.maximum(element, 0), np.where(element >= 0, entries.derivative, 0.0))
             return
-        source = f"derivatives()[{slot.attribute!r}]"
         if not slot.kind.shape:
             yield Derivative(first, _shaped(given, points.shape, self.structure, source))
             return
         by_element = _shaped(given, (slot.kind.size + held, *points.shape), self.structure, source)
-        for index, values in enumerate(by_element[held:], first):
-            yield Derivative(index, values)
+        for index, element in enumerate(slot.kind.free, first):
+            yield Derivative(index, by_element[element])
+
+    def _chained(self, first: int, chain: Floats, given: Any, points: Points, source: str) -> Iterator[Derivative]:
+        """From those `given` along a value's entries, which move with the parameters by `chain`."""
+        if not isinstance(given, list):
+            given = _shaped(given, (chain.shape[1], *points.shape), self.structure, source)
+        for index, moves in enumerate(chain, first):
+            if isinstance(given, list):
+                parts = (moves[entries.element] * entries.derivative for entries in given)
+                yield Derivative(index, sum(parts, np.zeros(points.shape)))
+            else:
+                yield Derivative(index, np.tensordot(moves, given, 1))
 
     def _differenced(self, slot: Slot, points: Points) -> Iterator[Derivative]:
         """The derivatives for one slot, by finite differences."""

@@ -34,6 +34,8 @@ _LEAST_INTERVAL_STEP, _MOST_INTERVAL_STEP = 1e-10, 3e-6
 _MOST_EXPONENT = 100  # keeps exponentials finite
 _UNCORRELATED = 40  # ranges apart, at which two rows have a correlation of zero to rounding
 _DISTINCT_LENGTHS = 2.5  # the least ratio at which another starting length is worth a search
+_FAR_LENGTH = 1e4  # times beyond the data's distances: it stands for the other bound of a length that has only one
+_BOUNDED_SCAN = 40, 300  # the fewest and the most points across a bounded length's range
 _TINY, _ALL_BUT_ONE = 1e-300, 1 - 1e-16  # limits on |ρ| that keep its range finite and above zero
 _REACH = 3.0  # times the start's length: up to here a matrix's unconstrained numbers are its square root's entries
 _ROUNDING = 1e-10  # of a matrix's largest entry: the asymmetry or negative eigenvalue that a user's matrix may have
@@ -42,11 +44,12 @@ _ROUNDING = 1e-10  # of a matrix's largest entry: the asymmetry or negative eige
 class Kind(ABC):
     """The declaration of a structure's parameter."""
 
-    is_variance = False  # the covariance is proportional to the parameters of these kinds
+    is_variance = False  # the parameters of these kinds set the size of the covariance
+    power = 2  # of the response's unit, in which such a parameter is measured
     needs_levels = False
     shape: tuple[int, ...] = ()
     size = 1  # of the unconstrained and of the constrained form
-    held = 0  # leading elements that are held at 1, and so are in neither
+    held = 0  # elements that are held, and so are in neither; as a rule the first, at 1
     lower: float | Floats = -np.inf
     upper: float | Floats = np.inf
 
@@ -63,8 +66,17 @@ class Kind(ABC):
     @abstractmethod
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None: ...
 
+    @property
+    def free(self) -> Ints:
+        """The places of the elements that are estimated."""
+        return np.arange(self.held, self.held + self.size)
+
+    def refuse_unsuitable(self, name: str) -> None:
+        """Raise where the user's data cannot have this adapted kind."""
+        return
+
     def rescale(self, factor: float) -> None:
-        """Multiply the size that an adapted variance starts at."""
+        """Multiply the variance that an adapted kind starts by giving."""
         raise NotImplementedError
 
     @abstractmethod
@@ -103,6 +115,10 @@ class Kind(ABC):
         """The value that the structure sees."""
         elements = np.concatenate([np.ones(self.held), constrained])
         return elements if self.shape else elements[0]
+
+    def value_derivatives(self, constrained: Floats) -> Floats | None:
+        """(size, the value's entries), if a structure's derivatives are along those and not the constrained form."""
+        return None
 
     def unconstrain(self, constrained: Floats) -> Floats:
         """The inverse of `constrained`."""
@@ -244,15 +260,31 @@ class Positive(Elementwise):
 
 
 class Length(Positive):
-    """A distance or a duration, in the units of the coordinates."""
+    """A distance or a duration, in the units of the coordinates, as are any `starts` and bounds.
 
-    def __init__(self) -> None:
+    Without `starts` it takes them from the gaps in the data. An estimate may lie on `lower` or `upper`.
+    """
+
+    def __init__(self, *starts: float, lower: float = 0.0, upper: float = np.inf) -> None:
+        if not 0 <= lower < upper or not all(lower < start < upper for start in starts):
+            raise InputError(f"A Length needs 0 ≤ lower < upper, with any starts between {lower} and {upper}.")
         super().__init__()
+        self._starts = starts
+        self._bounds = (lower, upper)
+        self._logarithm: Interval | None = None  # of a bounded length over its unit
+        if lower > 0 or upper < np.inf:
+            self.lower, self.upper = lower, upper
 
     def _adapt(self, context: Context, structure: Any, variance: float | None) -> None:
         super()._adapt(context, structure, variance)
         self.gaps = context.gaps
         self.unit = self.gaps.shortest / _UNCORRELATED
+        lower, upper = self._bounds
+        if lower > 0 or upper < np.inf:
+            least = lower or min(self.gaps.shortest, upper, *self._starts) / _FAR_LENGTH
+            most = upper if upper < np.inf else max(self.gaps.span, lower, *self._starts) * _FAR_LENGTH
+            self._ends = (least, most)
+            self._logarithm = Interval(np.log(least / self.unit), np.log(most / self.unit))
 
     def _lengths(self) -> list[float]:
         # A short range competes with a random effect, and a long one with noise: each can be a local maximum.
@@ -263,10 +295,38 @@ class Length(Positive):
         return lengths
 
     def starts(self) -> list[Floats]:
-        return self.all_at(*np.log(np.array(self._lengths()) / self.unit))
+        lengths = list(self._starts or self._lengths())
+        if self._logarithm is None:
+            return self.all_at(*np.log(np.array(lengths) / self.unit))
+        least, most = self._ends
+        inside = [length for length in lengths if least < length < most] or [np.sqrt(least * most)]
+        return [self.unconstrained(length) for length in inside]
 
     def scan(self) -> list[Floats]:
-        return self.all_at(*np.arange(np.log(8), np.log(3 * self.gaps.span / self.unit), 0.5))
+        if self._logarithm is None:
+            return self.all_at(*np.arange(np.log(8), np.log(3 * self.gaps.span / self.unit), 0.5))
+        # A period's peak is as narrow as one cycle more or less across a block, so there are four points to each.
+        least, most = self._ends
+        count = int(np.clip(4 * np.log(most / least) * self.gaps.span / least, *_BOUNDED_SCAN))
+        return [self.unconstrained(length) for length in np.geomspace(least, most, count + 2)[1:-1]]
+
+    def _map(self, unconstrained: Floats) -> tuple[Floats, Floats, Floats]:
+        if self._logarithm is None:
+            return super()._map(unconstrained)
+        logarithm, first, second = self._logarithm._map(unconstrained)
+        at_ends = [logarithm <= self._logarithm.lower, logarithm >= self._logarithm.upper]
+        length = np.select(at_ends, self._ends, self.unit * np.exp(logarithm))
+        return length, length * first, length * (second + first**2)
+
+    def unconstrained(self, value: Any) -> Floats:
+        logarithm = super().unconstrained(value)
+        return logarithm if self._logarithm is None else self._logarithm.unconstrained(logarithm)
+
+    def snapped(self, unconstrained: Floats) -> Floats:
+        return unconstrained if self._logarithm is None else self._logarithm.snapped(unconstrained)
+
+    def _allows(self, array: Floats) -> Any:
+        return (array > 0) & Kind._allows(self, array)
 
 
 class Real(Elementwise):

@@ -15,11 +15,10 @@ from scipy.linalg import block_diag, lapack
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import Binder, Scale, needs
 from sparselmm.covariance.kernels import Added, Derivative, Displaced, Kernel
-from sparselmm.covariance.kinds import congruence
+from sparselmm.covariance.kinds import Kind, congruence
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.covariance.points import Batch, Context, Coordinates
-from sparselmm.covariance.structure import CovarianceStructure, given, option
-from sparselmm.errors import InputError
+from sparselmm.covariance.structure import CovarianceStructure, declared, given
 
 # An eigenvalue of G counts as zero below either of these shares.
 _ROUNDING = 1e-14  # of the largest eigenvalue
@@ -38,6 +37,19 @@ class StatedTerm:
     owner: str
     columns: tuple[str, ...]
     positions: Floats | Ints
+    name: str  # the owner, less any stratum
+    stated: CovarianceStructure  # with the values of all the strata
+    stratum: Any = None
+    axes: tuple[int, ...] = ()  # see `RandomCovariance.axes`
+
+    @property
+    def order(self) -> Ints:
+        """A structure over steps counts its levels in the visits' order, which need not be that of Z's columns."""
+        return np.argsort(self.positions) if needs(self.structure, 1).reads == "lags" else np.arange(len(self.columns))
+
+    @property
+    def levels(self) -> tuple[str, ...]:
+        return tuple(self.columns[place] for place in self.order)
 
 
 class _BoundTerm(NamedTuple):
@@ -47,6 +59,8 @@ class _BoundTerm(NamedTuple):
     batch: Batch
     to_user: Floats  # takes the effects that the structure describes to the user's
     to_standard: Floats  # and to the engine's
+    nullity: int = 0  # by how much its stated rank falls short of its size
+    axes: tuple[int, ...] = ()
 
     @property
     def matrix(self) -> Floats:
@@ -94,6 +108,11 @@ class RandomCovariance:
                     total += term.to_standard @ own @ term.to_standard.T
         return total
 
+    @property
+    def axes(self) -> Ints:
+        """Each effect's dimension in a level's integral. A level has one stratum's effects, so strata share theirs."""
+        return np.array([axis for term in self.pieces for axis in term.axes] or range(len(self.standardiser)))
+
     @cached_property
     def spectrum(self) -> tuple[Floats, Floats]:
         """G's eigenvalues and eigenvectors."""
@@ -101,7 +120,8 @@ class RandomCovariance:
 
     def is_singular(self, noise: Callable[[], float]) -> bool:
         """Whether some combination of the effects has no variance to speak of, beside errors of variance `noise()`."""
-        least, greatest = self.spectrum[0][[0, -1]]
+        nullity = sum(term.nullity for term in self.pieces)
+        least, greatest = self.spectrum[0][[nullity, -1]]
         # The noise takes a pass over the rows, so it is asked for last.
         return bool(
             least <= _ROUNDING * greatest or (least <= _NEGLIGIBLE * self.scale and least <= _NEGLIGIBLE * noise())
@@ -248,15 +268,8 @@ def _bind_term(
     binder: Binder, term: StatedTerm, r_factor: Floats, standardiser: Floats, to_standard: Floats, variance: float
 ) -> _BoundTerm:
     structure, size = term.structure, len(term.columns)
-    if option(structure, "by"):
-        raise InputError(
-            f"by= does not apply to the random effects of {term.owner}. For a variance in each stratum, put the "
-            "stratum in the term, as in diagonal(0 + arm | id)."
-        )
-    # A structure over steps counts its levels in the visits' order, which need not be that of Z's columns.
-    order = np.argsort(term.positions) if needs(structure, 1).reads == "lags" else np.arange(size)
+    order = term.order
     coordinates = Coordinates(term.positions[:, None].astype(float), np.argsort(order))
-    levels = tuple(term.columns[i] for i in order)
     batch = Batch([coordinates], np.arange(size)[None])
     if structure.basis_free and not given(structure):
         basis = standardiser  # no value is held, so the structure may as well describe orthonormal columns
@@ -264,11 +277,16 @@ def _bind_term(
     else:
         basis = np.eye(size)
         squares = np.square(r_factor).sum(axis=0)[order]
-        context = Context(coordinates, levels, known={"variances": 1 / np.where(squares > 0, squares, 1)})
+        context = Context(coordinates, term.levels, known={"variances": 1 / np.where(squares > 0, squares, 1)})
     to_standard = to_standard @ basis
 
     def explained(kernel: Kernel) -> float:
         return float(np.trace(to_standard @ kernel.covariance(batch)[0] @ to_standard.T))
 
     kernel = binder.calibrated(structure, 0, context, term.owner, Scale(variance), explained)
-    return _BoundTerm(kernel, batch, basis, to_standard)
+    nullity = 0
+    if any(kind.power == 1 for kind in declared(type(structure), Kind).values()):  # loadings may state a lower rank
+        start = kernel.at(Parameters(tuple(binder.slots)).typical).covariance(batch)[0]
+        scales = np.sqrt(context.variances)[np.argsort(order)]
+        nullity = size - max(int(np.linalg.matrix_rank(start / scales / scales[:, None], rtol=_NEGLIGIBLE)), 1)
+    return _BoundTerm(kernel, batch, basis, to_standard, nullity, term.axes)

@@ -111,9 +111,16 @@ class Parameters:
             current = kind.elements(kind.value(constrained[slot.span]))
             start = kind.elements(kind.value(typical[slot.span]))
             is_variance = kind.is_variance & (np.asarray(kind.lower) == 0)  # which a matrix's covariances are not
-            return np.divide(current, start, out=np.zeros(kind.size), where=is_variance)
+            if kind.power == 1 and len(kind.shape) == 2:  # loadings have only a size as a whole
+                return np.where(is_variance, (current @ current) / (start @ start), 0)
+            return np.divide(current, start, out=np.zeros(kind.size), where=is_variance) ** (2 // kind.power)
 
         return self._joined(map(of, self._used))
+
+    @cached_property
+    def powers(self) -> Floats:
+        """Of the response's unit in each parameter: 2 for a variance, 1 for a loading, and 0 for most others."""
+        return self._joined(slot.kind.is_variance * slot.kind.power for slot in self._used)
 
     def rescaled(self, factors: Floats) -> "Parameters":
         """For variances that should start at other sizes: each times its factor."""
@@ -156,7 +163,7 @@ class Parameters:
 
     def inflated(self, unconstrained: Floats, factor: float) -> Floats:
         """`unconstrained` with every variance multiplied by this factor."""
-        larger = factor * self.constrained(unconstrained)[0]
+        larger = factor ** (self.powers / 2) * self.constrained(unconstrained)[0]
         return self._joined(
             slot.kind.unconstrain(larger[slot.span]) if slot.kind.is_variance else unconstrained[slot.span]
             for slot in self._used
@@ -221,7 +228,7 @@ class Parameters:
             return 1
         means = self.centring.means
         coefficients = values.get(self.centring.coefficients.key, ())
-        return np.exp(-2 * (means @ coefficients)) if np.shape(coefficients) == means.shape else 1
+        return np.exp(-slot.kind.power * (means @ coefficients)) if np.shape(coefficients) == means.shape else 1
 
     def values(self, constrained: Floats) -> dict[tuple[str, str], Any]:
         """Each parameter's value as the user gets it back, by owner and attribute."""

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -118,6 +119,8 @@ class CovarianceStructure(ABC):
 def _numbers(name: str, value: Any) -> Any:
     if isinstance(value, float):
         return value
+    if isinstance(value, Mapping):  # of some elements, or of some strata
+        return {_plain(key): _numbers(name, one) for key, one in value.items()}
     try:
         array = np.asarray(value)
     except ValueError:  # lists of different lengths
@@ -125,6 +128,14 @@ def _numbers(name: str, value: Any) -> Any:
     if array.dtype.kind not in "iuf":
         raise InputError(f"{name} must be a number, to hold it fixed, not {value!r}. Leave it out to estimate it.")
     return array.astype(float)[()]
+
+
+def _plain(key: Any) -> Any:
+    """A key as text can spell it."""
+    key = key.item() if isinstance(key, np.number | np.bool_ | np.str_) else key
+    if isinstance(key, tuple):
+        return ", ".join(map(str, key))
+    return key if isinstance(key, str | int | float) else str(key)
 
 
 @cache
@@ -147,10 +158,15 @@ def option(structure: CovarianceStructure, name: str) -> Any:
 
 def keywords(structure: CovarianceStructure) -> list[str]:
     """The values given, as a user would write them."""
-    return [
-        f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={np.asarray(value).tolist()}"
-        for name, value in given(structure).items()
-    ]
+    return [f"{name}={spelled(value)}" for name, value in given(structure).items()]
+
+
+def spelled(value: Any) -> str:
+    """One value, as a user would write it."""
+    if isinstance(value, Mapping):
+        keys = (json.dumps(key, ensure_ascii=False) if isinstance(key, str) else key for key in value)
+        return "{" + ", ".join(f"{key}: {spelled(one)}" for key, one in zip(keys, value.values(), strict=True)) + "}"
+    return f"{value:.6g}" if isinstance(value, float) else f"{np.asarray(value).tolist()}"
 
 
 # ---- Registered names ------------------------------------------------------------------------------------------------

@@ -30,7 +30,8 @@ from sparselmm.design.frame import ColumnType, Learnt, Table, conform, select_ro
 from sparselmm.design.rank import RowSpace
 from sparselmm.design.response import Response, absent_rows, read_censoring, read_response, read_trials, read_weights
 from sparselmm.design.sources import OBS, Columns, Original, UsedRows, column_names, read_columns
-from sparselmm.design.terms import encode_terms, sum_offsets
+from sparselmm.design.strata import require_one_stratum, strata_of
+from sparselmm.design.terms import encode_columns, sum_offsets
 from sparselmm.design.vetting import require_known
 from sparselmm.errors import InputError
 from sparselmm.linalg.resources import require_memory
@@ -131,6 +132,7 @@ class Group(NamedTuple):
     factor: Factor  # with the rows' own labels
     columns: tuple[str, ...]
     z: Floats  # (rows, columns)
+    strata: Factor | None = None  # of the terms' `by`
 
 
 @dataclass(frozen=True)
@@ -255,7 +257,11 @@ def _group(specification: ModelSpecification, index: int, table: Table) -> Group
     matrices = [_matrix(specs[term].terms, specification.random_columns[term], table) for term in terms]
     columns = tuple(name for term in terms for name in specification.random_columns[term])
     factor = table.factor(specs[terms[0]].group)
-    return Group(factor, columns, matrices[0] if len(matrices) == 1 else np.hstack(matrices))
+    by = next((specs[term].by for term in terms if specs[term].by), ())
+    strata = strata_of(by, table) if by else None
+    if strata is not None:
+        require_one_stratum(strata, factor)
+    return Group(factor, columns, matrices[0] if len(matrices) == 1 else np.hstack(matrices), strata)
 
 
 def encode_new_rows(
@@ -468,12 +474,12 @@ def _matrix(terms: Terms, columns: tuple[str, ...], table: Table) -> Floats:
     """The named columns of the terms' matrix, with shape (rows, columns)."""
     if not len(table):
         return np.empty((0, len(columns)))
-    matrix, spec = encode_terms(terms, table)
-    if tuple(spec.column_names) == columns:
+    matrix, names = encode_columns(terms, table)
+    if names == columns:
         return matrix
-    if lost := [name for name in columns if name not in spec.column_names]:
+    if lost := [name for name in columns if name not in names]:
         raise InputError(f"These rows do not give the fit's columns {few(lost)}. Use the functions that the fit used.")
-    return matrix[:, [spec.column_names.index(name) for name in columns]]
+    return matrix[:, [names.index(name) for name in columns]]
 
 
 def _trials(name: str, reader: Reader, rows: UsedRows) -> Floats:

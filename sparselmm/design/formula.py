@@ -46,6 +46,14 @@ class Terms:
     variables: tuple[Expression, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class TermsByStratum(Terms):
+    """A random term's, with a copy of their columns for each stratum. The variables include the strata's."""
+
+    within: Terms
+    by: Grouping
+
+
 @dataclass(frozen=True)
 class RandomSpec:
     """A random term as it is written: `structure(terms | group, options)`."""
@@ -53,7 +61,11 @@ class RandomSpec:
     terms: Terms
     group: Grouping
     structure: str
-    options: str
+    options: str  # less any `by`
+
+    @property
+    def by(self) -> Grouping:
+        return self.terms.by if isinstance(self.terms, TermsByStratum) else ()
 
 
 @dataclass(frozen=True)
@@ -168,8 +180,22 @@ def _parse_random(name: str, inside: str) -> list[RandomSpec]:
     if not len(terms.formula):
         raise InputError(f"The random term {written} has no columns. Write 1 for a random intercept.")
     groups, *options = split(sides[1], ",")
+    terms, options = _with_strata(terms, options, written)
     structure = name or ("diagonal" if diagonal else "unstructured")
     return [RandomSpec(terms, group, structure, decode(",".join(options)).strip()) for group in _parse_groups(groups)]
+
+
+def _with_strata(terms: Terms, options: list[str], written: str) -> tuple[Terms, list[str]]:
+    """A random term's terms under its option `by`, if it has that; and its other options."""
+    stated = [option for option in options if re.match(r"\s*by\s*=(?!=)", option)]
+    if len(stated) > 1:
+        raise InputError(f"by is given twice in {written}. For the combinations of two columns write by=a:b.")
+    others = [option for option in options if option not in stated]
+    text = decode(stated[0].partition("=")[2]).strip().strip("'\"") if stated else "None"
+    if text == "None":
+        return terms, others
+    by = parse_grouping(text)
+    return TermsByStratum(terms.formula, tuple(dict.fromkeys((*terms.variables, *by))), terms, by), others
 
 
 def _parse_groups(text: str) -> list[Grouping]:

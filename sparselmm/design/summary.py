@@ -209,7 +209,37 @@ class GroupMetadata:
 
     @property
     def columns(self) -> tuple[str, ...]:
+        """Of Z, which has a copy of a term's columns for each of its strata."""
+        return tuple(name for term in self.terms for name in term.z_columns)
+
+    @property
+    def effects(self) -> tuple[str, ...]:
+        """The names of those that one level has."""
         return tuple(name for term in self.terms for name in term.columns)
+
+    @property
+    def by(self) -> str | None:
+        return next((term.by for term in self.terms if term.by), None)
+
+    @property
+    def strata(self) -> tuple[Any, ...]:
+        return next((term.strata for term in self.terms if term.by), ())
+
+    @property
+    def places(self) -> Ints:
+        """Where each stratum's effects lie among Z's columns: (strata, effects), with one row if there are none."""
+        places = []
+        first = 0
+        for term in self.terms:
+            own = first + np.arange(len(term.z_columns)).reshape(-1, len(term.columns))
+            places.append(np.broadcast_to(own, (len(self.strata) or 1, len(term.columns))))
+            first += own.size
+        return np.hstack(places)
+
+    @property
+    def dimensions(self) -> int:
+        """Of a level's integral. Strata share theirs, unless a term without strata links their columns."""
+        return len(self.effects if all(term.by for term in self.terms) else self.columns)
 
 
 @dataclass(frozen=True)
@@ -299,6 +329,8 @@ def _group_metadata(design: Design, terms: Sequence[RandomTerm], totals: "_Total
     for group, indices, r_factor in zip(design.groups.values(), terms_by_group, totals.random, strict=True):
         _refuse_single_level(group, totals.level_counts[group.factor.name])
         group_terms = tuple(terms[index] for index in indices)
+        if len({term.by for term in group_terms} - {None}) > 1:
+            raise InputError(f"The random terms of {group.factor.name} differ in by=. Give them the same column.")
         groups.append(GroupMetadata(group.factor.name, group_terms, r_factor / np.sqrt(totals.fixed.n_rows)))
     return tuple(groups)
 
@@ -364,7 +396,7 @@ def _learn(
         learnt=table.learnt,
         axis_levels=tuple(levels for levels, _ in axes),
         row_space=RowSpace.whole(tuple(fixed_spec.column_names)),
-        random_columns=tuple(term.columns for term in terms),
+        random_columns=tuple(term.z_columns for term in terms),
         dispersion_columns=dispersion_columns,
         borrowed=variables.borrowed,
         fixed_spec=fixed_spec,

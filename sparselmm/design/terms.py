@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -18,8 +18,9 @@ from sparselmm.covariance.structure import lookup, place
 from sparselmm.design.columns import Origin, is_category, is_dates, is_labels, refuse_quantities, standardise, to_floats
 from sparselmm.design.expressions import Expression
 from sparselmm.design.factors import find_schedule
-from sparselmm.design.formula import RandomSpec, Terms
+from sparselmm.design.formula import RandomSpec, Terms, TermsByStratum
 from sparselmm.design.frame import Table
+from sparselmm.design.strata import expanded, expanded_names, strata_of
 from sparselmm.errors import InputError
 from sparselmm.linalg.resources import require_memory
 from sparselmm.messages import few
@@ -33,6 +34,16 @@ def encode_terms(terms: Terms, table: Table) -> tuple[Floats, ModelSpec]:
     if terms not in table.matrices:
         table.matrices[terms] = _encoded(terms, table)
     return table.matrices[terms]
+
+
+def encode_columns(terms: Terms, table: Table) -> tuple[Floats, tuple[str, ...]]:
+    """The terms' matrix and the names of its columns, with a copy of them for each of any strata."""
+    if isinstance(terms, TermsByStratum):
+        matrix, names = encode_columns(terms.within, table)
+        strata = strata_of(terms.by, table)
+        return expanded(matrix, strata), expanded_names(names, strata.name, strata.levels.tolist())
+    matrix, spec = encode_terms(terms, table)
+    return matrix, tuple(spec.column_names)
 
 
 def _encoded(terms: Terms, table: Table) -> tuple[Floats, ModelSpec]:
@@ -125,9 +136,19 @@ class RandomTerm:
     columns: tuple[str, ...]
     # Of the columns: their factor's own numbers under a structure over distances, else their places in its schedule.
     positions: Floats | Ints | None  # None where that has no evident order
+    by: str | None = None
+    strata: tuple[Any, ...] = ()  # the labels of `by`, each with a G of its own
+
+    @property
+    def z_columns(self) -> tuple[str, ...]:
+        return self.columns if self.by is None else expanded_names(self.columns, self.by, self.strata)
 
 
 def random_term(spec: RandomSpec, table: Table) -> RandomTerm:
+    if isinstance(spec.terms, TermsByStratum):
+        strata = strata_of(spec.by, table)
+        within = random_term(replace(spec, terms=spec.terms.within), table)
+        return replace(within, by=strata.name, strata=tuple(strata.levels.tolist()))
     _, model_spec = encode_terms(spec.terms, table)
     return RandomTerm(spec.structure, spec.options, tuple(model_spec.column_names), _positions(spec, model_spec, table))
 

@@ -58,6 +58,7 @@ def _factors(variables: Variables, table: Table) -> Iterator[Grouping]:
         counted += [variable for terms in variables.terms for variable in terms.variables]
     for name in margin_columns(counted, table.columns)[0]:
         yield (column(name),)
+    yield from (spec.by for spec in variables.formula.random if spec.by)
     for axis in variables.axes:
         if axis.by:
             yield axis.by

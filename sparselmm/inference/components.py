@@ -9,15 +9,19 @@ import numpy as np
 import xarray as xr
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.covariance.amplitudes import Loadings
+from sparselmm.covariance.held import in_strata
 from sparselmm.covariance.kinds import Kind
 from sparselmm.covariance.structure import Combination, CovarianceStructure, Residual, ResidualTerm, declared
 from sparselmm.design.encoding import subject_rows
 from sparselmm.labels import labelled, square
 from sparselmm.linalg.resources import require_memory
+from sparselmm.messages import require_unused
+from sparselmm.model.binding import stated_terms
 from sparselmm.model.fitted import (
     FittedModel,
     design_of,
-    estimated_g,
+    g_by_stratum,
     group_index,
     parameter_values,
     require_gaussian,
@@ -31,7 +35,23 @@ _BYTES_PER_ENTRY = 48.0  # of a dense V, in the copies that forming it makes
 def random_covariance(fit: FittedModel, group: str | None) -> xr.DataArray:
     """One group's G, for Z as the user stated it."""
     index = group_index(fit, group)
-    return square(estimated_g(fit, index), "random_covariance", "term", fit.model.metadata.groups[index].columns)
+    own = fit.model.metadata.groups[index]
+    matrices = g_by_stratum(fit, index)
+    if own.by is None:
+        return square(matrices[0], "random_covariance", "term", own.effects)
+    require_unused([own.by], ("term", "term_2", "estimate"))
+    return labelled(matrices, "random_covariance", {own.by: own.strata, "term": own.effects, "term_2": own.effects})
+
+
+def random_structure(fit: FittedModel, group: str | None) -> Any:
+    """One group's structure; with `by`, a dict of them by stratum; for several terms, a list of those."""
+    values = parameter_values(fit)
+    by_term: dict[str, dict[Any, Any]] = {}
+    for term in stated_terms(fit.model.metadata.groups[group_index(fit, group)]):
+        filled = _filled(term.structure, "term", term.levels, term.owner, values)
+        by_term.setdefault(term.name, {})[term.stratum] = filled
+    found = [strata.get(None, strata) for strata in by_term.values()]
+    return found if len(found) > 1 else found[0]
 
 
 def marginal_covariance(fit: FittedModel, label: Any) -> xr.DataArray:
@@ -58,7 +78,11 @@ def residual_structure(fit: FittedModel) -> Any:
         assert isinstance(node, ResidualTerm)
         spec, axis, strata = next(terms)
         dim = ":".join(variable.label for variable in spec.coordinates)
-        found = {label: _filled(node.structure, dim, axis.visits, owner, values) for label, owner in strata.items()}
+        structures = in_strata(node.structure, () if axis.by is None else list(strata))
+        found = {
+            label: _filled(structure, dim, axis.visits, owner, values)
+            for structure, (label, owner) in zip(structures, strata.items(), strict=True)
+        }
         return found[None] if axis.by is None else found
 
     return filled(model.residual)
@@ -78,11 +102,14 @@ def _filled(
     given = {name: value for name, value in vars(stated).items() if name != "by"}
     estimated = {name: value for (whose, name), value in values.items() if whose == owner and name != "dispersion"}
     everything = deepcopy(given | estimated)  # so that writing to the result leaves the fit as it is
-    if given.get("heterogeneous") and "variance" in given:
+    if given.get("heterogeneous") and not isinstance(given.get("variance", {}), Mapping):
         everything["variance"] = deepcopy(given["variance"])
     per_visit = {"variance", *(name for name, kind in declared(type(stated), Kind).items() if kind.needs_levels)}
     for name, value in everything.items():
-        if np.ndim(value) and visits is not None and name in per_visit:
+        if isinstance(declared(type(stated), Kind).get(name), Loadings):
+            loadings = np.reshape(value, (len(visits), -1))
+            everything[name] = labelled(loadings, name, {dim: visits, "factor": 1 + np.arange(loadings.shape[1])})
+        elif np.ndim(value) and visits is not None and name in per_visit:
             everything[name] = _over_visits(np.asarray(value), name, dim, visits)
         elif isinstance(value, np.floating):
             everything[name] = float(value)

@@ -13,6 +13,7 @@ import numpy as np
 from scipy import special
 
 from sparselmm.arrays import Floats
+from sparselmm.covariance.held import PartlyHeld
 from sparselmm.covariance.kinds import Positive
 from sparselmm.covariance.parameters import Parameters, Slot
 from sparselmm.errors import InputError
@@ -116,7 +117,7 @@ class ProfileSide:
         constrained = self.parameters.constrained(unconstrained[: self.parameters.size])[0]
         values = self.parameters.values(constrained)
         values[slot.key] = np.array(values[slot.key], float)
-        element = slot.kind.held + self.place - slot.span.start
+        element = slot.kind.free[self.place - slot.span.start]
         values[slot.key].flat[element] = self.value(distance)
         placed = unconstrained.copy()
         placed[slot.span] = self.parameters.start_from(values)[slot.span]
@@ -169,7 +170,7 @@ class _Reciprocal(ProfileSide):
 def profile_sides(top: Any, place: int, error: float) -> list[ProfileSide]:
     """The sides below and above the estimate of the parameter at this place, on the scale that suits it."""
     slot = next(slot for slot in top.model.parameters.slots if slot.span.start <= place < slot.span.stop)
-    kind = slot.kind
+    kind = slot.kind.whole if isinstance(slot.kind, PartlyHeld) else slot.kind
     scale = ProfileSide
     if isinstance(kind, Positive) and kind.lower == 0:
         scale = _Logarithmic

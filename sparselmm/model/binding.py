@@ -5,18 +5,22 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.codes import concatenated, lies_within
 from sparselmm.covariance.binding import Binder, Scale, bind_residual, needs, residual_rows
+from sparselmm.covariance.held import in_strata
 from sparselmm.covariance.model import CovarianceModel, RandomCovariance, StatedTerm, bind_random
 from sparselmm.covariance.parameters import Centring, Parameters, Slot
 from sparselmm.covariance.points import Context, Coordinates
 from sparselmm.covariance.structure import Residual, lookup, place
 from sparselmm.covariance.structures.basic import Independent
 from sparselmm.design.axes import residual_data
+from sparselmm.design.columns import Factor
 from sparselmm.design.encoding import Design, Group, ModelSpecification
 from sparselmm.design.factors import align
+from sparselmm.design.strata import require_one_stratum
 from sparselmm.design.summary import DesignMetadata, GroupMetadata
 from sparselmm.engine.chunks import ChunksInMemory
 from sparselmm.engine.observations import Basis, GroupingFactor, Observations
@@ -189,7 +193,7 @@ def bind_covariance(
     """V as a function of its parameters, which are G's and then R's or the family's; and the model's `facts`."""
     binder = Binder()
     effects = tuple(
-        bind_random(binder, list(_stated_terms(group)), group.r_factor, share, starts.total)
+        bind_random(binder, list(stated_terms(group)), group.r_factor, share, starts.total)
         for group, share in zip(metadata.groups, starts.groups, strict=True)
     )
     if residual is None:
@@ -242,8 +246,12 @@ def rebind(model: Model, metadata: DesignMetadata, design: Design) -> Model:
     return replace(model, metadata=metadata, covariance=covariance, basis=basis, facts=facts)
 
 
-def _stated_terms(group: GroupMetadata) -> Iterator[StatedTerm]:
-    """A grouping's random terms, each with its structure looked up and checked against its columns."""
+def stated_terms(group: GroupMetadata) -> Iterator[StatedTerm]:
+    """A grouping's random terms, each with its structure looked up and checked against its columns.
+
+    A term with strata gives one for each.
+    """
+    first_effect = 0
     for number, term in enumerate(group.terms, 1):
         stated = place(lookup(term.structure), term.options, {})
         if stated.coordinates or stated.group:
@@ -263,8 +271,13 @@ def _stated_terms(group: GroupMetadata) -> Iterator[StatedTerm]:
                 "none. Make that column an ordered category."
             )
         positions = np.arange(len(term.columns)) if term.positions is None else term.positions
-        owner = group.name if number == 1 else f"{group.name} (term {number})"
-        yield StatedTerm(structure, owner, term.columns, positions)
+        name = group.name if number == 1 else f"{group.name} (term {number})"
+        own_effects = range(first_effect, first_effect + len(term.columns))
+        first_effect = own_effects.stop
+        axes = tuple(own_effects) if group.dimensions < len(group.columns) else ()
+        for own, stratum in zip(in_strata(structure, term.strata), term.strata or [None], strict=True):
+            owner = name if stratum is None else f"{name}[{stratum}]"
+            yield StatedTerm(own, owner, term.columns, positions, name, structure, stratum, axes)
 
 
 def _variance_shares(groups: Sequence[Group], residuals: Floats) -> list[float]:
@@ -297,12 +310,25 @@ def _grouping(designs: Sequence[Design], wanted: GroupMetadata, standardiser: Fl
     given = [group for design in designs for group in design.groups.values() if group.factor.name == wanted.name]
     codes = align([group.factor for group in given])
     values = [_columns_of(group, wanted.columns) for group in given]
+    if len(given) > 1 and wanted.by:
+        _require_same_strata(given, codes)
     if len(given) < len(designs):
         count = len(designs[-1])
         taken = max((int(own.max(initial=-1)) for own in codes), default=-1)
         codes = [*codes, taken + 1 + np.arange(count)]
         values = [*values, np.zeros((count, len(standardiser)))]
     return GroupingFactor(concatenated(codes), concatenated(values), standardiser)
+
+
+def _require_same_strata(groups: Sequence[Group], codes: Sequence[Ints]) -> None:
+    """Refuse a level that is in one stratum in the fit and in another in new rows. `codes` are matched across them."""
+    every = concatenated(codes)
+    labels = np.empty(every.max(initial=-1) + 1, object)
+    for group, own in zip(groups, codes, strict=True):
+        labels[own] = np.asarray(group.factor.levels, object)[group.factor.codes]
+    strata = [group.strata for group in groups if group.strata]
+    joined = Factor(strata[0].name, concatenated([own.codes for own in strata]), strata[0].levels)
+    require_one_stratum(joined, Factor(groups[0].factor.name, every, pd.Index(labels)))
 
 
 def _columns_of(group: Group, names: tuple[str, ...]) -> Floats:

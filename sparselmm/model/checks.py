@@ -31,6 +31,7 @@ from sparselmm.errors import IdentifiabilityError, InputError
 from sparselmm.messages import show
 from sparselmm.model.binding import Model
 from sparselmm.model.fitted import Data
+from sparselmm.model.holding import holding_advice
 
 # Identifiability
 _DEPENDENT = 1e-12  # as a squared angle: far above rounding, and far below one informative row in a billion
@@ -67,7 +68,9 @@ _SMALLER_BLOCKS = (
 # ---- Identifiability -------------------------------------------------------------------------------------------------
 
 
-def identified_parameters(chunks: ChunkedData, model: CovarianceModel, restricted: bool) -> NDArray[np.bool_]:
+def identified_parameters(
+    chunks: ChunkedData, model: CovarianceModel, restricted: bool, stated: Model
+) -> NDArray[np.bool_]:
     """Which of the k parameters V depends on at all, as (k,). Raises if some of those trade off.
 
     The model is identified where θ ↦ V is locally one-to-one, which is where ∂V/∂θ has full rank at a generic θ.
@@ -100,7 +103,7 @@ def identified_parameters(chunks: ChunkedData, model: CovarianceModel, restricte
 
     best = max(tests, key=lambda test: (test.rank, test.identified.sum()))
     if best.failure:
-        raise IdentifiabilityError(best.failure)
+        raise IdentifiabilityError(best.failure + holding_advice(stated, best.null_space))
     return _identified_in_any(tests)
 
 
@@ -110,6 +113,7 @@ class _RankTest(NamedTuple):
     identified: NDArray[np.bool_]  # (k,): the parameters that move V
     rank: int
     failure: str | None  # the message, if some of them trade off
+    null_space: Floats  # (k, trade-offs)
 
 
 def _identified_in_any(tests: list[_RankTest]) -> NDArray[np.bool_]:
@@ -194,7 +198,8 @@ def _rank_test(
     involved = np.linalg.norm(null_space, axis=1) > _INVOLVED
     names = [model.parameters.labels[index] for index in np.flatnonzero(identified)[involved]]
     rank = int(np.sum(values >= _DEPENDENT))
-    return _RankTest(identified, rank, _trade_off_message(names, when) if names else None)
+    trade_offs = np.eye(len(identified))[:, identified] @ null_space
+    return _RankTest(identified, rank, _trade_off_message(names, when) if names else None, trade_offs)
 
 
 def _trade_off_message(names: list[str], when: str) -> str:

@@ -224,7 +224,7 @@ def estimate(request: FitRequest, residual: Residual | None, data: Data, setting
     if isinstance(model.family, GeneralisedFamily):
         return maximise_generalised(model, data, request.nodes, settings)
     rows = data.rows(model, observations)
-    identified = identified_parameters(rows.chunks, model.covariance, model.restricted)
+    identified = identified_parameters(rows.chunks, model.covariance, model.restricted, model)
     return _maximise_gaussian(model, rows, observations, identified, settings)
 
 

@@ -366,6 +366,12 @@ def estimated_g(fit: FittedModel, index: int) -> Floats:
     return fit.model.covariance.effects[index].at(fit.estimates.known).user_matrix
 
 
+def g_by_stratum(fit: FittedModel, index: int) -> Floats:
+    """The G of a level in each stratum: (strata, effects, effects), with one matrix if there are no strata."""
+    places = fit.model.metadata.groups[index].places
+    return estimated_g(fit, index)[places[:, :, None], places[:, None, :]]
+
+
 def covariance_used(fit: FittedModel) -> dict[str, str]:
     """The attribute by which a table names its fit's residual covariance, which a fallback chain may have chosen."""
     return residual_record([attempt.residual for attempt in fit.attempts])

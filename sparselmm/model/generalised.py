@@ -165,7 +165,7 @@ class _Problem:
         for index, group in enumerate(model.metadata.groups):
             if ordered_share(point, index) < _NEARLY_ALL:
                 continue
-            if len(group.columns) > MOST_DIMENSIONS:
+            if group.dimensions > MOST_DIMENSIONS:
                 refuse_runaway_separation(point, group.name, model.metadata)
             for alone in _within_reach_of_quadrature(group):
                 metadata = replace(model.metadata, groups=(alone,))
@@ -202,7 +202,7 @@ def _of_g_alone(covariance: CovarianceModel, family: GeneralisedFamily) -> Covar
 
 def _within_reach_of_quadrature(group: GroupMetadata) -> Iterator[GroupMetadata]:
     """The grouping itself; or if it has too many effects, the first (usually the intercept), alone and in each pair."""
-    if len(group.columns) <= MOST_DIMENSIONS:
+    if group.dimensions <= MOST_DIMENSIONS:
         yield group
         return
     pairs = [[0, other] for other in range(1, len(group.columns))]
@@ -257,7 +257,7 @@ def _identified_in_g(layout: _Layout, family: GeneralisedFamily) -> NDArray[np.b
             Independent(), 0, Context(), f"the {family.name} response's own", Scale(family.response.unit**2)
         )
         covariance = replace(covariance, parameters=Parameters(tuple(binder.slots)), residual=noise)
-    return identified_parameters(chunks, covariance, restricted=False)[:size]
+    return identified_parameters(chunks, covariance, restricted=False, stated=layout.model)[:size]
 
 
 def _start(layout: _Layout, family: GeneralisedFamily, data: Data) -> tuple[_Layout, Floats]:

@@ -195,7 +195,7 @@ def _allows_quadrature(model: Model) -> bool:
 
 def _inner_width(model: Model) -> int:
     assert model.inner is not None
-    return len(model.metadata.groups[model.inner].columns)
+    return model.metadata.groups[model.inner].dimensions
 
 
 def first_nodes(nodes: Any, model: Model) -> int:
@@ -296,7 +296,7 @@ def _error_over(chunk: Chunk, conditions: Conditions, index: int) -> tuple[float
     alone.warm_start = random[alone.rows]
 
     covariance = conditions.covariances[index]
-    nodes = _MEASURING_NODES[min(term.width, MOST_DIMENSIONS) - 1]
+    nodes = _MEASURING_NODES[min(covariance.axes.max() + 1, MOST_DIMENSIONS) - 1]
     by_laplace, by_rule = (
         Conditions.of(conditions.family, [covariance], conditions.beta, count).loglik(alone) for count in (1, nodes)
     )

@@ -187,7 +187,7 @@ def _loss_further_out(point: GeneralisedPoint) -> float:
     values = parameters.values(parameters.constrained(point.unconstrained)[0])
     for slot in parameters.slots:
         if slot.kind.is_variance and slot.span.stop <= point.conditions.g_size:
-            values[slot.key] = values[slot.key] * _FURTHER_OUT**2
+            values[slot.key] = values[slot.key] * _FURTHER_OUT**slot.kind.power
         elif slot is parameters.slots[-1]:  # β
             values[slot.key] = values[slot.key] * _FURTHER_OUT
     further = attempt(point.likelihood, parameters.start_from(values))

@@ -10,6 +10,7 @@ import xarray as xr
 from sparselmm.arrays import Floats, Ints
 from sparselmm.codes import renumber
 from sparselmm.covariance.model import CovarianceModel
+from sparselmm.design.strata import stratum_of_levels
 from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.dense import Dense
 from sparselmm.engine.generalised import Conditions
@@ -103,22 +104,31 @@ def _per_level(
 
 
 def _random_effects(fit: FittedModel, index: int, confidence: float) -> xr.Dataset:
-    terms = fit.model.metadata.groups[index].columns
+    group = fit.model.metadata.groups[index]
     posterior = _user_posterior(fit, index)
-    errors, margins = _errors_and_margins(fit, index, np.eye(len(terms)), 0.0, confidence)
+    errors, margins = _errors_and_margins(fit, index, np.eye(len(group.columns)), 0.0, confidence)
     columns = {"estimate": posterior.mean, "std_error": errors, "conditional_sd": posterior.conditional_sd}
-    return _level_table(fit, index, columns, margins, terms, confidence)
+    own = _of_own_stratum(fit, index, group.places)
+    columns = {name: values[own] for name, values in columns.items()}
+    return _level_table(fit, index, columns, margins[own], group.effects, confidence)
+
+
+def _of_own_stratum(fit: FittedModel, index: int, places: Ints) -> tuple[Ints, Ints]:
+    """An index into (levels, columns), for each level's own stratum's `places`, which are (strata, terms)."""
+    group = design_of(fit).groups[index]
+    strata = stratum_of_levels(group.strata, group.factor)
+    return np.arange(len(strata))[:, None], places[strata]
 
 
 def _level_coefficients(fit: FittedModel, index: int, confidence: float) -> xr.Dataset:
     """β + b for each level, over the fixed terms and any that are only random."""
-    metadata = fit.model.metadata
+    group = fit.model.metadata.groups[index]
     posterior = _user_posterior(fit, index)
     fixed_terms, contrasts = reported_terms(fit)
-    terms = list(dict.fromkeys([*fixed_terms, *metadata.groups[index].columns]))
-    # These (terms, p) and (terms, q) matrices put each element of β and of b at its term.
+    terms = list(dict.fromkeys([*fixed_terms, *group.effects]))
+    # These (terms, p) and (terms, effects) matrices put each element of β and of b at its term.
     fixed = np.eye(len(terms))[:, [terms.index(term) for term in fixed_terms]] @ contrasts
-    random = np.eye(len(terms))[:, [terms.index(term) for term in metadata.groups[index].columns]]
+    random = np.eye(len(terms))[:, [terms.index(term) for term in group.effects]]
     working = fixed @ fit.model.basis.matrix
 
     def fixed_part(constrained: Floats, covariance: Floats) -> tuple[Floats, Floats]:
@@ -131,8 +141,13 @@ def _level_coefficients(fit: FittedModel, index: int, confidence: float) -> xr.D
     estimates = np.tile(beta, each_level)
     errors = np.tile(np.sqrt(variances), each_level)
     margins = np.tile(uncertainty_of(fit).margin(fixed_part, variances, confidence), each_level)
-    estimates[:, varies] += posterior.transformed(random[varies]).mean
-    errors[:, varies], margins[:, varies] = _errors_and_margins(fit, index, random[varies], working[varies], confidence)
+    # Each level's line is worked out as of every stratum, and that of its own is kept.
+    n_strata = len(group.places)
+    from_z = np.vstack(list(random[varies] @ np.eye(len(group.columns))[group.places]))
+    own = _of_own_stratum(fit, index, np.arange(len(from_z)).reshape(n_strata, -1))
+    found = _errors_and_margins(fit, index, from_z, np.tile(working[varies], (n_strata, 1)), confidence)
+    estimates[:, varies] += posterior.transformed(from_z).mean[own]
+    errors[:, varies], margins[:, varies] = (values[own] for values in found)
     return _level_table(fit, index, {"estimate": estimates, "std_error": errors}, margins, terms, confidence)
 
 

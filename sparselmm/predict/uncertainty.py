@@ -161,7 +161,8 @@ def _uncertainty(fit: FittedModel) -> Uncertainty:
     model = fit.model.covariance
     estimates = fit.estimates
     metadata = fit.model.metadata
-    units = count_units(model, [metadata.level_counts[group.name] for group in metadata.groups], metadata.n_obs)
+    levels = [metadata.level_counts[group.name] // (len(group.strata) or 1) for group in metadata.groups]
+    units = count_units(model, levels, metadata.n_obs)
     root = _approximate_root(fit, units)
     covariance = coefficient_covariance(fit)
     if is_negligible(model.parameters, estimates.constrained, root):
@@ -274,7 +275,7 @@ def _reach(parameters: Parameters, constrained: Floats) -> Floats:
     for slot in parameters.slots:
         if not slot.kind.size:
             continue
-        if slot.kind.is_variance:
+        if slot.kind.is_variance and slot.kind.power == 2:
             sizes = slot.kind.value(constrained[slot.span])
             if np.ndim(sizes) == 2:
                 sizes = np.sqrt(np.outer(sizes.diagonal(), sizes.diagonal()))
@@ -286,7 +287,7 @@ def _reach(parameters: Parameters, constrained: Floats) -> Floats:
 
 
 def _are_variances(parameters: Parameters) -> NDArray[np.bool_]:
-    return np.array([slot.kind.is_variance for slot in parameters.slots for _ in range(slot.kind.size)])
+    return parameters.powers == 2
 
 
 def _within_one(root: Floats) -> tuple[Floats, Floats]:

@@ -14,7 +14,7 @@ from sparselmm.inference.information import parameter_root
 from sparselmm.inference.parts import part_effects, part_names, thresholds
 from sparselmm.inference.wald import DF_METHODS, WaldTable, covariance_parameters, fixed_effects, ratios
 from sparselmm.model.estimation import SINGULAR
-from sparselmm.model.fitted import FittedModel, Options, criteria_of, estimated_g, loglik_of
+from sparselmm.model.fitted import FittedModel, Options, criteria_of, g_by_stratum, loglik_of
 
 _SANDWICHES = {"empirical": "CR0", "bias_reduced": "CR2", "jackknife": "CR3"}
 
@@ -206,13 +206,14 @@ def _parts(fit: FittedModel, options: Options) -> Iterator[Section]:
 def _random(fit: FittedModel) -> Section:
     rows = []
     for index, group in enumerate(fit.model.metadata.groups):
-        matrix = estimated_g(fit, index)
-        deviations = np.sqrt(matrix.diagonal())
-        with np.errstate(all="ignore"):
-            correlations = matrix / deviations / deviations[:, None]
-        for place, column in enumerate(group.columns):
-            earlier = " ".join(f"{value:5.2f}" for value in correlations[place, :place])
-            rows.append(["" if place else group.name, column, _number(deviations[place]), earlier])
+        names = [f"{group.name}[{stratum}]" for stratum in group.strata] or [group.name]
+        for name, matrix in zip(names, g_by_stratum(fit, index), strict=True):
+            deviations = np.sqrt(matrix.diagonal())
+            with np.errstate(all="ignore"):
+                correlations = matrix / deviations / deviations[:, None]
+            for place, column in enumerate(group.effects):
+                earlier = " ".join(f"{value:5.2f}" for value in correlations[place, :place])
+                rows.append(["" if place else name, column, _number(deviations[place]), earlier])
     width = max((len(row[3]) for row in rows), default=0)
     header = ["Group", "Term", "Std. dev.", "Correlations" if width else ""]
     rows = [[*row[:3], row[3].ljust(max(width, len(header[3])))] for row in rows]

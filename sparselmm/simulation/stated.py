@@ -161,7 +161,7 @@ def with_g(metadata: DesignMetadata, random: Any) -> DesignMetadata:
 def _checked_g(group: GroupMetadata, value: Any) -> Floats:
     name = f"G for {group.name!r}"
     columns = group.columns
-    if any(term.options or term.structure not in ("unstructured", "diagonal") for term in group.terms):
+    if any(term.options or term.by or term.structure not in ("unstructured", "diagonal") for term in group.terms):
         raise InputError(f"{name} has a structure or values in the formula. State all its values there, after a comma.")
     if isinstance(value, xr.DataArray) and all(dim in value.indexes for dim in value.dims):
         value = value.reindex({dim: list(columns) for dim in value.dims})

@@ -180,6 +180,7 @@ def _named_factors(design: Design, table: Table) -> Iterator[Factor]:
         *(one for one in specification.variables if one.label in specification.learnt.levels),
     ]
     yield from (_factor((variable,), table) for variable in dict.fromkeys(variables))
+    yield from (group.strata for group in design.groups.values() if group.strata)
     for axis, request, levels in zip(design.axes, specification.axis_requests, specification.axis_levels, strict=True):
         if axis.by:
             yield axis.by

@@ -69,6 +69,7 @@ def write_group(group: GroupMetadata) -> Plain:
             "keywords": term.options,
             "columns": list(term.columns),
             "positions": None if term.positions is None else term.positions.tolist(),
+            **({"by": term.by, "strata": pack(list(term.strata))} if term.by else {}),
         }
         for term in group.terms
     ]
@@ -79,7 +80,8 @@ def read_group(plain: Plain) -> GroupMetadata:
     def term(own: Plain) -> RandomTerm:
         _structure(own["structure"])
         positions = None if own["positions"] is None else np.array(own["positions"])
-        return RandomTerm(own["structure"], own["keywords"], tuple(own["columns"]), positions)
+        strata = tuple(unpack(own.get("strata", [])))
+        return RandomTerm(own["structure"], own["keywords"], tuple(own["columns"]), positions, own.get("by"), strata)
 
     return GroupMetadata(plain["name"], tuple(map(term, plain["terms"])), np.array(plain["triangle"]))
 

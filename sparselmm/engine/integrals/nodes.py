@@ -17,7 +17,7 @@ from sparselmm.codes import renumber
 from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.effects import EffectBlock
 from sparselmm.engine.integrals.modes import Mode
-from sparselmm.engine.integrals.rules import rule
+from sparselmm.engine.integrals.rules import shared_rule
 
 _CELLS = 2**15  # rows × nodes at a time, to stay in the cache
 _LEAST_TILE_ROWS = 64  # however many nodes there are
@@ -94,7 +94,7 @@ class Nodes:
         self.scales = _inverse_square_roots(curvatures)  # (subjects, q, q)
         self.reach = np.einsum("nq,nqr->nr", self.loads, subjects.per_row(self.scales))
 
-        grid, self.log_weights = rule(nodes, width)
+        grid, self.log_weights = shared_rule(nodes, mode.covariances[subjects.term.grouping].axes)
         self.basis = np.vstack([np.ones(grid.shape[1]), grid])  # (1 + q, points)
         self.squares = (self.basis[:, None] * self.basis).reshape(-1, grid.shape[1])
         # −½|u|² is `priors` times `squares`.

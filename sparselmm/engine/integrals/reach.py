@@ -24,9 +24,10 @@ def needed_reach(chunk: Chunk, mode: Mode) -> float:
         return 0.0
     nodes = Nodes(subjects, mode, 1)
     rows = np.flatnonzero(np.isin(subjects.of_rows, doubtful))
-    family, y, loads = mode.family.take(rows), mode.y[rows], nodes.loads[rows, 0]
+    own = subjects.sums(np.abs(nodes.loads)).argmax(axis=1)  # with strata, the column of each subject's
+    family, y, loads = mode.family.take(rows), mode.y[rows], nodes.loads[rows, own[subjects.of_rows[rows]]]
     first_rows = np.r_[0, np.cumsum(subjects.counts[doubtful])[:-1]]
-    centres, scales = nodes.centres[doubtful, 0], nodes.scales[doubtful, 0, 0]
+    centres, scales = nodes.centres[doubtful, own[doubtful]], nodes.scales[doubtful, own[doubtful], own[doubtful]]
     at_zero = mode.eta[rows] - loads * np.repeat(centres, subjects.counts[doubtful])
     peaks = np.add.reduceat(family.kernel(y, mode.eta[rows]).value, first_rows) - centres**2 / 2
 

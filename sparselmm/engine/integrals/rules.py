@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from scipy import special
 
-from sparselmm.arrays import Floats
+from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.model import RandomCovariance
 
 MOST_DIMENSIONS = 3  # of a product rule
@@ -40,6 +40,19 @@ def rule(nodes: int, dimensions: int) -> tuple[Floats, Floats]:
     logs = np.log(weights) + points**2 / 2 - np.log(2 * np.pi) / 2
     chosen = np.array(list(product(range(nodes), repeat=dimensions))).T
     return points[chosen], logs[chosen].sum(axis=0)
+
+
+def shared_rule(nodes: int, axes: Ints) -> tuple[Floats, Floats]:
+    """A `rule` in which each effect lies along one of these axes, and each stratum has an effect on every axis.
+
+    A level's rows depend on one stratum's effects. The others have just their prior, which the weights take out again.
+    """
+    dimensions = int(axes.max()) + 1
+    points, log_weights = rule(nodes, dimensions)
+    other_strata = len(axes) // dimensions - 1
+    if not other_strata:
+        return points, log_weights
+    return points[axes], log_weights + other_strata * np.square(points).sum(axis=0) / 2
 
 
 class CholeskyCovariance(RandomCovariance):

@@ -1,0 +1,114 @@
+"""How to hold enough of the parameters that trade off, in the words that a user would write."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparselmm.arrays import Floats
+from sparselmm.covariance.held import element_keys
+from sparselmm.covariance.kinds import Interval
+from sparselmm.covariance.parameters import Slot
+from sparselmm.covariance.structure import Combination, Residual, ResidualTerm, given, spelled
+from sparselmm.model.binding import Model, stated_terms
+
+_SMALL = 1e-3  # of its start: a held variance that leaves nearly all to the parameters with which it trades off
+_SETTLES = 1e-3  # the least part that a parameter must have in what is left of the trade-offs, for holding it to help
+_MOST_HELD = 4  # with more, a simpler model is the better cure
+
+
+class _Hold(NamedTuple):
+    """One parameter, held."""
+
+    preference: int  # the lowest is offered first
+    place: int  # among the parameters
+    term: ResidualTerm | str  # R's, or the name of G's
+    name: str
+    keys: tuple[str, ...]  # the stratum's and the element's, of those that it has
+    value: Any
+
+
+def holding_advice(model: Model, null_space: Floats) -> str:
+    """A sentence with the spelling that settles these trade-offs, (parameters, trade-offs); empty if there is none."""
+    chosen: list[_Hold] = []
+    left = null_space
+    for hold in sorted(_holds(model), key=lambda hold: hold[:2]):
+        part = left[hold.place]
+        if np.linalg.norm(part) > _SETTLES:
+            chosen.append(hold)
+            left = left - np.outer(left @ part, part) / (part @ part)
+    if len(chosen) != null_space.shape[1] or len(chosen) > _MOST_HELD:
+        return ""
+
+    steps = []
+    if model.residual is not None and any(isinstance(hold.term, ResidualTerm) for hold in chosen):
+        steps.append(f"write residual={str(_with_holds(model.residual, chosen))!r}")
+    stated = {term.name: term.stated for group in model.metadata.groups for term in stated_terms(group)}
+    for term in dict.fromkeys(hold.term for hold in chosen if isinstance(hold.term, str)):
+        values = _merged(given(stated[term]), [hold for hold in chosen if hold.term == term])
+        options = ", ".join(f"{name}={spelled(value)}" for name, value in values.items())
+        steps.append(f"write `{options}` after a comma at the end of the random term of {term}")
+    return f" To hold {'one' if len(chosen) == 1 else 'enough of them'}, {' and '.join(steps)}, with any value."
+
+
+def _holds(model: Model) -> Iterator[_Hold]:
+    """Each of G's and R's parameters that can be held alone."""
+    owners: dict[str, tuple[ResidualTerm | str, Any]] = {}
+    for group in model.metadata.groups:
+        owners |= {term.owner: (term.name, term.stratum) for term in stated_terms(group)}
+    for term, by_stratum in zip(model.residual.terms() if model.residual else (), model.covariance.owners, strict=True):
+        owners |= {owner: (term, stratum) for stratum, owner in by_stratum.items()}
+
+    parameters = model.covariance.parameters
+    typical = parameters.reported(parameters.typical)
+    for slot in parameters.slots:
+        kind = slot.kind
+        keys = element_keys(kind)
+        is_dispersion = parameters.centring is not None and slot is parameters.centring.coefficients
+        is_single = not kind.held and np.prod(kind.shape) == 1
+        if slot.owner not in owners or is_dispersion or not (keys or is_single):
+            continue
+        own_term, stratum = owners[slot.owner]
+        for place, element in enumerate(kind.free, slot.span.start):
+            path = (*(() if stratum is None else (str(stratum),)), *keys[element : element + 1])
+            preference, value = _offer(slot, typical[place], isinstance(own_term, ResidualTerm), bool(path))
+            shaped = value if keys or not kind.shape else np.full(kind.shape, value)
+            yield _Hold(preference, place, own_term, slot.attribute, path, shaped)
+
+
+def _offer(slot: Slot, typical: float, in_residual: bool, is_element: bool) -> tuple[int, float]:
+    """A preference and a value, such that the parameters left are the likeliest to reach the same V."""
+    kind = slot.kind
+    if isinstance(kind, Interval) and not kind.shape and kind.lower <= 0 <= kind.upper:
+        return 0, 0.0
+    if not kind.is_variance:
+        return 3, float(f"{typical:.2g}")
+    small = float(10 ** np.floor(np.log10(_SMALL ** (kind.power / 2) * abs(typical))))
+    if not in_residual:
+        return 2, small
+    return (1 if is_element else 4), small
+
+
+def _with_holds(residual: Residual, holds: list[_Hold]) -> Residual:
+    if isinstance(residual, Combination):
+        return type(residual)(tuple(_with_holds(part, holds) for part in residual.parts))
+    assert isinstance(residual, ResidualTerm)
+    values = _merged(given(residual.structure), [hold for hold in holds if hold.term is residual])
+    return replace(residual, structure=residual.structure.replace(**values))
+
+
+def _merged(stated: Mapping[str, Any], holds: list[_Hold]) -> dict[str, Any]:
+    """The values of the keywords that these holds set, with any elements that were held already."""
+
+    def put(earlier: Any, keys: tuple[str, ...], value: Any) -> Any:
+        if not keys:
+            return value
+        others = earlier if isinstance(earlier, Mapping) else {}
+        key = next((own for own in others if str(own) == keys[0]), keys[0])
+        return {**others, key: put(others.get(key), keys[1:], value)}
+
+    values: dict[str, Any] = {}
+    for hold in holds:
+        values[hold.name] = put(values.get(hold.name, stated.get(hold.name)), hold.keys, hold.value)
+    return values
