@@ -172,8 +172,8 @@ class Loadings(Kind):
 
 def _triangular(loadings: Floats) -> Floats:
     """The rotation that has zeros above a diagonal that is not negative."""
-    lower = np.linalg.qr(loadings.T, mode="r").T
-    signed = np.asarray(lower) * np.where(np.diagonal(lower) < 0, -1, 1) + 0.0  # which leaves no −0
+    lower = np.asarray(np.linalg.qr(loadings.T, mode="r")).T
+    signed = lower * np.where(np.diagonal(lower) < 0, -1, 1) + 0.0  # which leaves no −0
     return np.pad(signed, ((0, 0), (0, loadings.shape[1] - signed.shape[1])))
 
 

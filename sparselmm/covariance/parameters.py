@@ -111,8 +111,8 @@ class Parameters:
             current = kind.elements(kind.value(constrained[slot.span]))
             start = kind.elements(kind.value(typical[slot.span]))
             is_variance = kind.is_variance & (np.asarray(kind.lower) == 0)  # which a matrix's covariances are not
-            if kind.power == 1 and len(kind.shape) == 2:  # loadings have only a size as a whole
-                return np.where(is_variance, (current @ current) / (start @ start), 0)
+            if kind.power == 1 and len(kind.shape) == 2:  # nor is any one loading
+                return np.zeros(kind.size)
             return np.divide(current, start, out=np.zeros(kind.size), where=is_variance) ** (2 // kind.power)
 
         return self._joined(map(of, self._used))

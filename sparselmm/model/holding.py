@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparselmm.arrays import Floats
-from sparselmm.covariance.held import element_keys
-from sparselmm.covariance.kinds import Interval
+from sparselmm.covariance.held import PartlyHeld, element_keys
 from sparselmm.covariance.parameters import Slot
 from sparselmm.covariance.structure import Combination, Residual, ResidualTerm, given, spelled
 from sparselmm.model.binding import Model, stated_terms
@@ -49,7 +48,8 @@ def holding_advice(model: Model, null_space: Floats) -> str:
         values = _merged(given(stated[term]), [hold for hold in chosen if hold.term == term])
         options = ", ".join(f"{name}={spelled(value)}" for name, value in values.items())
         steps.append(f"write `{options}` after a comma at the end of the random term of {term}")
-    return f" To hold {'one' if len(chosen) == 1 else 'enough of them'}, {' and '.join(steps)}, with any value."
+    how_many = "one" if len(chosen) == 1 else "enough of them"
+    return f" To hold {how_many}, {' and '.join(steps)}. The value is yours to choose."
 
 
 def _holds(model: Model) -> Iterator[_Hold]:
@@ -66,28 +66,31 @@ def _holds(model: Model) -> Iterator[_Hold]:
         kind = slot.kind
         keys = element_keys(kind)
         is_dispersion = parameters.centring is not None and slot is parameters.centring.coefficients
-        is_single = not kind.held and np.prod(kind.shape) == 1
-        if slot.owner not in owners or is_dispersion or not (keys or is_single):
+        is_single = np.prod(kind.shape) == 1
+        has_unit_scale = kind.held and not isinstance(kind, PartlyHeld)  # which a held element would only replace
+        if slot.owner not in owners or is_dispersion or has_unit_scale or not (keys or is_single):
             continue
         own_term, stratum = owners[slot.owner]
         for place, element in enumerate(kind.free, slot.span.start):
             path = (*(() if stratum is None else (str(stratum),)), *keys[element : element + 1])
-            preference, value = _offer(slot, typical[place], isinstance(own_term, ResidualTerm), bool(path))
+            preference, value = _offer(slot, typical[place], own_term)
             shaped = value if keys or not kind.shape else np.full(kind.shape, value)
             yield _Hold(preference, place, own_term, slot.attribute, path, shaped)
 
 
-def _offer(slot: Slot, typical: float, in_residual: bool, is_element: bool) -> tuple[int, float]:
+def _offer(slot: Slot, typical: float, term: ResidualTerm | str) -> tuple[int, float]:
     """A preference and a value, such that the parameters left are the likeliest to reach the same V."""
     kind = slot.kind
-    if isinstance(kind, Interval) and not kind.shape and kind.lower <= 0 <= kind.upper:
+    if slot.attribute == "nugget" and np.all(kind.lower == 0):
         return 0, 0.0
-    if not kind.is_variance:
-        return 3, float(f"{typical:.2g}")
+    if not kind.is_variance:  # a correlation of zero could leave two variances to trade off
+        return 4, float(f"{typical:.2g}")
     small = float(10 ** np.floor(np.log10(_SMALL ** (kind.power / 2) * abs(typical))))
-    if not in_residual:
+    if not isinstance(term, ResidualTerm):
         return 2, small
-    return (1 if is_element else 4), small
+    if term.structure.bandwidth == 0:  # pure noise, which a covariance that it trades off with can take over
+        return 1, small
+    return (3, small) if kind.shape else (5, float(f"{typical:.2g}"))
 
 
 def _with_holds(residual: Residual, holds: list[_Hold]) -> Residual:

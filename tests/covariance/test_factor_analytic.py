@@ -50,7 +50,9 @@ def dense_maximum(wide, rank, starts=25):
 
 
 def fitted(rows, rank, **options):
-    return sparselmm.fit("y ~ visit", rows, residual=f"factor_analytic(visit | id, rank={rank})", method="ml", **options)
+    return sparselmm.fit(
+        "y ~ visit", rows, residual=f"factor_analytic(visit | id, rank={rank})", method="ml", **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,7 +86,7 @@ def test_a_first_loading_of_exactly_zero():
     wide[:, 0] -= others @ np.linalg.lstsq(others, wide[:, 0])[0]
     fit = fitted(long(wide), 2)
     assert fit.loglik == pytest.approx(dense_maximum(wide, 2)[0], abs=1e-5)
-    assert_allclose(fit.fixed_effects()["df"], len(wide), rtol=0.2)
+    assert fit.fixed_effects()["df"][0] == pytest.approx(len(wide), rel=1e-4)  # that visit is on its own
 
 
 def test_units_of_each_visit_do_not_matter():
@@ -157,7 +159,9 @@ def test_what_follows_the_fit(tmp_path):
     xr.testing.assert_allclose(sparselmm.load(tmp_path / "fit.nc").covariance_parameters(), wald)
 
 
-@pytest.mark.parametrize("structure", [FactorAnalytic(), FactorAnalytic(rank=2), FactorAnalytic(rank=4, specific=False)])
+@pytest.mark.parametrize(
+    "structure", [FactorAnalytic(), FactorAnalytic(rank=2), FactorAnalytic(rank=4, specific=False)]
+)
 def test_it_passes_the_check(structure):
     sparselmm.check_structure(structure)
 

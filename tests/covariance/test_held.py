@@ -110,6 +110,8 @@ def test_a_partial_replicate_design(partial, tmp_path):
     ("term", "residual"),
     [
         ("(1 | Subject{})", "compound_symmetry(1 | Subject)"),
+        ("(0 + age | Subject{})", "compound_symmetry(1 | Subject) + independent()"),
+        ("(0 + age | Subject{})", "toeplitz(age | Subject, nugget=True)"),
         ("(1 | Subject{})", "unstructured(age | Subject)"),
         ("(1 | Subject{})", "compound_symmetry(1 | Subject, by=Sex) + independent(by=Sex)"),
         ("(1 | Subject, by=Sex{})", "toeplitz(age | Subject, by=Sex)"),

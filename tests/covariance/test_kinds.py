@@ -48,7 +48,9 @@ def cycle(length):
     return Cycle
 
 
-@pytest.mark.parametrize("structure", [Serial, Signed, Common, cycle(Length(5, lower=2, upper=9)), cycle(Length(lower=2))])
+@pytest.mark.parametrize(
+    "structure", [Serial, Signed, Common, cycle(Length(5, lower=2, upper=9)), cycle(Length(lower=2))]
+)
 def test_they_pass_the_check(structure):
     sparselmm.check_structure(structure)
 
