@@ -140,7 +140,9 @@ class Binder:
             is_option = isinstance(structure, Nugget | LevelScale)  # users never name those
             label = name if is_option else f"{name_of(type(structure))}'s {name}"
             if name in held_values and not isinstance(held_values[name], Mapping):
-                fixed[name] = kind.adapted(context, structure, 1.0).checked(label, held_values[name])
+                kind = kind.adapted(context, structure, 1.0)
+                kind.refuse_unsuitable(label)
+                fixed[name] = kind.checked(label, held_values[name])
                 continue
             held = scale.variance is None and name in variances[:1] and not _sets_own_scale(structure, variances)
             if held and name in held_values:
@@ -304,7 +306,8 @@ def bind_residual(
     def bind_term(scale: Scale) -> Kernel:
         index = next(term_sets)
         structure, context = terms[index].structure, contexts[index]
-        of_strata = zip(in_strata(structure, strata[index]), owners[index].values(), strict=True)
+        structures = in_strata(structure, strata[index]) if strata[index] else [structure]
+        of_strata = zip(structures, owners[index].values(), strict=True)
         kernels = [binder.calibrated(own, index, context, owner, scale, measure) for own, owner in of_strata]
         if not strata[index]:
             return kernels[0]

@@ -22,7 +22,8 @@ def strata_of(by: Grouping, table: Table) -> Factor:
     factor = table.factor(by)
     # Under the column's own name, the levels would make a factor of a column that other terms read as numbers.
     levels = table.learnt.levels.setdefault(f"by={factor.name}", factor.levels)
-    return factor if levels is factor.levels else recode(factor, levels)
+    cure = "G is known for those alone. For marginal means over numbered strata, refit with by=factor(...)."
+    return factor if levels is factor.levels else recode(factor, levels, cure)
 
 
 def expanded_names(columns: Sequence[str], by: str, strata: Sequence[Any]) -> tuple[str, ...]:
