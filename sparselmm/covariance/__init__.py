@@ -1,5 +1,6 @@
 """Covariance structures: the plug-in interface, the kinds of parameter, and the built-in structures."""
 
+from sparselmm.covariance.amplitudes import Amplitude, Deviation, Loadings
 from sparselmm.covariance.check import check_structure
 from sparselmm.covariance.kinds import Correlation, CovarianceMatrix, Decay, Interval, Length, Positive, Real, Variance
 from sparselmm.covariance.labelled import LabelledMatrix
@@ -16,6 +17,7 @@ from sparselmm.covariance.structures.basic import (
     Unstructured,
 )
 from sparselmm.covariance.structures.drift import Brownian, IntegratedOU
+from sparselmm.covariance.structures.factor import FactorAnalytic
 from sparselmm.covariance.structures.lags import Antedependence, Toeplitz
 from sparselmm.covariance.structures.related import CAR, Known, Pedigree, PrecisionStructure
 from sparselmm.covariance.structures.spatial import Exponential, Gaussian, Matern, RationalQuadratic, Spherical
@@ -24,6 +26,7 @@ __all__ = [
     "AR1",
     "ARMA",
     "CAR",
+    "Amplitude",
     "Antedependence",
     "Brownian",
     "CompoundSymmetry",
@@ -32,9 +35,11 @@ __all__ = [
     "CovarianceStructure",
     "Covariate",
     "Decay",
+    "Deviation",
     "Diagonal",
     "Entries",
     "Exponential",
+    "FactorAnalytic",
     "Gaussian",
     "Independent",
     "IntegratedOU",
@@ -42,6 +47,7 @@ __all__ = [
     "Known",
     "LabelledMatrix",
     "Length",
+    "Loadings",
     "Matern",
     "Pedigree",
     "Points",

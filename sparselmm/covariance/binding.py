@@ -15,6 +15,7 @@ import numpy as np
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.codes import join, lies_within, meet
+from sparselmm.covariance.held import in_strata, is_nonzero, partly_held
 from sparselmm.covariance.kernels import (
     Added,
     Dispersion,
@@ -151,13 +152,20 @@ class Binder:
         fixed = {}
         slots = []
         for name, kind in kinds.items():
-            if name in held_values:
-                is_option = isinstance(structure, Nugget | LevelScale)  # users never name those
-                label = name if is_option else f"{name_of(type(structure))}'s {name}"
-                fixed[name] = kind.adapted(context, structure, 1.0).checked(label, held_values[name])
+            is_option = isinstance(structure, Nugget | LevelScale)  # users never name those
+            label = name if is_option else f"{name_of(type(structure))}'s {name}"
+            if name in held_values and not isinstance(held_values[name], Mapping):
+                kind = kind.adapted(context, structure, 1.0)
+                kind.refuse_unsuitable(label)
+                fixed[name] = kind.checked(label, held_values[name])
                 continue
-            held = scale.variance is None and kind.is_variance and name == variances[0]
+            held = scale.variance is None and name in variances[:1] and not _sets_own_scale(structure, variances)
+            if held and name in held_values:
+                raise InputError(f"In a later factor of a product, {label} sets the scale. Hold one above zero too.")
             kind = kind.adapted(context, structure, None if held else scale.variance or 1.0)
+            kind.refuse_unsuitable(label)
+            if name in held_values:
+                kind = partly_held(kind, label, held_values[name])
             if kind.is_variance and scale.variance is not None:
                 self._sized.append(kind)
             slot = Slot(owner, name, kind, slice(self.size, self.size + kind.size))
@@ -170,7 +178,7 @@ class Binder:
             )
         if not scale.relative:
             self.carriers += [slot for slot in slots if slot.kind.is_variance]
-            if not variances or any(name in fixed for name in variances):
+            if not variances or any(name in held_values for name in variances):
                 self.scalable = False
         return Leaf(structure.replace(**fixed), coordinate_set, tuple(slots))
 
@@ -222,6 +230,16 @@ class Binder:
                 for kind in self._sized:
                     kind.rescale(scale.variance / size)
         return kernel
+
+
+def _sets_own_scale(structure: CovarianceStructure, variances: Sequence[str]) -> bool:
+    """Whether values are held that take the place of a relative structure's first variance of 1.
+
+    Those are single elements; and any beside loadings, whose own size is no unit in which to state another value.
+    """
+    held_values = {name: value for name, value in given(structure).items() if name in variances and is_nonzero(value)}
+    has_loadings = declared(type(structure), Kind)[variances[0]].power == 1
+    return any(has_loadings or isinstance(value, Mapping) for value in held_values.values())
 
 
 def variances(kernel: Kernel, coordinate_sets: Sequence[Coordinates], rows: Ints) -> Floats:
@@ -310,11 +328,13 @@ def bind_residual(
     def bind_term(scale: Scale) -> Kernel:
         index = next(term_sets)
         structure, context = terms[index].structure, contexts[index]
-        first, *later = owners[index].values()
+        first, *later = zip(
+            in_strata(structure, strata[index]) if strata[index] else [structure], owners[index].values(), strict=True
+        )
         # K's first stratum sets the scale, and the others have variances of their own beside it.
         later_scale = Scale(1.0, relative=True) if variance is None and scale.variance is None and not index else scale
-        kernels = [binder.calibrated(structure, index, context, first, scale, measure)]
-        kernels += [binder.calibrated(structure, index, context, own, later_scale, measure) for own in later]
+        kernels = [binder.calibrated(first[0], index, context, first[1], scale, measure)]
+        kernels += [binder.calibrated(own, index, context, name, later_scale, measure) for own, name in later]
         if not strata[index]:
             return kernels[0]
         return Added([Multiplied([kernel, Leaf(KnownScale(), next(later_sets), ())]) for kernel in kernels])

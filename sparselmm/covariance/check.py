@@ -76,7 +76,7 @@ def _stated(structure: type[CovarianceStructure] | CovarianceStructure) -> Covar
     kept = [
         name
         for name, value in vars(structure).items()
-        if name in settings or (name in parameters and not np.ndim(value))
+        if name in settings or (name in parameters and isinstance(value, float))
     ]
     return without(structure, [name for name in vars(structure) if name not in kept])
 

@@ -22,6 +22,8 @@ _FORMS = "a DataFrame or a DataArray with the labels on both sides, or a pair of
 def spellings(labels: Any) -> pd.Index:
     """Each label as text, in which 7, 7.0 and "7" are the same: a file's header is text whatever its rows hold."""
     index = pd.Index(labels)
+    if index.dtype.kind == "f" and np.all((index % 1 == 0) & (np.abs(index) < 2**53)):
+        index = index.astype(np.int64)
     if index.dtype.kind in "iu":
         return pd.Index(list(map(str, index.tolist())), dtype=object)
     texts = [str(int(one)) if isinstance(one, float) and one.is_integer() else str(one) for one in index.tolist()]

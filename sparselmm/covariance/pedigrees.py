@@ -17,7 +17,8 @@ from sparselmm.errors import InputError
 from sparselmm.messages import few
 
 UNKNOWN = -1  # in place of a parent
-_MARKS = ("0", "-1", "na", "nan", "none", "null", "unknown", ".", "*", "-", "?")  # that files use for an unknown parent
+# What files have for an unknown parent.
+_MARKS = ("0", "-1", "NA", "N/A", "na", "nan", "NaN", "None", "NULL", "unknown", "Unknown", ".", "*", "-", "?")
 _LEAST_SAMPLING_VARIANCE = 1e-10  # after some thirty generations of selfing there is none left
 
 
@@ -64,13 +65,14 @@ def _read(table: Any) -> tuple[list[Any], Ints, Ints]:
     distinct = [pd.Index(np.asarray(values)) for _, values in factorised]
     places, names = pd.factorize(np.concatenate([spellings(values) for values in distinct]), sort=True)
     by_column = np.split(places, np.cumsum([len(values) for values in distinct])[:-1])
-    is_blank = np.array([not name.strip() for name in names] + [True])
+    texts = names.astype(str)
+    is_blank = np.r_[np.strings.strip(texts) == "", True]
     own, sire, dam = (np.r_[place, UNKNOWN][codes] for place, (codes, _) in zip(by_column, factorised, strict=True))
     if is_blank[own].any():
         raise InputError("A row of the pedigree names no individual. Leave it out.")
 
     is_individual = ~is_blank
-    for mark in np.setdiff1d(np.flatnonzero([name.lower() in _MARKS for name in names]), own):
+    for mark in np.setdiff1d(np.flatnonzero(np.isin(texts, _MARKS)), own):
         if names[mark] != "0" or np.any((sire == mark) & (dam == mark)):
             is_individual[mark] = False
         elif not is_blank[np.r_[sire, dam]].any():  # which would show how an unknown parent is written

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -160,6 +161,8 @@ def _prepared(setting: Setting, value: Any, name: str) -> Any:
 def _numbers(name: str, value: Any) -> Any:
     if isinstance(value, float):
         return value
+    if isinstance(value, Mapping):  # of some elements, or of some strata
+        return {_plain(key): _numbers(name, one) for key, one in value.items()}
     try:
         array = np.asarray(value)
     except ValueError:  # lists of different lengths
@@ -167,6 +170,14 @@ def _numbers(name: str, value: Any) -> Any:
     if array.dtype.kind not in "iuf":
         raise InputError(f"{name} must be a number, to hold it fixed, not {value!r}. Leave it out to estimate it.")
     return array.astype(float)[()]
+
+
+def _plain(key: Any) -> Any:
+    """A key as text can spell it."""
+    key = key.item() if isinstance(key, np.number | np.bool_ | np.str_) else key
+    if isinstance(key, tuple):
+        return ", ".join(map(str, key))
+    return key if isinstance(key, str | int | float) else str(key)
 
 
 @cache
@@ -200,7 +211,7 @@ def keywords(structure: CovarianceStructure, borrowed: Mapping[str, str] | None 
     def shown(name: str, value: Any) -> Any:
         if needs_context(structure, name):
             return (borrowed or {}).get(name, "...")
-        return f"{value:.6g}" if isinstance(value, float) else np.asarray(value).tolist()
+        return spelled(value)
 
     return [f"{keyword_of(structure, name)}={shown(name, value)}" for name, value in given(structure).items()]
 
@@ -208,6 +219,14 @@ def keywords(structure: CovarianceStructure, borrowed: Mapping[str, str] | None 
 def needs_context(structure: CovarianceStructure, name: str) -> bool:
     """Whether this value is a matrix or a table, which is neither shown nor saved."""
     return name in declared(type(structure), Setting) and not is_plain(vars(structure)[name])
+
+
+def spelled(value: Any) -> str:
+    """One value, as a user would write it."""
+    if isinstance(value, Mapping):
+        keys = (json.dumps(key, ensure_ascii=False) if isinstance(key, str) else key for key in value)
+        return "{" + ", ".join(f"{key}: {spelled(one)}" for key, one in zip(keys, value.values(), strict=True)) + "}"
+    return f"{value:.6g}" if isinstance(value, float) else f"{np.asarray(value).tolist()}"
 
 
 # ---- Registered names ------------------------------------------------------------------------------------------------

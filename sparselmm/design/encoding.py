@@ -33,7 +33,8 @@ from sparselmm.design.levels import LevelSpecification, level_columns
 from sparselmm.design.rank import RowSpace
 from sparselmm.design.response import Response, absent_rows, read_censoring, read_response, read_trials, read_weights
 from sparselmm.design.sources import OBS, Columns, Original, UsedRows, column_names, read_columns
-from sparselmm.design.terms import encode_terms, sum_offsets
+from sparselmm.design.strata import require_one_stratum, strata_of
+from sparselmm.design.terms import encode_columns, sum_offsets
 from sparselmm.design.vetting import require_known
 from sparselmm.errors import InputError
 from sparselmm.linalg.resources import require_memory
@@ -154,6 +155,7 @@ class Group(NamedTuple):
     factor: Factor  # with the rows' own labels
     columns: tuple[str, ...]
     z: Floats  # (rows, columns)
+    strata: Factor | None = None  # of the terms' `by`
     # Where the levels are correlated: the axis of each of K's structures, and the factors that the levels combine.
     axes: tuple[Axis, ...] = ()
     crossed: tuple[Factor, ...] = ()
@@ -282,12 +284,22 @@ def _group(specification: ModelSpecification, index: int, table: Table) -> Group
     matrices = [_matrix(specs[term].terms, specification.random_columns[term], table) for term in terms]
     columns = tuple(name for term in terms for name in specification.random_columns[term])
     z = matrices[0] if len(matrices) == 1 else np.hstack(matrices)
+    by = next((specs[term].by for term in terms if specs[term].by), ())
+    strata = strata_of(by, table) if by else None
     levels = specification.levels_of(terms[0])
     if levels is None:
-        return Group(table.factor(specs[terms[0]].group), columns, z)
+        factor = table.factor(specs[terms[0]].group)
+        if strata is not None:
+            require_one_stratum(strata, factor)
+        return Group(factor, columns, z, strata)
+
     axes = tuple(encode_axis(spec, table, fitted) for spec, fitted in zip(levels.axes, levels.axis_levels, strict=True))
+    for axis in axes if strata else ():  # a G for each stratum leaves no covariance between strata
+        if axis.group is None or axis.names or strata is None:
+            raise InputError(f"The levels of {levels.name} are correlated across strata, so G cannot take by=.")
+        require_one_stratum(strata, axis.group)
     crossed = tuple(level_columns(levels.axes, table))
-    return Group(replace(cross(crossed), name=levels.name), columns, z, axes, crossed)
+    return Group(replace(cross(crossed), name=levels.name), columns, z, strata, axes, crossed)
 
 
 def encode_new_rows(
@@ -499,12 +511,12 @@ def _matrix(terms: Terms, columns: tuple[str, ...], table: Table) -> Floats:
     """The named columns of the terms' matrix, with shape (rows, columns)."""
     if not len(table):
         return np.empty((0, len(columns)))
-    matrix, spec = encode_terms(terms, table)
-    if tuple(spec.column_names) == columns:
+    matrix, names = encode_columns(terms, table)
+    if names == columns:
         return matrix
-    if lost := [name for name in columns if name not in spec.column_names]:
+    if lost := [name for name in columns if name not in names]:
         raise InputError(f"These rows do not give the fit's columns {few(lost)}. Use the functions that the fit used.")
-    return matrix[:, [spec.column_names.index(name) for name in columns]]
+    return matrix[:, [names.index(name) for name in columns]]
 
 
 def _trials(name: str, reader: Reader, rows: UsedRows) -> Floats:

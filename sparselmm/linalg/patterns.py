@@ -13,6 +13,8 @@ from sparselmm.linalg.solvers import Analysis, Factorisation, NotPositiveDefinit
 # Stacked identities have a column for each row of the largest component. They are used within either bound.
 _SMALL_COMPONENT = 32  # rows
 _SMALL_IDENTITIES = 2**19  # entries
+_TINY_IDENTITIES = 2**16  # entries, where they are more than this many times the matrix's own:
+_SPARSE_IDENTITIES = 16
 
 
 def analyse(rows: Ints, columns: Ints, size: int, solver: str, leading: tuple[int, int] = (0, 1)) -> SparsePattern:
@@ -27,7 +29,9 @@ def analyse(rows: Ints, columns: Ints, size: int, solver: str, leading: tuple[in
     if count * block == size:
         return Separate(rows, columns, lower, np.arange(size) // count, solver)
     ranks = ranks_in_components(lower)
-    if ranks.max() < max(_SMALL_COMPONENT, _SMALL_IDENTITIES // size):
+    is_dense = size * (ranks.max() + 1) <= _SPARSE_IDENTITIES * lower.nnz
+    is_small = size * (ranks.max() + 1) < (_SMALL_IDENTITIES if is_dense else _TINY_IDENTITIES)
+    if ranks.max() < _SMALL_COMPONENT or is_small:
         return Separate(rows, columns, lower, ranks, solver)
     if Bordered.suits(lower, leading):
         return Bordered(rows, columns, lower, leading, solver)

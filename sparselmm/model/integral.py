@@ -198,7 +198,7 @@ def _allows_quadrature(model: Model) -> bool:
 
 def _inner_width(model: Model) -> int:
     assert model.inner is not None
-    return len(model.metadata.groups[model.inner].columns)
+    return model.metadata.groups[model.inner].dimensions
 
 
 def first_nodes(nodes: Any, model: Model) -> int:
@@ -329,7 +329,9 @@ def _alone(chunk: Chunk, conditions: Conditions, index: int) -> tuple[Chunk, int
     offset = mode.eta - random - mode.x @ conditions.beta
     alone = chunk.with_one_grouping(index, offset)
     alone.warm_start = random[alone.rows]
-    return alone, _MEASURING_NODES[min(term.width, MOST_DIMENSIONS) - 1]
+    covariance = conditions.covariances[index]
+    dimensions = covariance.axes.max() + 1 if covariance.levels is None else term.width
+    return alone, _MEASURING_NODES[min(dimensions, MOST_DIMENSIONS) - 1]
 
 
 def _error_over(alone: Chunk, conditions: Conditions, index: int, nodes: int) -> tuple[float, Floats]:

@@ -88,6 +88,7 @@ def write_group(group: GroupMetadata) -> Plain:
             "columns": list(term.columns),
             "positions": None if term.positions is None else term.positions.tolist(),
             "context": {name: [pack(value)] if is_plain(value) else None for name, value in term.context.items()},
+            **({"by": term.by, "strata": pack(list(term.strata))} if term.by else {}),
         }
         for term in group.terms
     ]
@@ -98,11 +99,13 @@ def read_group(plain: Plain, context: Mapping[str, Any]) -> GroupMetadata:
     def term(own: Plain) -> RandomTerm:
         _structure(own["structure"])
         positions = None if own["positions"] is None else np.array(own["positions"])
+        strata = tuple(unpack(own.get("strata", [])))
         names = {
             name: unpack(saved[0]) if saved else context[name] if name in context else Withheld(name).refuse()
             for name, saved in own.get("context", {}).items()
         }
-        return RandomTerm(own["structure"], own["keywords"], tuple(own["columns"]), positions, names)
+        columns = tuple(own["columns"])
+        return RandomTerm(own["structure"], own["keywords"], columns, positions, own.get("by"), strata, names)
 
     levels = read_residual(plain["levels"], context) if "levels" in plain else None
     return GroupMetadata(plain["name"], tuple(map(term, plain["terms"])), np.array(plain["triangle"]), levels)

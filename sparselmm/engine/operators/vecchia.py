@@ -15,7 +15,7 @@ from sparselmm.engine.operators.banded import Banded, Windows
 from sparselmm.engine.operators.interface import Places
 
 _GOLDEN = (5**0.5 - 1) / 2
-_BATCH_ENTRIES = 2**15  # in the covariance matrices of one batch, so that a structure's arrays stay in the cache
+_BATCH_ENTRIES = 2**16  # in the covariance matrices of one batch, so that a structure's arrays stay in the cache
 _CANDIDATES = 2  # times the neighbours: those that are first looked at
 _QUERY_ENTRIES = 2**20  # of points × candidates at a time
 
@@ -121,36 +121,44 @@ class Vecchia(Banded):
 
         windows = self._windows
         rows, size = windows.by_row.shape
-        self._factors = np.empty((rows, size * (size - 1) // 2))  # of the neighbours' covariances
-        self._by_row = np.empty((rows, size))  # L
-        variances, own_variances = np.empty((2, rows))
+        self._factors = []  # of the neighbours' covariances, for each batch
+        filters, last_rows = np.ones((2, size, rows))
         for span, batch in zip(windows.spans, windows.batches, strict=True):
             covariance = np.ascontiguousarray(self._kernel.covariance(batch))
-            loops.regress(covariance, windows.counts[span], self._factors[span], self._by_row[span], variances[span])
-            own_variances[span] = covariance[:, -1, -1]
-        return self._by_row.T, variances, own_variances
+            self._factors.append(loops.factorise(covariance, windows.counts[span]))
+            last_rows[:, span] = covariance[:, -1].T
+            slopes = last_rows[:-1, span].copy()
+            loops.solve(self._factors[-1], slopes)
+            filters[:-1, span] = -slopes
+        return filters, np.einsum("an,an->n", filters, last_rows), last_rows[-1]
+
+    @cached_property
+    def _by_row(self) -> Floats:
+        return np.ascontiguousarray(self._filter.T)
 
     @cached_property
     def _derivatives(self) -> tuple[Floats, Floats]:
         from sparselmm.linalg import windows as loops
 
-        windows = self._windows
-        moved = np.zeros((self._parameters.stop - self._parameters.start, *self._by_row.shape))
-        for span, batch in zip(windows.spans, windows.batches, strict=True):
-            own = np.zeros((self._parameters.stop, *batch.rows.shape))
-            apply(self._kernel.derivatives(batch), self._by_row[span], own)
-            moved[:, span] = own[self._parameters]
-        of_variances = np.einsum("na,jna->jn", self._by_row, moved)
-        loops.solve_each(self._factors, windows.counts, moved)
-        return moved[..., :-1].mT, of_variances
+        windows, count = self._windows, self._parameters.stop - self._parameters.start
+        of_slopes, of_variances = np.empty((count, *self._filter[:-1].shape)), np.empty((count, len(self._variances)))
+        for span, batch, factors in zip(windows.spans, windows.batches, self._factors, strict=True):
+            moved = np.zeros((self._parameters.stop, *batch.rows.shape))
+            apply(self._kernel.derivatives(batch), self._by_row[span], moved)
+            moved = moved[self._parameters]
+            of_variances[:, span] = np.einsum("na,jna->jn", self._by_row[span], moved)
+            for place, vectors in enumerate(np.ascontiguousarray(moved[..., :-1].mT)):
+                loops.solve(factors, vectors)
+                of_slopes[place, :, span] = vectors
+        return of_slopes, of_variances
 
     def _onto_earlier(self, of_slopes: Floats, vector: Floats) -> Floats:
-        earlier = self._windows.by_row[:, :-1].ravel()
-        return np.array([np.bincount(earlier, (own * vector).T.ravel(), len(vector)) for own in of_slopes])
+        earlier = self._windows.rows[:-1].ravel()
+        return np.array([np.bincount(earlier, (own * vector).ravel(), len(vector)) for own in of_slopes])
 
     def _unfilter(self, columns: Floats, transpose: str = "N") -> Floats:
         from sparselmm.linalg import windows as loops
 
         solved = np.array(columns, order="C")
-        loops.unfilter(self._windows.by_row, self._by_row, self._windows.counts, solved, transpose == "T")
+        loops.unfilter(self._windows.by_row, self._by_row, solved, transpose == "T")
         return solved
