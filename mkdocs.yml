@@ -52,6 +52,8 @@ nav:
       - trial.md
       - cohort.md
       - generalised.md
+      - relatives.md
+      - meta-analysis.md
       - custom-structure.md
       - custom-family.md
       - simulation.md
@@ -62,6 +64,7 @@ nav:
   - Topics:
       - formulas.md
       - structures.md
+      - levels.md
       - inference.md
       - means.md
       - plots.md

@@ -6,10 +6,10 @@ import re
 import numpy as np
 import pytest
 import xarray as xr
+from level_models import CONTEXT, MODELS, A, among, fitted, rows
 from numpy.testing import assert_allclose
 
 import sparselmm
-from tests.levels.models import CONTEXT, MODELS, A, among, fitted, rows
 
 
 @pytest.mark.parametrize("name", ["pedigree with slopes", "singular and families", "car", "ar1 by arm", "a product"])

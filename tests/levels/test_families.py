@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from level_models import MODELS, derivatives, design, estimates
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import sparselmm
-from tests.levels.models import MODELS, derivatives, design, estimates
 
 
 def root_of(covariance):

@@ -3,10 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose
-
-import sparselmm
-from tests.levels.models import (
+from level_models import (
     ANIMALS,
     CONTEXT,
     FAMILIES,
@@ -24,6 +21,9 @@ from tests.levels.models import (
     kriged,
     rows,
 )
+from numpy.testing import assert_allclose
+
+import sparselmm
 
 every_model = pytest.mark.parametrize("name", MODELS)
 

@@ -5,13 +5,13 @@ import pandas as pd
 import polars as pl
 import pytest
 import xarray as xr
+from level_models import ANIMALS, MODELS, TREE, A, W, family_tree, fitted, labelled, relationships
 from numpy.testing import assert_allclose
 from scipy import sparse
 
 import sparselmm
 from sparselmm.covariance import Known, Pedigree, Points
 from sparselmm.linalg import resources
-from tests.levels.models import ANIMALS, MODELS, TREE, A, W, family_tree, fitted, labelled, relationships
 
 DATA = MODELS["pedigree"].data()
 NUMBERS = {name: number + 1 for number, name in enumerate(ANIMALS)}

@@ -3,6 +3,22 @@
 import numpy as np
 import pandas as pd
 import pytest
+from level_models import (
+    ANIMALS,
+    MODELS,
+    TREE,
+    A,
+    Q,
+    W,
+    among,
+    apart,
+    derivatives,
+    estimates,
+    fitted,
+    gls,
+    labelled,
+    same,
+)
 from scipy import sparse
 
 import sparselmm
@@ -19,22 +35,6 @@ from sparselmm.covariance import (
     Real,
     Setting,
     Variance,
-)
-from tests.levels.models import (
-    ANIMALS,
-    MODELS,
-    TREE,
-    A,
-    Q,
-    W,
-    among,
-    apart,
-    derivatives,
-    estimates,
-    fitted,
-    gls,
-    labelled,
-    same,
 )
 
 

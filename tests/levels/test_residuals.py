@@ -3,11 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose
-
-import sparselmm
-from sparselmm.covariance.structures.related import PrecisionStructure
-from tests.levels.models import (
+from level_models import (
     ANIMALS,
     CONTEXT,
     FAMILIES,
@@ -22,6 +18,10 @@ from tests.levels.models import (
     kriged,
     same,
 )
+from numpy.testing import assert_allclose
+
+import sparselmm
+from sparselmm.covariance.structures.related import PrecisionStructure
 
 
 def one_row_each(v, animals, seed=3):
