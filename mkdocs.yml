@@ -51,6 +51,7 @@ nav:
   - Guides:
       - trial.md
       - cohort.md
+      - smooths.md
       - generalised.md
       - custom-structure.md
       - custom-family.md

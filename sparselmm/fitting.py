@@ -12,7 +12,7 @@ from sparselmm.design.expressions import with_callers
 from sparselmm.design.sources import is_lazy
 from sparselmm.errors import ConvergenceError, IdentifiabilityError, InputError, did_you_mean
 from sparselmm.families.family import Family
-from sparselmm.inference.wald import default_options
+from sparselmm.inference.wald import default_options, require_valid_with_smooths
 from sparselmm.linalg.resources import one_thread
 from sparselmm.linalg.solvers import choose_solver
 from sparselmm.messages import advice_on_option, progress_bar, require_switch
@@ -168,6 +168,7 @@ class Fitter:
         `chain` has the data as each of them reads them. `like` fitted another response to the same rows.
         """
         settings = Settings(self.solver, self.start, tick)
+        require_valid_with_smooths(self.options, chain[0].summary.metadata.specification)
         attempts: list[Attempt] = []
         result = None
         for data, residual in zip(chain, self.request.residuals, strict=True):

@@ -14,6 +14,7 @@ from sparselmm.inference import components, contrasts, parts, wald
 from sparselmm.labels import labelled
 from sparselmm.matrices.matrix_model import MatrixModel, fitted_matrices
 from sparselmm.means import table as means
+from sparselmm.means.smooths import POINTS, smooth_curves
 from sparselmm.missing.imputation import impute
 from sparselmm.model.fitted import (
     FittedModel,
@@ -66,7 +67,7 @@ class Fit(FittedModel):
     @property
     def nodes(self) -> int | None:
         """The quadrature nodes per dimension that were used, 1 being Laplace; None where there is no integral."""
-        return self.estimates.nodes if self.model.metadata.groups else None
+        return self.estimates.nodes if self.model.covariance.effects else None
 
     @property
     def loglik(self) -> float:
@@ -151,6 +152,7 @@ class Fit(FittedModel):
         """Type III tests: `num_df`, `den_df`, `statistic` (F) and `p_value`, over `effect`.
 
         They are the tests of sum-to-zero coding, whatever coding the fit used. Covariates are not centred.
+        Smooths get no test, and the attribute `not_tested` names them.
         """
         return means.anova(self, options)
 
@@ -196,6 +198,14 @@ class Fit(FittedModel):
             population=population,
             **options,
         )
+
+    def smooths(self, points: int = POINTS, **options: Unpack[Overrides]) -> xr.Dataset:
+        """Each curve's `estimate`, `std_error`, `df`, `lower`, `upper` and `effective_df`, over `smooth` and `point`.
+
+        The coordinate `x` runs over the range of the smooth's `variable`, with dates in days. A curve is on the link's
+        scale and sums to zero over the fitted rows; `marginal_means` adds the other terms. The band is pointwise.
+        """
+        return smooth_curves(self, points, options)
 
     def covariance_parameters(
         self, *, interval: str = "wald", information: str | None = None, confidence: float | None = None

@@ -204,7 +204,7 @@ class CovarianceModel:
     def random_variance(self, user_z: Sequence[Floats], rows: int) -> Floats:
         """Each row's zᵀGz, summed over the groupings. With no Z it is zero, and where it depends on the level NaN."""
         variance = np.zeros(rows)
-        for effects, own in zip(self.effects, user_z, strict=bool(user_z)):
+        for effects, own in zip(self.effects, user_z, strict=False):  # any curves come last, and belong to the mean
             z = own @ effects.standardiser
             of_level = 1.0 if effects.levels is None else effects.levels.common_variance
             variance += of_level * np.einsum("nq,nq->n", z @ effects.matrix, z)

@@ -197,8 +197,14 @@ class Parameters:
 
     @cached_property
     def searched(self) -> NDArray[np.bool_]:
-        """Which parameters can have several maxima."""
-        return self._joined(bool(slot.kind.starts()[1:] or slot.kind.scan()) for slot in self._used) > 0
+        """Which parameters can have several maxima, other than the `scanned_variances`."""
+        several = self._joined(bool(slot.kind.starts()[1:] or slot.kind.scan()) for slot in self._used) > 0
+        return several & ~self.scanned_variances
+
+    @cached_property
+    def scanned_variances(self) -> NDArray[np.bool_]:
+        """Which are variances with a scan, as a smooth's is. More rows never pin those down, so no sample can."""
+        return self._joined(bool(slot.kind.is_variance and slot.kind.scan()) for slot in self._used) > 0
 
     def scans(self, unconstrained: Floats, among: NDArray[np.bool_] | None = None) -> list[list[Floats]]:
         """A line through `unconstrained` across the range of each parameter that has a scan and is `among` these."""

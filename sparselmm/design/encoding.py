@@ -32,6 +32,7 @@ from sparselmm.design.frame import ColumnType, Learnt, Table, conform, select_ro
 from sparselmm.design.levels import LevelSpecification, level_columns
 from sparselmm.design.rank import RowSpace
 from sparselmm.design.response import Response, absent_rows, read_censoring, read_response, read_trials, read_weights
+from sparselmm.design.smooths import Curve, Smooth, curves_of, parse_with_smooths, penalised_columns
 from sparselmm.design.sources import OBS, Columns, Original, UsedRows, column_names, read_columns
 from sparselmm.design.strata import require_one_stratum, strata_of
 from sparselmm.design.terms import encode_columns, sum_offsets
@@ -85,10 +86,15 @@ class ModelSpecification:
     parts: tuple[PartSpecification, ...] = ()
     censored: str | None = None
     correlated: tuple[LevelSpecification, ...] = ()  # of the random terms whose levels are correlated
+    smooths: tuple[Smooth, ...] = ()
 
     @property
     def formula(self) -> ModelFormula:
-        return parse_formula(self.formula_text)
+        return parse_with_smooths(self.formula_text)[0] if self.smooths else parse_formula(self.formula_text)
+
+    @property
+    def curves(self) -> tuple[Curve, ...]:
+        return tuple(curves_of(self.smooths)) if self.smooths else ()
 
     @property
     def dispersion(self) -> Terms | None:
@@ -183,6 +189,7 @@ class Design:
     columns: Columns  # those that were read, checked
     parts: Mapping[str, Floats]  # (rows, the fit's kept columns), by name
     censored: Floats | None
+    penalised: Floats  # (rows, the smooths' penalised columns)
     # Only a fit's own rows have the rest.
     subject: Factor | None = None
     input_columns: Columns = field(default_factory=dict)  # over all the input's rows, for imputation
@@ -194,6 +201,11 @@ class Design:
     @property
     def response_name(self) -> str:
         return self.specification.formula.response.label
+
+    @property
+    def extended_x(self) -> Floats:
+        """[X, penalised columns]: all that the mean is linear in."""
+        return np.hstack([self.x, self.penalised]) if self.specification.smooths else self.x
 
     @property
     def target(self) -> Floats:
@@ -274,6 +286,7 @@ def encode_table(specification: ModelSpecification, table: Table, wanted: Wanted
         columns=table.columns,
         parts=parts,
         censored=censored,
+        penalised=penalised_columns(specification.smooths, table) if specification.smooths else np.empty((len(x), 0)),
         subject=table.subject,
     )
 

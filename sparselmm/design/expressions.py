@@ -42,7 +42,7 @@ _FOR_R_USERS = {
     "ordered": "Write factor(x), or C(x, contr.poly) for polynomial contrasts.",
     "trials": "Give the successes as the response, and name the column of their totals with trials=.",
     "Error": "Write random terms: aov's Error(block/plot) is (1 | block/plot).",
-    "s": "There are no penalised smooths. Write ns(x, 4) for a spline with four columns.",
+    **dict.fromkeys(("te", "ti", "t2"), "A smooth takes one variable. Write s(x) + s(z), or s(x, by=arm)."),
     "relevel": "Write factor(arm, Treatment('B')) to make 'B' the reference.",
 }
 
@@ -264,6 +264,11 @@ def find_function(name: str, variable: Expression, context: Mapping[str, Any]) -
         return context[name]
     if callable(function := FUNCTIONS.get(name, getattr(builtins, name, None))):
         return function
+    if name == "s":
+        raise InputError(
+            f"{variable.label}: a smooth must be a term of its own among the fixed terms of the mean. Inside a random "
+            "term, another function, a dispersion or a zero part, write ns(x, 4) for a spline with no penalty."
+        )
     example = name if hasattr(np, name) else "tanh"
     cure = _FOR_R_USERS.get(name, f"Define it before the fit, or use NumPy's functions, as in np.{example}(x).")
     raise InputError(f"{variable.label} calls {name!r}, which is not a known function. {cure}")

@@ -33,7 +33,7 @@ from sparselmm.design.axes import (
 )
 from sparselmm.design.columns import unwrap
 from sparselmm.design.encoding import Design, Group, ModelSpecification, PartSpecification, Wanted, encode_table
-from sparselmm.design.expressions import Borrowed, Expression, borrow, column
+from sparselmm.design.expressions import Borrowed, Expression, borrow, column, is_own_function
 from sparselmm.design.formula import (
     Grouping,
     ModelFormula,
@@ -48,6 +48,14 @@ from sparselmm.design.frame import Learnt, Table, column_types_of, columns_used,
 from sparselmm.design.levels import CorrelatedTerm, LevelSpecification, correlated_terms, level_data
 from sparselmm.design.rank import RFactor, RowSpace, fixed_rank, r_factor_of
 from sparselmm.design.response import absent_rows, read_response
+from sparselmm.design.smooths import (
+    SmoothTerm,
+    check_variables,
+    learn_smooth,
+    parse_with_smooths,
+    refuse_aliased_lines,
+    smooth_notes,
+)
 from sparselmm.design.sources import Columns, Dimensions, Original, UsedRows, read_columns
 from sparselmm.design.terms import RandomTerm, encode_terms, random_term, single_level_notes, sum_offsets
 from sparselmm.errors import InputError
@@ -117,7 +125,13 @@ class Variables:
 
     @property
     def formula(self) -> ModelFormula:
-        return parse_formula(self.formula_text)
+        return parse_with_smooths(self.formula_text)[0] if self.smooths else parse_formula(self.formula_text)
+
+    @property
+    def smooths(self) -> tuple[SmoothTerm, ...]:
+        """There are none where `s` is the caller's own function."""
+        called = any("s" in variable.functions for variable in parse_formula(self.formula_text).fixed.variables)
+        return parse_with_smooths(self.formula_text)[1] if called and not is_own_function("s", self.context) else ()
 
     @property
     def dispersion(self) -> Terms | None:
@@ -316,6 +330,8 @@ def summarise(variables: Variables, data: Any, partitions: Partitions | None = N
     specification, terms, notes = _learn(variables, table, partitions)
     totals = partitions.total(specification, partial(_Totals.of, residual=variables.residual))
     specification, r_factor, dispersion = _without_aliased(specification, totals, variables, partitions)
+    for smooth in specification.smooths:
+        refuse_aliased_lines(smooth, specification.row_space)
     specification, part_factors, part_notes = _parts_without_aliased(specification, totals)
 
     design = _encode_everything(specification, table, variables)
@@ -385,7 +401,10 @@ def _learn(
     if variables.outcome is not None:
         notes = read_response(formula.response, variables.outcome, variables.column_named("trials"), table).notes
     sum_offsets(formula.offsets, table)  # it may hold a transform that learns
+    for smooth in variables.smooths:
+        check_variables(smooth, table)
     _, fixed_spec = encode_terms(formula.fixed, table)
+    notes += tuple(note for smooth in variables.smooths for note in smooth_notes(smooth, formula.fixed))
     terms = [random_term(spec, table, variables.of_options) for spec in formula.random]
     for grouping in filter(None, (spec.group for spec in formula.random)):
         table.factor(grouping)  # `a:b` and `b:a` are named as whichever comes first
@@ -434,6 +453,7 @@ def _learn(
         borrowed=variables.borrowed,
         fixed_spec=fixed_spec,
         parts=tuple(parts),
+        smooths=tuple(learn_smooth(smooth, table, fixed_spec) for smooth in variables.smooths),
         censored=variables.column_named("censored"),
         correlated=correlated,
         not_row_wise=tuple(one.label for one in dict.fromkeys(variables.uses) if not is_row_wise(one, table)),

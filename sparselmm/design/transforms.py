@@ -111,6 +111,15 @@ def ns(values: Any, df: int | None = None, knots: Sequence[float] | None = None,
     return FactorValues(dict(enumerate(basis.T, start=1)), kind="numerical", spans_intercept=False)
 
 
+@stateful_transform
+def linear_part(values: Any, _state: Any = None) -> Any:
+    """A smooth's variable, standardised. Unlike `scale`, it is not a name that a caller would have taken."""
+    values = np.asarray(values, dtype=float)
+    if not _state:
+        _state.update(mean=float(values.mean()), deviation=float(values.std()) or 1.0)
+    return (values - _state["mean"]) / _state["deviation"]
+
+
 def offset(values: Any) -> Any:
     """Reached only where the formula's parser has not taken the offset out."""
     raise ValueError("an offset must be a term of its own among the fixed terms")
@@ -118,7 +127,7 @@ def offset(values: Any) -> Any:
 
 TRANSFORMS = {
     **FORMULAIC_TRANSFORMS,
-    **{function.__name__: function for function in (factor, log, exp10, poly, bs, ns, offset)},
+    **{function.__name__: function for function in (factor, log, exp10, poly, bs, ns, linear_part, offset)},
     "C": coded,
     "sqrt": np.sqrt,
     "TRUE": True,

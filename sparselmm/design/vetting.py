@@ -14,7 +14,7 @@ from sparselmm.errors import InputError
 _TRANSFORMS = {
     *("I", "C", "factor", "hashed", "center", "scale", "standardize", "poly", "bs", "ns", "cc", "cr", "cs"),
     *("log", "log2", "log10", "exp", "exp2", "exp10", "sqrt", "Treatment", "Sum", "Helmert", "Diff", "Poly"),
-    *("c", "TRUE", "FALSE", "pi"),
+    *("linear_part", "c", "TRUE", "FALSE", "pi"),
 }
 _CONTRASTS = {"treatment", "SAS", "sum", "helmert", "diff", "poly", "custom"}
 _NUMPY = {

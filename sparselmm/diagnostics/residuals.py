@@ -13,9 +13,10 @@ from sparselmm.engine.chunks import Chunk
 from sparselmm.errors import InputError
 from sparselmm.families.family import Family
 from sparselmm.families.response import GeneralisedFamily
+from sparselmm.inference.extended import extended_beta, extended_coefficients
 from sparselmm.linalg.solvers import NotPositiveDefinite
 from sparselmm.messages import require_choice
-from sparselmm.model.fitted import FittedModel, beta_of, design_of, rows_in_memory, rows_of
+from sparselmm.model.fitted import FittedModel, design_of, rows_given_curves, rows_in_memory, rows_of
 from sparselmm.predict.random_effects import random_part
 from sparselmm.seeds import Seed, generator
 
@@ -53,10 +54,10 @@ def residual_values(fit: FittedModel, kind: str) -> Floats:
 
 def _about(fit: FittedModel, random: Floats | float) -> Floats:
     """The response less its mean, given this value of Zb. A count of successes is taken as a share of its trials."""
-    rows = rows_in_memory(fit).observations
+    rows = rows_given_curves(fit).observations
     if isinstance(fit.model.family, GeneralisedFamily):
         return rows.y / (1 if rows.trials is None else rows.trials) - _mean(fit, random)
-    return rows.combine(np.r_[-fit.estimates.coefficients, 1]) - random  # on this basis a far origin costs no digits
+    return rows.combine(np.r_[-extended_coefficients(fit), 1]) - random  # on this basis a far origin costs no digits
 
 
 def _mean(fit: FittedModel, random: Floats | float) -> Floats:
@@ -67,7 +68,7 @@ def _mean(fit: FittedModel, random: Floats | float) -> Floats:
 def _family_and_eta(fit: FittedModel, random: Floats | float) -> tuple[Family, Floats]:
     family, design = fit.model.family, design_of(fit)
     assert isinstance(family, GeneralisedFamily)
-    eta = design.x @ beta_of(fit) + (0 if design.offset is None else design.offset)
+    eta = design.extended_x @ extended_beta(fit) + (0 if design.offset is None else design.offset)
     return family.on(rows_in_memory(fit).observations.for_family), eta + random
 
 

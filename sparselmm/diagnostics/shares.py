@@ -12,8 +12,9 @@ from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.observations import GroupingFactor
 from sparselmm.errors import InputError
 from sparselmm.families.response import GeneralisedFamily
+from sparselmm.inference.extended import extended_beta
 from sparselmm.labels import labelled
-from sparselmm.model.fitted import Derived, FittedModel, beta_of, covariance_used, rows_of
+from sparselmm.model.fitted import Derived, FittedModel, covariance_used, rows_given_curves, rows_of
 
 
 def icc(fit: FittedModel) -> xr.DataArray:
@@ -61,10 +62,10 @@ def _explained(grouping: GroupingFactor, effects: RandomCovariance) -> float:
 
 
 def _variance_shares(fit: FittedModel) -> Shares:
-    """The sample variance of Xβ, each group's mean of zᵀGz, and the mean of R's diagonal: all that needs the rows."""
-    model = fit.model.covariance
-    beta = beta_of(fit)
-    chunks = rows_of(fit).chunks
+    """The sample variance of Xβ with any curves, each group's mean of zᵀGz, and the mean of R's diagonal."""
+    model = fit.model.covariance_given_curves
+    beta = extended_beta(fit)
+    chunks = rows_given_curves(fit).chunks if fit.model.curves else rows_of(fit).chunks
     family = fit.model.family if isinstance(fit.model.family, GeneralisedFamily) else None
     (origin,) = chunks.head().map(lambda chunk: chunk.observations.x[0] @ beta)  # so that the squares do not cancel
 

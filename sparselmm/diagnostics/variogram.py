@@ -15,7 +15,13 @@ from sparselmm.diagnostics.timeline import fitted_times, series_codes
 from sparselmm.errors import InputError
 from sparselmm.labels import table
 from sparselmm.messages import few
-from sparselmm.model.fitted import FittedModel, covariance_used, design_of, require_gaussian, rows_in_memory
+from sparselmm.model.fitted import (
+    FittedModel,
+    covariance_used,
+    design_of,
+    require_gaussian,
+    rows_given_curves,
+)
 
 MOST_PAIRS = 1_000_000
 _BATCH = 2**16  # pairs whose V is formed at a time
@@ -164,5 +170,5 @@ def equal_bins(counts: Ints, bins: int) -> NDArray[np.intp]:
 
 def _semivariances(fit: FittedModel, pairs: Ints) -> Floats:
     """Half the variance of each pair's difference: (Vᵢᵢ + Vⱼⱼ) / 2 − Vᵢⱼ."""
-    matrices = rows_in_memory(fit).observations.covariance(fit.model.covariance, pairs)
+    matrices = rows_given_curves(fit).observations.covariance(fit.model.covariance_given_curves, pairs)
     return (matrices[:, 0, 0] + matrices[:, 1, 1]) / 2 - matrices[:, 0, 1]

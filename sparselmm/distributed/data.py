@@ -73,6 +73,7 @@ def read_lazily(request: FitRequest, data: Any, context: Mapping[str, Any] | Non
     chain = []
     for residual in request.residuals:
         _require_blocks(residual)
+        _refuse_smooths(request.variables(residual, available, context))
         roles = grid_roles(data, request.variables(residual, available, context))
         with_roles = replace(request, columns={**request.columns, **roles})
         variables = with_roles.variables(residual, available, context)
@@ -99,6 +100,14 @@ def _summary(variables: Variables, subjects: Subjects) -> TableSummary:
     # A partition in which no row is used has no summary of its own.
     left_out = total(lambda frame: Counter(variables.table(frame).rows.left_out), subjects.frames)
     return replace(summary, metadata=replace(metadata, left_out=dict(left_out)))
+
+
+def _refuse_smooths(variables: Variables) -> None:
+    if variables.smooths:
+        raise InputError(
+            f"The smooth {variables.smooths[0].text} joins all the rows, and Dask needs independent subjects. Bring "
+            "the data into memory with .compute(), or write ns(x, 4) for a spline with no penalty."
+        )
 
 
 def _require_blocks(residual: Residual | None) -> None:

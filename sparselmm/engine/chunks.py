@@ -42,6 +42,7 @@ class Chunk:
         self._observations: Observations | None = everything.take(self.rows)
         self._model = model
         self.route = route
+        self.n_curves = everything.n_curves
         self._latest: tuple[UUID, Any] | None = None
         self.warm_start: Floats | None = None  # for an iteration inside an evaluation
         self.outer_start: Floats | None = None  # and for the one around that, under quadrature
@@ -59,6 +60,7 @@ class Chunk:
             offset=offset,
             inner=None if rows.groupings[index].levels else 0,
             clusters=None,
+            n_curves=0,
         )
         return Chunk(alone, alone.order, replace(self._model, effects=(self._model.effects[index],)), self.route)
 

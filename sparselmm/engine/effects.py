@@ -517,6 +517,10 @@ class ZMatrix:
         for cross_block, cells in zip(self.effects.cross_blocks, self._cells, strict=True):
             left, right = self._sides(cross_block)
             blocks = cross_block.of(entries)
+            if blocks.shape[2] == 1:  # one cell, as between two curves
+                weighted = np.einsum("aun,uvn->avn", left, precision.reshape(-1, *right.shape[1:]))
+                blocks[:, :, 0] = weighted.reshape(len(left), -1) @ right.reshape(len(right), -1).T
+                continue
             symmetric = left is right
             for a, column in enumerate(left):
                 weighted = np.einsum("un,uvn->vn", column, precision.reshape(-1, *right.shape[1:]))
@@ -534,6 +538,9 @@ class ZMatrix:
             left, right = self._sides(cross_block)
             copies = 1 if cross_block.row is cross_block.column else 2  # with its mirror image
             blocks = cross_block.of(entries) * copies
+            if blocks.shape[2] == 1:
+                total = total + np.einsum("aun,avn->uvn", left, np.tensordot(blocks[:, :, 0], right, 1))
+                continue
             for own, column in zip(blocks, left, strict=True):
                 total = total + column[:, None] * np.einsum("bn,bvn->vn", own.take(cells, axis=1), right)
         return np.ravel(total)

@@ -15,6 +15,7 @@ from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.engine.chunks import Chunk, ChunkedData
+from sparselmm.engine.curves import about_curves
 from sparselmm.engine.evaluators import ByLevels, ByStatistics
 from sparselmm.engine.rivals import (
     Rivals,
@@ -90,7 +91,7 @@ class GaussianLikelihood:
 
         def splits(chunk: Chunk) -> Splits:
             evaluator = chunk.at(model)
-            if isinstance(evaluator, ByStatistics) and not model.correlated:
+            if isinstance(evaluator, ByStatistics) and not (model.correlated or chunk.n_curves):
                 return splits_by_statistics(evaluator)
             by_rows = chunk.by_rows(model)
             data, solved = chunk.data, by_rows.data.solved
@@ -104,6 +105,8 @@ class GaussianLikelihood:
 
         def differences(chunk: Chunk) -> tuple[Floats, Floats]:
             data, pairs = chunk.data, chunk.observations.neighbours(model)
+            if chunk.n_curves:  # which would pass for a slow part of the errors
+                data = about_curves(chunk, model)
             return counts_and_squares([data, *(data.take(one, 0) - data.take(other, 0) for one, other in pairs)])
 
         beta = point.coefficients

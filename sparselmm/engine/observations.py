@@ -102,6 +102,7 @@ class Observations:
     censored: Floats | None = None
     parts: Mapping[str, Floats] = field(default_factory=dict)  # the columns of the family's further predictors
     inner: int | None = None  # the grouping that quadrature would take, each of whose levels' rows stay together
+    n_curves: int = 0  # the last groupings are the curves of smooths, each with a single level
 
     def __len__(self) -> int:
         return len(self.y)
@@ -196,6 +197,15 @@ class Observations:
         x = data[:, :-1] @ (axes[:, kept] / np.sqrt(squares[kept]))
         return replace(self, x=x, y=data[:, -1], transform=np.eye(x.shape[1] + 1))
 
+    def given_curves(self) -> "Observations":
+        """The rows with the curves' columns after X's own, as those of fixed effects."""
+        if not self.n_curves:
+            return self
+        size = self.x.shape[1]
+        x = np.hstack([self.x, *(curve.values for curve in self.groupings[-self.n_curves :])])
+        transform = _with_identity(self.transform, x.shape[1] - size)
+        return replace(self, x=x, transform=transform, groupings=self.groupings[: -self.n_curves], n_curves=0)
+
     def take(self, rows: Ints) -> "Observations":
         index = _as_slice(rows)
         optional = {name: getattr(self, name) for name in ("blocks", "offset", "trials", "clusters", "censored")}
@@ -254,13 +264,23 @@ class Observations:
         if len(self) < _WORTH_SAMPLING * rows:
             return None
         # Every kth subject would miss an arm that alternates. Steps of the golden ratio keep time with no design.
-        steps = np.arange(self.components.max() + 1) * _GOLDEN
+        apart = self.given_curves()  # or the curves would make one component of all the rows
+        steps = np.arange(apart.components.max() + 1) * _GOLDEN
         chosen = steps - np.floor(steps) < rows / len(self)
-        sample = self.order[chosen[self.components[_as_slice(self.order)]]]
+        sample = apart.order[chosen[apart.components[_as_slice(apart.order)]]]
         # A few components, or a piece of one, give a poor start. They still rank a correlation's several maxima.
         most_rows = _SAMPLE_OVERSHOOT * rows
         representative = len(sample) <= most_rows and chosen.sum() >= _LEAST_SAMPLE_COMPONENTS
         return self.take(sample[:most_rows]) if representative or parameters.searched.any() else None
+
+
+def _with_identity(matrix: Floats, count: int) -> Floats:
+    """A matrix over [X y], with an identity for so many further columns of X."""
+    size = len(matrix) - 1
+    own = np.r_[:size, size + count]
+    larger = np.eye(size + count + 1)
+    larger[np.ix_(own, own)] = matrix
+    return larger
 
 
 def _as_slice(rows: Ints) -> Ints | slice:
@@ -290,6 +310,10 @@ class Basis:
     def coefficients(self, working: Floats) -> Floats:
         """β, from the coefficients of the residual on the basis."""
         return self.matrix @ working - self.transform[:-1, -1]
+
+    def extended(self, count: int) -> "Basis":
+        """With so many further columns after X's, which the engine sees as they are."""
+        return Basis(_with_identity(self.r_factor, count)) if count else self
 
     @property
     def logdet(self) -> float:

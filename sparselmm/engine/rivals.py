@@ -182,7 +182,8 @@ def splits_by_rows(
     """
     gram = data.T @ solved
     whole = Splits(len(data), gram, gram)
-    groupings = list(chunk.observations.groupings)
+    groupings = list(chunk.observations.given_curves().groupings)  # a curve has no levels to make strata of
+    n_groups = len(groupings)
     if any(grouping.levels for grouping in groupings):  # strata know nothing of K, so they have another layout
         groupings, factor = [replace(grouping, levels=None) for grouping in groupings], None
     places = [_place(codes, groupings) for codes in groups]
@@ -191,7 +192,7 @@ def splits_by_rows(
     z_matrix = ZMatrix(dict(enumerate(groupings)), DIAGONAL, chunk.route.solver)
     statistics = SufficientStatistics(data, z_matrix, variances)
 
-    if factor is not None and factor.size < z_matrix.effects.size:
+    if factor is not None and (chunk.n_curves or factor.size < z_matrix.effects.size):
         factor = None
 
     def between(grouping: int | None, dimension: float, coefficients: Floats, spans_z: bool) -> _Between:
@@ -202,7 +203,7 @@ def splits_by_rows(
 
     each, joint = _by_groupings(statistics, between)
     # Every chunk must give the same strata, whichever of its groups happen to coincide.
-    strata = [*chain(*each[: len(chunk.observations.groupings)]), *(each[place][-1] for place in places)]
+    strata = [*chain(*each[:n_groups]), *(each[place][-1] for place in places)]
     scores = solved if factor is None else z_matrix.z_transposed @ solved
     return _stacked([whole, *_summed(strata, joint, z_matrix.effects, scores)])
 

@@ -92,7 +92,7 @@ def grouping_to_absorb(
         return None
     dense = isinstance(form, DenseForm)
     per_visit = any(needs(term.structure, len(term.coordinates)).levels for term in residual.terms())
-    for index, (shape, effects) in enumerate(zip(shapes, covariance.effects, strict=True)):
+    for index, (shape, effects) in enumerate(zip(shapes, covariance.effects, strict=False)):  # a curve has no shape
         width = len(effects.standardiser)
         most_rows = max(width, _SMALL_BLOCK) if per_visit else width
         small = 1 < shape.largest <= most_rows

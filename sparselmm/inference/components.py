@@ -35,7 +35,7 @@ from sparselmm.model.fitted import (
     group_index,
     parameter_values,
     require_gaussian,
-    rows_in_memory,
+    rows_given_curves,
     rows_of,
 )
 
@@ -123,7 +123,7 @@ def covariance_over(fit: FittedModel, rows: Ints) -> Floats:
     """V over some of the fitted rows, dense."""
     cure = "Use matrices().covariance, which is sparse."
     require_memory(_BYTES_PER_ENTRY * len(rows) ** 2, f"V over {len(rows):,} rows", cure)
-    return rows_in_memory(fit).observations.covariance(fit.model.covariance, rows[None])[0]
+    return rows_given_curves(fit).observations.covariance(fit.model.covariance_given_curves, rows[None])[0]
 
 
 def _filled(

@@ -10,7 +10,7 @@ import xarray as xr
 from sparselmm.arrays import Floats
 from sparselmm.design.rank import RowSpace
 from sparselmm.errors import InputError
-from sparselmm.inference.wald import chosen_options, wald_inference
+from sparselmm.inference.wald import chosen_options, extended_inference
 from sparselmm.labels import NULL_VALUE
 from sparselmm.messages import nearest, require_switch
 from sparselmm.model.fitted import FittedModel, Overrides, covariance_used, reported_terms
@@ -24,13 +24,14 @@ def contrast(fit: FittedModel, given: Any, value: Any, joint: bool, overrides: O
     if joint:
         refuse_confidence(overrides)
     chosen = chosen_options(fit, **overrides)
-    inference = wald_inference(fit, chosen)
+    inference = extended_inference(fit, chosen)
     record = chosen.record | covariance_used(fit)
 
     space = fit.model.specification.row_space
     terms, _ = reported_terms(fit)
     hidden = len(space.kept) - len(terms)  # an ordinal model's intercept
-    weights = _read_weights(given, list(terms), space.columns[hidden:]).reindex(term=list(space.columns), fill_value=0)
+    names = (*space.columns, *penalised_terms(fit))
+    weights = _read_weights(given, list(terms), names[hidden:]).reindex(term=list(names), fill_value=0)
     layout = weights.sum("term")  # only its dimensions and labels are used, which are the result's
     rows = estimable_contrasts(space, weights.values.reshape(layout.size, weights.sizes["term"]))
     null = _read_values(value, layout).ravel()
@@ -51,9 +52,18 @@ def refuse_confidence(options: Overrides) -> None:
 
 
 def estimable_contrasts(space: RowSpace, rows: Floats) -> Floats:
-    """Rows over all columns become rows over the fit's terms, and NaN where they are not estimable."""
-    known = space.contains(rows) & ~np.isnan(rows).any(axis=1)
-    return np.where(known[:, None], rows[:, list(space.kept)], np.nan)
+    """Rows over all columns become rows over the fit's terms, and NaN where they are not estimable.
+
+    Any penalised columns, which follow X's, stay as they are.
+    """
+    size = len(space.columns)
+    known = space.contains(rows[:, :size]) & ~np.isnan(rows).any(axis=1)
+    return np.where(known[:, None], rows[:, [*space.kept, *range(size, rows.shape[1])]], np.nan)
+
+
+def penalised_terms(fit: FittedModel) -> list[str]:
+    """The names of the smooths' penalised columns."""
+    return [name for curve in fit.model.curves for name in curve.columns]
 
 
 def _read_weights(given: Any, terms: list[str], columns: tuple[str, ...]) -> xr.DataArray:

@@ -42,7 +42,8 @@ def linearise(fit: FittedModel, quantities: Quantities, eta: Floats, x: Floats, 
 
     of_others, of_beta = np.split(joint_root(fit), [len(constrained)])
     regression = np.linalg.solve(of_beta @ of_beta.T, of_beta @ of_others.T).T
-    along_beta = along_eta[:, None] * x + along_others @ regression
+    along_beta = along_eta[:, None] * x
+    along_beta[:, : len(of_beta)] += along_others @ regression  # any further columns are those of smooths
     return Linearisation(
         quantities(eta, constrained), along_eta, along_beta, along_others @ (of_others - regression @ of_beta)
     )

@@ -100,24 +100,30 @@ def _derive(fit: FittedModel) -> WorkingSensitivity:
     information, along_g, along_scale, observations = point.likelihood.chunks.sum(sums)
     values, axes = np.linalg.eigh(information)
     covariance = axes / np.maximum(values, _ROUNDING * values.max(initial=0)) @ axes.T
-    directions = np.linalg.qr(np.nan_to_num(joint_root(fit)[: conditions.g_size]).T, mode="r")
+    directions, boundary_directions = working_directions(fit)
     changes = np.tensordot(directions, along_g, 1)
     if has_scale:  # the family's own parameter scales the rest of V, and is known as well as a variance on n rows
         changes = np.concatenate([changes, [(information - along_scale) * np.sqrt(2 / observations)]])
     towards_reml = np.einsum("dpp->d", covariance @ changes) / 2  # REML adds ½ log|Φ| to the log-likelihood
-    at_zero = np.tensordot(_boundary_directions(fit), along_g, 1)
+    at_zero = np.tensordot(boundary_directions, along_g, 1)
     derivatives = covariance @ np.concatenate([changes, at_zero]) @ covariance
     residual_df = float(np.clip(observations - len(information), _LEAST_DF, _MOST_DF))
     return WorkingSensitivity(covariance, derivatives, np.r_[towards_reml, np.zeros(len(at_zero))], residual_df)
 
 
+def working_directions(fit: FittedModel) -> tuple[Floats, Floats]:
+    """Steps in G's parameters, as rows: a square root of their covariance, and those of the variances at zero."""
+    root = joint_root(fit)[: maximum_of(fit).point.conditions.g_size]
+    return np.asarray(np.linalg.qr(np.nan_to_num(root).T, mode="r")), _boundary_directions(fit)
+
+
 def _boundary_directions(fit: FittedModel) -> Floats:
     """For each of G's variances that is zero, a step along it alone: (such variances, G's parameters)."""
-    point, metadata = maximum_of(fit).point, fit.model.metadata
+    point = maximum_of(fit).point
     size = point.conditions.g_size
     levels = np.empty(size)
-    for effects, group in zip(point.model.effects, metadata.groups, strict=True):
-        levels[effects.span] = metadata.level_counts[group.name]
+    for effects, count in zip(point.model.effects, fit.model.units, strict=True):
+        levels[effects.span] = count
     # As the levels agree ever more closely the average information vanishes, and 2 gradient² / levels takes its place.
     expected = point.average_information.diagonal()[:size] + 2 * point.constrained_gradient[:size] ** 2 / levels
     errors = np.where(fit.estimates.identified[:size], expected, np.inf) ** -0.5

@@ -15,11 +15,18 @@ import xarray as xr
 from scipy import special
 
 from sparselmm.arrays import Floats
-from sparselmm.design.encoding import Design
+from sparselmm.design.encoding import Design, ModelSpecification
 from sparselmm.errors import InputError
 from sparselmm.families.links import Link
 from sparselmm.families.response import GaussianFamily, ModelFamily
 from sparselmm.inference.between_within import Strata, smallest_df
+from sparselmm.inference.extended import (
+    curve_posterior,
+    curve_sensitivity,
+    extended_beta,
+    extended_covariance,
+    with_one_df_at_least,
+)
 from sparselmm.inference.information import coefficient_covariance, parameter_errors, sensitivity_of
 from sparselmm.inference.kenward_roger import adjusted_covariance
 from sparselmm.inference.profile import profile_limits
@@ -115,6 +122,7 @@ def chosen_options(fit: FittedModel, **overrides: Any) -> Options:
         raise InputError(f"There is no option {unknown[0]!r}. Tests and intervals take {', '.join(known)}.")
     options = replace(fit.options, **{name: value for name, value in overrides.items() if value is not None})
     _check(options, fit.model.family, fit.model.restricted)
+    require_valid_with_smooths(options, fit.model.specification)
     if overrides.get("cluster") and options.covariance == "model":
         raise InputError("cluster applies only to a sandwich. Add covariance='empirical', or leave it out.")
     counts = fit.model.metadata.level_counts
@@ -145,6 +153,16 @@ def _check(options: Options, family: ModelFamily, restricted: bool) -> None:
             f"df='kenward_roger' adjusts the model's covariance, so it does not go with {options.covariance!r}. "
             "Use df='satterthwaite' with a sandwich."
         )
+
+
+def require_valid_with_smooths(options: Options, specification: ModelSpecification) -> None:
+    if specification.smooths and options.covariance != "model":
+        raise InputError(
+            f"covariance={options.covariance!r} needs independent clusters, and a smooth joins all the rows. Leave it "
+            "out, or replace the smooth by a spline with no penalty, such as ns(x, 4)."
+        )
+    if specification.smooths and options.df == "between_within":
+        raise InputError("df='between_within' counts whole columns, which a smooth's are not. Leave df out.")
 
 
 def df_methods(family: ModelFamily) -> list[str]:
@@ -265,6 +283,38 @@ def wald_inference(fit: FittedModel, options: Options) -> WaldInference:
     return fit.estimates.once(
         (Derived.WALD, options.df, options.information, options.covariance, options.cluster), derive
     )
+
+
+def extended_inference(fit: FittedModel, options: Options) -> WaldInference:
+    """`wald_inference` for contrasts over [X, penalised columns]. On those of β alone the two agree."""
+    of_beta = wald_inference(fit, options)
+    if not fit.model.curves:
+        return of_beta
+
+    def derive() -> WaldInference:
+        coefficients, basis = extended_beta(fit), fit.model.extended_basis.matrix
+        covariance = curve_posterior(fit).joint_covariance(of_beta.covariance)
+        if not isinstance(of_beta, Satterthwaite | KenwardRoger):  # the df are the same for any contrast
+            return WaldInference(coefficients, basis, covariance, of_beta.df)
+        sensitivity = curve_sensitivity(fit)
+        if sensitivity.small_sample is not None:
+            df = partial(_extended_df, of_beta, partial(sensitivity.small_sample.df, basis=basis))
+            return Satterthwaite(coefficients, basis, covariance, df)
+        unadjusted = extended_covariance(fit)
+        derivatives = sensitivity.along(with_one_df_at_least(fit, sensitivity_of(fit, options.information).directions))
+        with_curves = partial(satterthwaite_df, basis=basis, covariance=unadjusted, derivatives=derivatives)
+        df = partial(_extended_df, of_beta, with_curves)
+        if isinstance(of_beta, KenwardRoger):
+            return KenwardRoger(coefficients, basis, covariance, df, unadjusted, derivatives)
+        return Satterthwaite(coefficients, basis, covariance, df, derivatives)
+
+    return fit.estimates.once((Derived.EXTENDED_WALD, options.df, options.information), derive)
+
+
+def _extended_df(of_beta: WaldInference, with_curves: Callable[[Floats], Floats], contrasts: Floats) -> Floats:
+    """A contrast of β alone keeps the df that it has in the table of fixed effects."""
+    fixed, penalised = np.hsplit(contrasts, [len(of_beta.coefficients)])
+    return np.where(penalised.any(axis=1), with_curves(contrasts), of_beta.df(fixed))
 
 
 @dataclass(frozen=True)
@@ -464,7 +514,10 @@ def _between_within(fit: FittedModel, options: Options, asymptotic: WaldInferenc
 
 
 def _residual(fit: FittedModel, options: Options, asymptotic: WaldInference) -> WaldInference:
-    return replace(asymptotic, df=partial(constant_df, df=fit.model.metadata.n_obs - len(asymptotic.coefficients)))
+    df: float = fit.model.metadata.n_obs - len(asymptotic.coefficients)
+    if fit.model.curves:  # their straight lines are among the coefficients
+        df -= float(np.sum(curve_sensitivity(fit).effective_df - 1))
+    return replace(asymptotic, df=partial(constant_df, df=df))
 
 
 DF_METHODS: Mapping[str, DfMethod] = {

@@ -12,7 +12,9 @@ from sparselmm.codes import equal_blocks
 from sparselmm.covariance.kernels import Kernel
 from sparselmm.covariance.model import RandomCovariance
 from sparselmm.covariance.points import Batch
-from sparselmm.design.encoding import Group
+from sparselmm.design.columns import Factor
+from sparselmm.design.encoding import Design, Group
+from sparselmm.design.smooths import Curve
 from sparselmm.engine.observations import GroupingFactor
 from sparselmm.engine.operators.forms import NeighboursForm, OperatorForm
 from sparselmm.engine.operators.interface import Places
@@ -34,6 +36,7 @@ def fitted_design_and_model(fit: FittedModel) -> tuple[KnownDesign, KnownModel]:
     x = design.x
     stated = (group.levels for group in fit.model.metadata.groups)
     groups = tuple(map(with_rowless, design.groups.values(), stated))
+    groups += tuple(_as_group(curve, design) for curve in fit.model.curves)
     effects = fit.model.covariance.effects
     identities = [sparse.eye_array(len(group.factor.levels)) for group in groups]
     levels = list(map(_level_covariance, rows_in_memory(fit).observations.groupings, effects, identities))
@@ -55,6 +58,12 @@ def fitted_design_and_model(fit: FittedModel) -> tuple[KnownDesign, KnownModel]:
         layout=design.rows,
     )
     return known, model
+
+
+def _as_group(curve: Curve, design: Design) -> Group:
+    """A curve's penalised columns, as those of a grouping with a single level."""
+    factor = Factor(curve.name, np.zeros(len(design), np.intp), pd.Index(["all"]))
+    return Group(factor, curve.columns, design.penalised[:, curve.span])
 
 
 def _effect_labels(groups: tuple[Group, ...]) -> pd.MultiIndex | None:

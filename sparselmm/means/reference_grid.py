@@ -16,8 +16,9 @@ import pandas as pd
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.design.columns import DAY
-from sparselmm.design.encoding import ModelSpecification, Wanted, encode_new_rows, terms_matrix
+from sparselmm.design.encoding import ModelSpecification, Reader, Wanted, encode_new_rows, terms_matrix
 from sparselmm.design.formula import Terms
+from sparselmm.design.smooths import penalised_columns
 from sparselmm.errors import InputError
 from sparselmm.linalg.resources import require_memory
 from sparselmm.means.margins import Covariate, Margins
@@ -58,6 +59,12 @@ class ReferenceGrid:
     def shape(self) -> tuple[int, ...]:
         return tuple(len(self.values[name]) for name in self.factors)
 
+    @property
+    def width(self) -> int:
+        """That of [X offset]. Here X has all its columns, and then the smooths' penalised ones."""
+        specification = self.specification
+        return len(specification.row_space.columns) + sum(smooth.width for smooth in specification.smooths) + 1
+
     def counts(self) -> Ints:
         """The fitted rows behind each mean. A covariate narrows them only where it is set to its own few values."""
         kept = {name: self.values[name] for name, levels in self.margins.levels.items() if self._is_at(name, levels)}
@@ -67,7 +74,7 @@ class ReferenceGrid:
     def averages(self, proportional: bool, slope: str | None) -> Floats:
         """The mean rows of [X offset], or their derivatives along `slope`, as (*shape, all columns + 1)."""
         subgrids = self._subgrids()
-        width = len(self.specification.row_space.columns) + 1
+        width = self.width
         sizes = [math.prod(len(self.values[name]) for name in names) for names in subgrids]
         need = _BYTES_PER_ENTRY * (sum(sizes) + math.prod(self.shape)) * width
         require_memory(need, f"A grid of {math.prod(self.shape):,} means", "Ask for fewer factors or fewer values.")
@@ -97,9 +104,8 @@ class ReferenceGrid:
         """Every combination of all the columns' values; and their weights, as (means, the cells of each in turn)."""
         others = [name for name in self.values if name not in self.factors]
         size = math.prod(map(len, self.values.values()))
-        width = len(self.specification.row_space.columns) + 1
         cure = "Keep fewer of the other factors' levels with at=, or average the population_mean of predict()."
-        require_memory(_BYTES_PER_ENTRY * size * width, f"A mean over {size:,} combinations of levels", cure)
+        require_memory(_BYTES_PER_ENTRY * size * self.width, f"A mean over {size:,} combinations of levels", cure)
         weights = self._weights(others, proportional)
         weights = np.broadcast_to(weights, (*self.shape, weights.shape[-1]))
         return self._frame((*self.factors, *others)), weights.reshape(-1, weights.shape[-1])
@@ -131,6 +137,7 @@ class ReferenceGrid:
         coding = self.margins.coding
         known = {variable.label: variable for variable in formula.fixed.variables}
         terms = [([known[label] for label in labels], width) for labels, width in coding.widths()]
+        terms += [(list(smooth.term.variables), smooth.width) for smooth in self.specification.smooths]
         terms.append((list(formula.offsets), 1))
         subgrids: dict[tuple[str, ...], list[int]] = {}
         start = 0
@@ -184,6 +191,10 @@ class ReferenceGrid:
         x = terms_matrix(
             self.specification, self.specification.formula.fixed, self.specification.row_space.columns, frame
         )
+        if smooths := self.specification.smooths:
+            variables = [variable for smooth in smooths for variable in smooth.term.variables]
+            table = Reader(self.specification, frame, variables, None).table(variables)
+            x = np.hstack([x, penalised_columns(smooths, table)])
         return np.column_stack([x, np.zeros(len(frame)) if offset is None else offset])
 
     def _derivatives(self, frame: pd.DataFrame, name: str) -> Floats:

@@ -11,8 +11,9 @@ from sparselmm.families.means import parts_in_mean, population_mean
 from sparselmm.families.response import GeneralisedFamily, RowData
 from sparselmm.inference.contrasts import estimable_contrasts
 from sparselmm.inference.delta import Linearisation, linearise
+from sparselmm.inference.extended import extended_beta
 from sparselmm.means.reference_grid import ReferenceGrid
-from sparselmm.model.fitted import FittedModel, beta_of
+from sparselmm.model.fitted import FittedModel
 
 Matrix = Callable[[Terms, tuple[str, ...]], Floats]  # gives the named columns of some terms, at the rows in question
 
@@ -26,7 +27,7 @@ def population_means(fit: FittedModel, grid: ReferenceGrid, proportional: bool) 
     """Averaged on the response's scale: over the random effects in each cell of the grid, and then over the cells."""
     frame, weights = grid.cells(proportional)
     specification = fit.model.specification
-    for group, effects in zip(fit.model.metadata.groups, fit.model.covariance.effects, strict=True):
+    for group, effects in zip(fit.model.metadata.groups, fit.model.covariance_given_curves.effects, strict=True):
         if effects.levels is not None and np.isnan(effects.levels.common_variance):
             cause = "differ in their variance" if fit.rows else "are not in a saved fit; load it with its data"
             raise InputError(f"population=True averages over one distribution, but the levels of {group.name} {cause}.")
@@ -65,6 +66,6 @@ def _means_at(fit: FittedModel, rows: Floats, matrix: Matrix, user_z: list[Float
         return population_mean(family.at(constrained).on(RowData(len(eta), parts=parts)), eta, variance)
 
     contrasts = estimable_contrasts(specification.row_space, rows[:, :-1])
-    eta = contrasts @ beta_of(fit) + rows[:, -1]
+    eta = contrasts @ extended_beta(fit) + rows[:, -1]
     with np.errstate(invalid="ignore"):  # what is not estimable stays NaN
-        return linearise(fit, means, eta, contrasts @ fit.model.basis.matrix, family.response.unit)
+        return linearise(fit, means, eta, contrasts @ fit.model.extended_basis.matrix, family.response.unit)

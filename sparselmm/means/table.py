@@ -12,12 +12,13 @@ from sparselmm.errors import InputError
 from sparselmm.families.links import Identity, Link, Log
 from sparselmm.families.means import mean_range
 from sparselmm.families.response import GeneralisedFamily, ModelFamily
-from sparselmm.inference.contrasts import estimable_contrasts, refuse_confidence
+from sparselmm.inference.contrasts import estimable_contrasts, penalised_terms, refuse_confidence
 from sparselmm.inference.wald import (
     JointTest,
     WaldInference,
     WaldTable,
     chosen_options,
+    extended_inference,
     stretched_limits,
     t_table,
     through_link,
@@ -72,9 +73,14 @@ def anova(fit: FittedModel, overrides: Overrides) -> xr.Dataset:
     space = fit.model.specification.row_space
     inference = wald_inference(fit, chosen).for_terms()
     tests = {name: inference.joint(estimable_contrasts(space, rows)) for name, rows in type3_contrasts(coding, space)}
+    # A test of a smooth's straight line is not one of its curve.
+    smooths = fit.model.specification.smooths
+    lines = {smooth.term.linear.label for smooth in smooths}
+    tests = {name: test for name, test in tests.items() if lines.isdisjoint(coding.terms[name])}
+    left_out = {"not_tested": ", ".join(smooth.text for smooth in smooths)} if smooths else {}
     values = np.array(list(tests.values()), dtype=float).reshape(-1, len(JointTest._fields))
     columns = dict(zip(JointTest._fields, values.T, strict=True))
-    return table(columns, {"effect": list(tests)}, **chosen.record, **covariance_used(fit))
+    return table(columns, {"effect": list(tests)}, **chosen.record, **covariance_used(fit), **left_out)
 
 
 @dataclass(frozen=True)
@@ -179,7 +185,7 @@ def _means_table(fit: FittedModel, chosen: Options, request: MeansRequest) -> xr
     def compared(values: Floats) -> Floats:
         return values if pairs is None else values[pairs[0]] - values[pairs[1]]
 
-    inference = wald_inference(fit, chosen)
+    inference = extended_inference(fit, chosen)
     rows = compared(means)  # before estimability is judged: a difference may be estimable where its means are not
     contrasts = without_thresholds(fit, estimable_contrasts(specification.row_space, rows[:, :-1]))
     if request.is_contrast:
@@ -190,11 +196,12 @@ def _means_table(fit: FittedModel, chosen: Options, request: MeansRequest) -> xr
             found = _untested(found)
     else:
         found = _response_tests(fit, grid, means, compared, sets, chosen, request)
-    terms, shown = reported_terms(fit)
+    terms = [*reported_terms(fit)[0], *penalised_terms(fit)]
+    shown = contrasts[:, contrasts.shape[1] - len(terms) :]  # without an ordinal model's intercept
     columns = {name: (factors, column.reshape(counts.shape)) for name, column in found._asdict().items()}
     columns["n"] = (factors, np.array(counts))
-    columns["L"] = ([*factors, "term"], (contrasts @ shown.T).reshape(*counts.shape, len(terms)))
-    return xr.Dataset(columns, coords | {"term": list(terms)}, chosen.record | _record(request, grid))
+    columns["L"] = ([*factors, "term"], shown.reshape(*counts.shape, len(terms)))
+    return xr.Dataset(columns, coords | {"term": terms}, chosen.record | _record(request, grid))
 
 
 def _response_tests(
@@ -218,7 +225,7 @@ def _response_tests(
     estimates = compared(np.log(linear.estimate) if request.ratio else linear.estimate)
     along_beta, rest = compared(linear.along_beta / divisor), compared(linear.rest / divisor)
 
-    inference = wald_inference(fit, chosen)
+    inference = extended_inference(fit, chosen)
     of_beta = inference.table(along_beta @ np.linalg.inv(inference.basis), chosen.confidence)
     errors = np.sqrt(of_beta.std_error**2 + np.square(rest).sum(axis=1))
     columns = np.array(t_table(estimates, errors, of_beta.df, chosen.confidence))

@@ -14,12 +14,14 @@ from sparselmm.covariance.held import in_strata
 from sparselmm.covariance.model import CovarianceModel, RandomCovariance, StatedTerm, bind_random
 from sparselmm.covariance.parameters import Centring, Parameters, Slot
 from sparselmm.covariance.points import Context, Coordinates
+from sparselmm.covariance.smoothing import bind_curve
 from sparselmm.covariance.structure import Residual, lookup, place
 from sparselmm.covariance.structures.basic import Independent
 from sparselmm.design.axes import residual_data
 from sparselmm.design.columns import Factor
 from sparselmm.design.encoding import Design, Group, ModelSpecification
 from sparselmm.design.factors import align
+from sparselmm.design.smooths import Curve
 from sparselmm.design.strata import require_one_stratum
 from sparselmm.design.summary import DesignMetadata, GroupMetadata
 from sparselmm.engine.chunks import ChunksInMemory
@@ -56,6 +58,34 @@ class Model:
         return self.metadata.specification
 
     @property
+    def curves(self) -> tuple[Curve, ...]:
+        """Those of the smooths. To the engine each is a grouping with a single level, after the user's groups."""
+        return self.specification.curves
+
+    @property
+    def n_groups(self) -> int:
+        return len(self.metadata.groups)
+
+    @property
+    def units(self) -> list[int]:
+        """For each of the engine's groupings, the draws from its G: a group's levels, or a curve's effects."""
+        counts = self.metadata.level_counts
+        levels = [counts[group.name] // (len(group.strata) or 1) for group in self.metadata.groups]
+        return levels + [curve.width for curve in self.curves]
+
+    @property
+    def extended_basis(self) -> Basis:
+        """That of [X, penalised columns]."""
+        return self.basis.extended(sum(smooth.width for smooth in self.specification.smooths))
+
+    @property
+    def covariance_given_curves(self) -> CovarianceModel:
+        """V around a mean that includes the curves. It goes with `Observations.given_curves`."""
+        if not self.specification.smooths:
+            return self.covariance
+        return replace(self.covariance, effects=self.covariance.effects[: self.n_groups])
+
+    @property
     def method(self) -> str:
         return "reml" if self.restricted else "ml"
 
@@ -81,7 +111,12 @@ class Model:
         x = concatenated([design.x for design in designs])
         groupings = tuple(
             _grouping(designs, group, effects)
-            for group, effects in zip(self.metadata.groups, self.covariance.effects, strict=True)
+            for group, effects in zip(self.metadata.groups, self.covariance.effects, strict=False)
+        )
+        n_curves = len(self.curves)
+        groupings += tuple(
+            _curve_grouping(designs, curve, effects.standardiser)
+            for curve, effects in zip(self.curves, self.covariance.effects[self.n_groups :], strict=True)
         )
         if self.residual is None:
             y = concatenated([design.response for design in designs])
@@ -101,6 +136,7 @@ class Model:
                 censored=censored,
                 parts=parts,
                 inner=self.inner,
+                n_curves=n_curves,
             )
 
         y = concatenated([design.target for design in designs])
@@ -109,7 +145,7 @@ class Model:
             absorbed = groupings[self.covariance.absorbed]
             coordinate_sets = (*coordinate_sets, Coordinates(np.ascontiguousarray(absorbed.z)))
             blocks = absorbed.codes
-        return Observations(x, y, transform, groupings, coordinate_sets, blocks)
+        return Observations(x, y, transform, groupings, coordinate_sets, blocks, n_curves=n_curves)
 
     def chunks(self, observations: Observations) -> ChunksInMemory:
         return ChunksInMemory.of(observations, self.covariance, self.route)
@@ -205,6 +241,8 @@ def bind_covariance(
         )
         for group, share in zip(metadata.groups, starts.groups, strict=True)
     )
+    curves = metadata.specification.curves
+    effects += tuple(bind_curve(binder, curve.name, curve.columns, starts.total) for curve in curves)
     if residual is None:
         assert isinstance(family, GeneralisedFamily)
         return with_family(binder.slots, effects, family), ()
@@ -342,6 +380,11 @@ def _require_same_strata(groups: Sequence[Group], codes: Sequence[Ints]) -> None
     strata = [group.strata for group in groups if group.strata]
     joined = Factor(strata[0].name, concatenated([own.codes for own in strata]), strata[0].levels)
     require_one_stratum(joined, Factor(groups[0].factor.name, every, pd.Index(labels)))
+
+
+def _curve_grouping(designs: Sequence[Design], curve: Curve, standardiser: Floats) -> GroupingFactor:
+    values = concatenated([design.penalised[:, curve.span] for design in designs])
+    return GroupingFactor(np.zeros(len(values), np.intp), values, standardiser)
 
 
 def _columns_of(group: Group, names: tuple[str, ...]) -> Floats:

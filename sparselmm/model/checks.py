@@ -517,7 +517,7 @@ def _perfectly_correlated(matrices: Floats) -> NDArray[np.bool_]:
 
 def refuse_faulty_effects(metadata: DesignMetadata, covariance: CovarianceModel, when: str) -> None:
     """Refuse a G that is not a covariance matrix."""
-    for group, effects in zip(metadata.groups, covariance.effects, strict=True):
+    for group, effects in zip(metadata.groups, covariance.effects, strict=False):  # a curve's G has no faults
         refuse_fault(f"The random effects' structure for {group.name}", fault(effects.matrix[None]), when)
 
 

@@ -296,6 +296,7 @@ def conclude(found: Found) -> tuple[Model, Estimates]:
     growth = model.covariance.parameters.growth(point.constrained)
     runaway = _runaway(point, (growth > _RUNAWAY_GROWTH) & found.identified)
     noise = partial(_mean_noise, model, found.rows.chunks)
+    of_groups = model.covariance_given_curves.effects  # a curve with no variance is an ordinary straight line
     estimates = Estimates(
         constrained=point.constrained,
         identified=found.identified,
@@ -303,7 +304,7 @@ def conclude(found: Found) -> tuple[Model, Estimates]:
         loglik=point.value,
         converged=found.maximum.converged,
         iterations=found.maximum.iterations,
-        singular=bool(runaway) or any(effects.is_singular(noise) for effects in model.covariance.effects),
+        singular=bool(runaway) or any(effects.is_singular(noise) for effects in of_groups),
         variance_growth=float(growth.max(initial=1)),
         nodes=found.nodes,
         quadrature_error=found.quadrature_error,

@@ -67,8 +67,11 @@ class Derived(StrEnum):
     SHARES = auto()
     FINGERPRINT = auto()
     INDEPENDENT_SUBJECTS = auto()
+    CURVES = auto()  # the distribution of the smooths' effects
+    CURVE_SENSITIVITY = auto()
     # These follow from those.
     WALD = auto()  # for each choice of options
+    EXTENDED_WALD = auto()  # likewise
     UNCERTAINTY = auto()
 
 
@@ -294,6 +297,18 @@ def rows_in_memory(fit: FittedModel) -> RowsInMemory:
     return rows_of(fit).in_memory()
 
 
+def rows_given_curves(fit: FittedModel) -> RowsInMemory:
+    """The rows with any smooths' columns among the fixed ones, for the model's `covariance_given_curves`."""
+    rows, model = rows_in_memory(fit), fit.model
+    if not model.curves:
+        return rows
+    if "given curves" not in rows.derived:
+        observations = rows.observations.given_curves()
+        chunks = ChunksInMemory.of(observations, model.covariance_given_curves, model.route)
+        rows.derived["given curves"] = RowsInMemory(rows.design, observations, chunks)
+    return rows.derived["given curves"]
+
+
 def design_of(fit: FittedModel) -> Design:
     return rows_in_memory(fit).design
 
@@ -325,8 +340,8 @@ def reported_terms(fit: FittedModel) -> tuple[tuple[str, ...], Floats]:
 
 
 def without_thresholds(fit: FittedModel, x: Floats) -> Floats:
-    """Rows of X as they make the η that is shown, in which an ordinal model has no intercept."""
-    return x * reported_terms(fit)[1].sum(axis=0)
+    """Rows of X, extended or not, as they make the η that is shown, in which an ordinal model has no intercept."""
+    return x * (np.arange(x.shape[-1]) >= bool(fit.model.family.categories))
 
 
 def n_covariance_parameters(fit: FittedModel) -> int:

@@ -43,6 +43,7 @@ from sparselmm.model.separation import (
     refuse_crossed_separation,
     refuse_fixed_separation,
     refuse_runaway_separation,
+    refuse_separation_by_curves,
 )
 from sparselmm.optimise.newton import Maximum
 from sparselmm.optimise.search import search
@@ -162,6 +163,7 @@ class _Problem:
         So where the fit all but orders the responses within a grouping's levels, that grouping is fitted alone.
         """
         model, variance = self.layout.model, self.family.response.unit**2
+        refuse_separation_by_curves(point, model.metadata)
         for index, group in enumerate(model.metadata.groups):
             if group.levels is not None or ordered_share(point, index) < _NEARLY_ALL:
                 continue

@@ -20,7 +20,7 @@ from sparselmm.families.response import GeneralisedFamily
 from sparselmm.model.binding import Model
 from sparselmm.model.fitted import QuadratureError
 from sparselmm.model.parts import refuse_vanishing_dispersion
-from sparselmm.model.separation import refuse_unsettled_separation
+from sparselmm.model.separation import refuse_separation_by_curves, refuse_unsettled_separation
 from sparselmm.optimise.newton import Maximum, attempt
 from sparselmm.optimise.search import refine
 
@@ -109,6 +109,7 @@ def found_or_refused(found: Maximum[GeneralisedPoint] | None) -> Maximum[General
 def settled_maximum(model: Model, problem: Problem) -> Measured:
     """That of a model with one grouping, under as many nodes as it needs. Separation within its levels is refused."""
     found, error = _settle(model, found_or_refused(_first_maximum(model, problem)), problem.tick)
+    refuse_separation_by_curves(found.point, model.metadata)
     refuse_unsettled_separation(found.point, error, model.metadata)
     return found, error
 
@@ -149,7 +150,13 @@ def _first_maximum(model: Model, problem: Problem) -> Maximum[GeneralisedPoint] 
 
 def _is_nested_in_one_effect(model: Model, chunks: ChunkedData) -> bool:
     groups, inner = model.metadata.groups, model.inner
-    if inner is None or len(groups) != 2 or len(groups[1 - inner].columns) > 1 or model.covariance.correlated:
+    if (
+        inner is None
+        or model.curves
+        or len(groups) != 2
+        or len(groups[1 - inner].columns) > 1
+        or model.covariance.correlated
+    ):
         return False
 
     def is_nested(chunk: Chunk) -> bool:
@@ -210,6 +217,10 @@ def first_nodes(nodes: Any, model: Model) -> int:
             return 1
         many_rows = metadata.n_obs >= _MANY_ROWS * metadata.level_counts[metadata.groups[model.inner].name]
         return 1 if many_rows and len(metadata.groups) > 1 else FIRST_NODES
+    if not metadata.groups and model.curves:
+        if nodes != 1:
+            raise InputError("Smooths always have Laplace's approximation, and there is no group. Leave nodes out.")
+        return 1
     if not metadata.groups:
         raise InputError("nodes does not apply: with no random term there is no integral. Leave it out.")
     most = MOST_NODES[_inner_width(model) - 1] if possible else 1
@@ -279,7 +290,7 @@ def _with_laplace_error(model: Model, found: Maximum[GeneralisedPoint], of_rule:
     """
     point = found.point
     conditions = point.conditions
-    groupings = [index for index in range(len(point.model.effects)) if conditions.nodes == 1 or index != model.inner]
+    groupings = [index for index in range(model.n_groups) if conditions.nodes == 1 or index != model.inner]
 
     jacobian = point.jacobian
     nearby = _nearby(point) if point.model.correlated else []

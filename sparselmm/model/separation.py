@@ -211,7 +211,7 @@ def refuse_constant_levels(
     chunks: ChunkedData, model: CovarianceModel, family: GeneralisedFamily, metadata: DesignMetadata
 ) -> None:
     """Refuse a response that is all at one limit within each level of a grouping whose variance is estimated."""
-    for index, (group, effects) in enumerate(zip(metadata.groups, model.effects, strict=True)):
+    for index, (group, effects) in enumerate(zip(metadata.groups, model.effects, strict=False)):
         if effects.span.stop > effects.span.start and _separated_by_levels(chunks, family, index):
             raise InputError(
                 f"The response {metadata.response_name!r} shows complete separation by {group.name}: it never "
@@ -249,6 +249,26 @@ def refuse_runaway_separation(point: GeneralisedPoint, grouping: str, metadata: 
         raise InputError(
             f"The response {metadata.response_name!r} shows separation within {grouping}: with each level's own "
             "effects every row is predicted perfectly, so their variances would be infinite. Use fewer random effects."
+        )
+
+
+def refuse_separation_by_curves(point: GeneralisedPoint, metadata: DesignMetadata) -> None:
+    """Refuse separation by the mean with its curves, under which any approximation has a false maximum far out."""
+    n_curves = len(point.model.effects) - len(metadata.groups)
+    if not n_curves:
+        return
+    # Beside groups the curves are to blame only if one of them is vast.
+    largest = max(effects.matrix.trace() for effects in point.model.effects[-n_curves:])
+    if metadata.groups and largest < _DWARFS * point.family.response.unit**2:
+        return
+    try:
+        separated = _separated_at_modes(point)
+    except FloatingPointError:  # η is so far out that the weights have vanished
+        separated = True
+    if separated:
+        raise InputError(
+            f"The response {metadata.response_name!r} shows separation by the smooths: with their curves every row is "
+            "predicted perfectly, so those would be infinitely steep. Use fewer knots, or ordinary terms."
         )
 
 

@@ -35,6 +35,7 @@ _LITTLE_LOST = _MOST_LOST / 10  # a cost so low that no smaller margin is tried
 
 # The comparison of maxima, by differences of log-likelihood.
 _CONTENDS = 10.0  # a sample cannot rank maxima that are closer than this, nor can a line through one of them
+_HOPELESS = 500.0  # a smaller variance fits worse still, and what it saves in log|V| cannot make up for so much
 _DISTINCT = 0.01  # coarse climbs up one ridge end closer together than this
 _HIGHER = 1e-3  # by which a maximum must exceed another to take its place
 _EQUAL = 1e-7  # maxima that are this close rank by the order of their starts
@@ -111,6 +112,8 @@ def search(
     whole = _Search(likelihood, tick)
     on_sample = None if sample is None else _Search(sample, tick)
     best = whole.from_starts(on_sample, given)
+    if best is not None and likelihood.parameters.scanned_variances.any():
+        best = whole.past_scanned_variances(best)
     if best is None or not _may_have_many(best, likelihood):
         return best
     if on_sample is None:
@@ -158,6 +161,15 @@ class Climber(Generic[_Point]):
         """The objective at each point, and −∞ where it has no value."""
         points = (attempt(self, unconstrained) for unconstrained in line)
         return np.array([-np.inf if point is None else point.value for point in points])
+
+    def values_downwards(self, line: Sequence[Floats]) -> Floats:
+        """`values` along a rising variance. They are taken from the top, and only until the fit is hopeless."""
+        values = np.full(len(line), -np.inf)
+        for place in reversed(range(len(line))):
+            (values[place],) = self.values([line[place]])
+            if -np.inf < values[place] < values.max() - _HOPELESS:
+                break
+        return values
 
     def climb(self, starts: Sequence[Floats], coarsely: bool) -> list[Maximum[_Point]]:
         """The maxima above these starts, ranked."""
@@ -302,6 +314,15 @@ class _Search(Generic[_Point]):
             starts = [*self._rival_starts(best.point, every_start=False), *self._peaks_of_lines(best.point)]
         return best
 
+    def past_scanned_variances(self, best: Maximum[_Point]) -> Maximum[_Point]:
+        """This maximum, or the last of those that each lie above a peak along one such variance from the one before."""
+        while True:
+            peaks = list(self._peaks_of_lines(best.point, self.parameters.scanned_variances))
+            higher = self.higher(self.climber.climb(peaks, coarsely=True), best)
+            if higher is None:
+                return best
+            best = higher
+
     def higher(self, coarse: list[Maximum[_Point]], best: Maximum[_Point]) -> Maximum[_Point] | None:
         """The highest of some coarse maxima, if it beats `best`. A climb that found no maximum is no rival."""
         least = best.point.value + _HIGHER
@@ -385,13 +406,14 @@ class _Search(Generic[_Point]):
                 starts.append(self.likelihood.with_beta(found[0].point.unconstrained, beta))
         return starts
 
-    def _peaks_of_lines(self, best: _Point) -> Iterator[Floats]:
+    def _peaks_of_lines(self, best: _Point, variances: NDArray[np.bool_] | None = None) -> Iterator[Floats]:
         """Along each parameter that can have several maxima, the peaks other than that of `best`.
 
         Where `best` is on a plateau, no gradient shows what the others could gain off it, so its edges count too.
+        With `variances`, it goes along those alone.
         """
-        for line in self.parameters.scans(best.unconstrained):
-            values = self.climber.values(line)
+        for line in self.parameters.scans(best.unconstrained, variances):
+            values = self.climber.values(line) if variances is None else self.climber.values_downwards(line)
             peaks = _is_peak(values) & (values > best.value - _CONTENDS)
             nearest = np.argmin([np.abs(unconstrained - best.unconstrained).max() for unconstrained in line])
             for place in np.flatnonzero(peaks):

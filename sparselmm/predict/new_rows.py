@@ -18,15 +18,14 @@ from sparselmm.engine.observations import Observations
 from sparselmm.errors import InputError
 from sparselmm.families.means import parts_in_mean
 from sparselmm.families.response import GeneralisedFamily
-from sparselmm.inference.information import coefficient_covariance
-from sparselmm.inference.wald import chosen_options, wald_inference
+from sparselmm.inference.extended import extended_beta, extended_coefficients, extended_covariance
+from sparselmm.inference.wald import chosen_options, extended_inference
 from sparselmm.messages import few, no_such_column, require_choice, require_switch, require_unused
 from sparselmm.model.checks import refuse_duplicate_coordinates
 from sparselmm.model.fitted import (
     NO_ROWS,
     Derived,
     FittedModel,
-    beta_of,
     covariance_used,
     design_of,
     group_index,
@@ -61,13 +60,13 @@ def predict(
     if groups:
         found = _with_random_effects(fit, new, rows, options.confidence)
         columns = _columns(found.mean, np.sqrt(found.variance), found.margin, rows)
-        x, covariance, method = found.derivatives.reshape(rows.x.shape), coefficient_covariance(fit), MODEL_BASED
+        x, covariance, method = found.derivatives.reshape(rows.extended_x.shape), extended_covariance(fit), MODEL_BASED
     else:
         chosen = chosen_options(fit)
-        inference = wald_inference(fit, chosen)
-        table = inference.table(rows.x, options.confidence)
+        inference = extended_inference(fit, chosen)
+        table = inference.table(rows.extended_x, options.confidence)
         columns = _columns(table.estimate, table.std_error, table.upper - table.estimate, rows)
-        x, covariance, method = rows.x @ inference.basis, inference.covariance, chosen.record
+        x, covariance, method = rows.extended_x @ inference.basis, inference.covariance, chosen.record
     if not isinstance(family, GeneralisedFamily):
         return _labelled(columns, rows, method | covariance_used(fit), options.confidence)
 
@@ -110,7 +109,7 @@ def forecast(
     # The rows are stacked as the fitted ones, the history, and the new ones.
     nearby = fit if fit.rows is None else fit.rows.around(fit, new)
     designs, kept = _observed(nearby, rows, history_rows)
-    together = fit.model.observations(*designs, rows)
+    together = fit.model.observations(*designs, rows).given_curves()
     if history_rows is not None and len(history_rows.x):
         history_places = np.arange(len(kept) - len(history_rows.x), len(kept))
         _check_history(fit, history_rows, together.take(history_places))
@@ -135,10 +134,10 @@ def _with_random_effects(fit: FittedModel, new: Any, rows: Design, confidence: f
     fit = fit.rows.around(fit, new)
     fitted = design_of(fit)
     family = fit.model.family
-    joint = fit.model.observations(fitted, rows)
+    joint = fit.model.observations(fitted, rows).given_curves()
     if isinstance(family, GeneralisedFamily):
-        eta = fitted.x @ beta_of(fit) + random_part(fit)
-        joint, model = linearised(joint, fit.model.covariance, family, eta)
+        eta = fitted.extended_x @ extended_beta(fit) + random_part(fit)
+        joint, model = linearised(joint, predictor.model, family, eta)
         predictor = replace(predictor, model=model)
     observed = np.arange(len(joint)) < len(fitted)
     return predictor(joint, observed, errors=False)
@@ -151,10 +150,10 @@ def _require_in_memory(*tables: Any) -> None:
 
 def _predictor(fit: FittedModel, confidence: float) -> Predictor:
     return Predictor(
-        model=fit.model.covariance,
+        model=fit.model.covariance_given_curves,
         identified=fit.estimates.identified,
-        coefficients=fit.estimates.coefficients,
-        covariance=coefficient_covariance(fit),
+        coefficients=extended_coefficients(fit),
+        covariance=extended_covariance(fit),
         route=fit.model.route,
         uncertainty=uncertainty_of(fit),
         confidence=confidence,
@@ -277,6 +276,8 @@ def subjects_are_independent(fit: FittedModel) -> bool:
 
     def joins_subjects(design: Design) -> int:
         subject = design.subject
-        return subject is not None and not lies_within(model.observations(design).components, subject.codes)
+        return subject is not None and not lies_within(
+            model.observations(design).given_curves().components, subject.codes
+        )
 
     return fit.estimates.once(Derived.INDEPENDENT_SUBJECTS, lambda: rows_of(fit).total(joins_subjects) == 0)

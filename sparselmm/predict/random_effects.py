@@ -11,12 +11,12 @@ from sparselmm.arrays import Floats, Ints
 from sparselmm.codes import renumber
 from sparselmm.covariance.model import CovarianceModel, RandomCovariance
 from sparselmm.design.strata import stratum_of_levels
-from sparselmm.engine.chunks import Chunk, ChunkedData
+from sparselmm.engine.chunks import Chunk, ChunkedData, ChunksInMemory
 from sparselmm.engine.generalised import Conditions
 from sparselmm.engine.observations import GroupingFactor
 from sparselmm.engine.operators.dense import Dense
 from sparselmm.families.response import GeneralisedFamily
-from sparselmm.inference.information import coefficient_covariance
+from sparselmm.inference.extended import extended_coefficients, extended_covariance
 from sparselmm.inference.wald import chosen_options
 from sparselmm.labels import table
 from sparselmm.messages import require_unused
@@ -28,6 +28,7 @@ from sparselmm.model.fitted import (
     estimated_g,
     group_index,
     reported_terms,
+    rows_given_curves,
     rows_in_memory,
     rows_of,
 )
@@ -51,7 +52,7 @@ def level_coefficients(fit: FittedModel, group: str | None, confidence: float | 
 
 def random_part(fit: FittedModel) -> Floats:
     """Zb at the fitted rows."""
-    observations = rows_in_memory(fit).observations
+    observations = rows_given_curves(fit).observations
     total = np.zeros(len(observations))
     for index, grouping in enumerate(observations.groupings):
         total += np.einsum("nq,nq->n", grouping.z, _posterior(fit, index, everything=False).mean[grouping.codes])
@@ -131,7 +132,7 @@ def _level_coefficients(fit: FittedModel, index: int, confidence: float) -> xr.D
     # These (terms, p) and (terms, effects) matrices put each element of β and of b at its term.
     fixed = np.eye(len(terms))[:, [terms.index(term) for term in fixed_terms]] @ contrasts
     random = np.eye(len(terms))[:, [terms.index(term) for term in group.effects]]
-    working = fixed @ fit.model.basis.matrix
+    working = fixed @ fit.model.extended_basis.matrix[: fixed.shape[1]]
 
     def fixed_part(constrained: Floats, covariance: Floats) -> tuple[Floats, Floats]:
         return fixed @ beta_of(fit), np.einsum("tp,tp->t", working @ covariance, working)
@@ -139,7 +140,7 @@ def _level_coefficients(fit: FittedModel, index: int, confidence: float) -> xr.D
     # A term with no random effect is the same at every level, so only the others are worked out by level.
     varies = random.any(axis=1)
     each_level = (len(posterior.mean), 1)
-    beta, variances = fixed_part(fit.estimates.constrained, coefficient_covariance(fit))
+    beta, variances = fixed_part(fit.estimates.constrained, extended_covariance(fit))
     estimates = np.tile(beta, each_level)
     errors = np.tile(np.sqrt(variances), each_level)
     margins = np.tile(uncertainty_of(fit).margin(fixed_part, variances, confidence), each_level)
@@ -157,14 +158,14 @@ def _errors_and_margins(
     fit: FittedModel, index: int, random: Floats, fixed: Floats | float, confidence: float
 ) -> tuple[Floats, Floats]:
     """The standard errors of `fixed` · coefficients + `random` · effects, and half the widths of its intervals."""
-    covariance = fit.model.covariance
+    covariance = fit.model.covariance_given_curves
     from_engine = random @ covariance.effects[index].standardiser
 
     def predict(constrained: Floats, of_coefficients: Floats) -> tuple[Floats, Floats]:
         posterior = _posterior_under(fit, covariance.at(constrained), index).transformed(from_engine)
         return posterior.mean, posterior.std_error(of_coefficients, fixed) ** 2
 
-    errors = _user_posterior(fit, index).transformed(random).std_error(coefficient_covariance(fit), fixed)
+    errors = _user_posterior(fit, index).transformed(random).std_error(extended_covariance(fit), fixed)
     return errors, uncertainty_of(fit).margin(predict, errors**2, confidence)
 
 
@@ -207,7 +208,7 @@ def _posterior(fit: FittedModel, index: int, everything: bool = True) -> Posteri
     key = ("posterior", index, everything)
     if key not in derived:
         with np.errstate(all="ignore"):
-            derived[key] = _posterior_under(fit, fit.model.covariance, index, everything)
+            derived[key] = _posterior_under(fit, fit.model.covariance_given_curves, index, everything)
     return derived[key]
 
 
@@ -218,14 +219,15 @@ def _leaves_out_levels(grouping: GroupingFactor) -> bool:
 
 
 def _chunks_with_all_levels(fit: FittedModel, index: int) -> ChunkedData:
-    rows = rows_in_memory(fit)
+    rows = rows_given_curves(fit)
     key = ("all levels", index)
     if key not in rows.derived:
         groupings = list(rows.observations.groupings)
         levels = groupings[index].levels
         assert levels is not None
         groupings[index] = replace(groupings[index], levels=replace(levels, with_rowless=True))
-        rows.derived[key] = fit.model.chunks(replace(rows.observations, groupings=tuple(groupings)))
+        observations = replace(rows.observations, groupings=tuple(groupings))
+        rows.derived[key] = ChunksInMemory.of(observations, fit.model.covariance_given_curves, fit.model.route)
     return rows.derived[key]
 
 
@@ -240,11 +242,11 @@ def _unrelated(grouping: GroupingFactor, effects: RandomCovariance, columns: int
 
 
 def _posterior_under(fit: FittedModel, model: CovarianceModel, index: int, everything: bool = True) -> Posterior:
-    """Under these covariance parameters, and the fit's β."""
-    chunks: ChunkedData = rows_in_memory(fit).chunks
+    """Under these covariance parameters, and the fit's β and curves."""
+    chunks: ChunkedData = rows_given_curves(fit).chunks
     family = fit.model.family
-    coefficients = fit.estimates.coefficients
-    grouping = rows_in_memory(fit).observations.groupings[index]
+    coefficients = extended_coefficients(fit)
+    grouping = rows_given_curves(fit).observations.groupings[index]
     unrelated = []
     if everything and _leaves_out_levels(grouping):
         chunks = _chunks_with_all_levels(fit, index)

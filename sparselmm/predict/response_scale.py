@@ -8,8 +8,9 @@ from sparselmm.families.means import mean_range, population_mean
 from sparselmm.families.ordinal import Ordinal
 from sparselmm.families.response import GeneralisedFamily, RowData
 from sparselmm.inference.delta import linearise
+from sparselmm.inference.extended import extended_beta
 from sparselmm.inference.wald import stretched_limits
-from sparselmm.model.fitted import FittedModel, beta_of
+from sparselmm.model.fitted import FittedModel
 
 
 def row_data(family: GeneralisedFamily, rows: Design) -> RowData:
@@ -46,7 +47,7 @@ def on_response_scale(
 def population_means(fit: FittedModel, family: GeneralisedFamily, rows: Design, user_z: list[Floats]) -> Floats:
     """The mean over all random effects, from each group's Z."""
     variance = fit.model.covariance.random_variance(user_z, len(rows))
-    eta = rows.x @ beta_of(fit) + (0 if rows.offset is None else rows.offset)
+    eta = rows.extended_x @ extended_beta(fit) + (0 if rows.offset is None else rows.offset)
     return np.where(rows.estimable, population_mean(family.on(row_data(family, rows)), eta, variance), np.nan)
 
 

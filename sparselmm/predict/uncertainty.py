@@ -6,7 +6,7 @@ that θ̂ adds to the prediction (Kackar and Harville, 1984), and Σ v′² = Va
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -19,6 +19,7 @@ from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.gaussian import GaussianPoint
 from sparselmm.families.response import GeneralisedFamily
 from sparselmm.inference.dense_traces import dense_operations, needs_dense_traces
+from sparselmm.inference.extended import curve_sensitivity, extended_covariance
 from sparselmm.inference.information import (
     STEP,
     Sensitivity,
@@ -155,16 +156,24 @@ class Uncertainty:
 
 
 def uncertainty_of(fit: FittedModel) -> Uncertainty:
-    """What the estimation of a fit's covariance parameters does to its predictions."""
-    return fit.estimates.once(Derived.UNCERTAINTY, lambda: _uncertainty(fit))
+    """What the estimation of a fit's covariance parameters does to its predictions, which take any curves as fixed."""
+
+    def derive() -> Uncertainty:
+        found = _uncertainty(fit)
+        if not fit.model.curves:
+            return found
+        directions = found.sensitivity.directions
+        sensitivity = Sensitivity(directions, curve_sensitivity(fit).along(directions))
+        return replace(found, covariance=extended_covariance(fit), sensitivity=sensitivity)
+
+    return fit.estimates.once(Derived.UNCERTAINTY, derive)
 
 
 def _uncertainty(fit: FittedModel) -> Uncertainty:
     model = fit.model.covariance
     estimates = fit.estimates
     metadata = fit.model.metadata
-    levels = [metadata.level_counts[group.name] // (len(group.strata) or 1) for group in metadata.groups]
-    units = count_units(model, levels, metadata.n_obs)
+    units = count_units(model, fit.model.units, metadata.n_obs)
     root = _approximate_root(fit, units)
     covariance = coefficient_covariance(fit)
     if is_negligible(model.parameters, estimates.constrained, root):

@@ -11,6 +11,7 @@ import xarray as xr
 from sparselmm.covariance.binding import neighbours_of
 from sparselmm.families.family import held_values
 from sparselmm.families.response import GaussianFamily, GeneralisedFamily
+from sparselmm.inference.extended import curve_sensitivity
 from sparselmm.inference.information import parameter_root
 from sparselmm.inference.parts import part_effects, part_names, thresholds
 from sparselmm.inference.wald import DF_METHODS, WaldTable, covariance_parameters, fixed_effects, ratios
@@ -28,7 +29,13 @@ def summary_of(fit: FittedModel, options: Options) -> "Summary":
     if not fit.estimates.converged:  # away from a maximum there are no standard errors to show
         return Summary(_title(fit), facts, [_last_iterate(fit)], [])
     parameters = covariance_parameters(fit, "wald", options.information, options.confidence)
-    sections = [*_fixed(fit, options), *_parts(fit, options), _random(fit), _parameters(parameters, options)]
+    sections = [
+        *_fixed(fit, options),
+        *_parts(fit, options),
+        _smooths(fit),
+        _random(fit),
+        _parameters(parameters, options),
+    ]
     filled = [section for section in sections if section.rows]
     return Summary(_title(fit), facts, filled, list(_notes(fit, parameters, options)))
 
@@ -90,6 +97,8 @@ class Summary:
 def _title(fit: FittedModel) -> str:
     kind = "Linear" if isinstance(fit.model.family, GaussianFamily) else "Generalised linear"
     model = "mixed model" if fit.model.metadata.groups else "model"
+    if fit.model.curves:
+        kind = "Additive" if isinstance(fit.model.family, GaussianFamily) else "Generalised additive"
     algebra = f" on {' and '.join(fit.estimates.factorisations)}" if fit.estimates.factorisations else ""
     state = "" if fit.estimates.converged else ": NOT CONVERGED"
     return f"{kind} {model}, fitted by {fit.model.method.upper()}{algebra}{state}"
@@ -113,6 +122,8 @@ def _facts(fit: FittedModel) -> Iterator[tuple[str, str]]:
             yield part.name.replace("_", " ").capitalize(), part.text
         if metadata.groups:
             yield "Integral", _integral(fit)
+        if fit.model.curves:
+            yield "Smooths", "integrated by the Laplace approximation"
     else:
         yield "Residual", str(fit.model.residual)
     stated = filter(None, [*(group.levels for group in metadata.groups), fit.model.residual])
@@ -208,6 +219,15 @@ def _parts(fit: FittedModel, options: Options) -> Iterator[Section]:
         yield _tests(titles[name], part_effects(fit, part, **overrides), options)
 
 
+def _smooths(fit: FittedModel) -> Section:
+    curves = fit.model.curves
+    effective_df = curve_sensitivity(fit).effective_df if curves else np.empty(0)
+    rows = [
+        [curve.name, str(len(curve.smooth.knots)), f"{df:.2f}"] for curve, df in zip(curves, effective_df, strict=True)
+    ]
+    return Section("Smooths (1 effective df is a straight line)", ["", "Knots", "Effective df"], rows)
+
+
 def _random(fit: FittedModel) -> Section:
     rows = []
     for index, group in enumerate(fit.model.metadata.groups):
@@ -251,6 +271,8 @@ def _notes(fit: FittedModel, parameters: xr.Dataset, options: Options) -> Iterat
         yield "The likelihood curves upward here, so errors are NaN. Refit from another start, or with a simpler model."
     if fit.options.cluster and options.covariance == "model":
         yield f"cluster={fit.options.cluster!r} applies only to a sandwich. For one, add covariance='bias_reduced'."
+    if fit.model.curves:
+        yield "A term marked [linear] is only one part of a curve, and its test is no test of the smooth."
     if fit.model.metadata.aliased:
         yield f"Dropped as zero, or aliased with earlier columns: {', '.join(fit.model.metadata.aliased)}."
     yield from (note if note.endswith(".") else f"{note}." for note in fit.model.metadata.notes)

@@ -1,6 +1,7 @@
 """New responses from a model, and what all results over `draw` share: their number, their seed and their labels."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -16,10 +17,11 @@ from sparselmm.engine.observations import Observations
 from sparselmm.engine.routes import Route
 from sparselmm.errors import InputError
 from sparselmm.families.response import GeneralisedFamily
+from sparselmm.inference.extended import extended_beta
 from sparselmm.linalg.resources import require_memory
 from sparselmm.messages import progress_bar, require_switch
 from sparselmm.model.binding import Model
-from sparselmm.model.fitted import FittedModel, beta_of, design_of, rows_in_memory
+from sparselmm.model.fitted import FittedModel, design_of, rows_given_curves
 from sparselmm.seeds import Seed, generator
 
 _Item = TypeVar("_Item")
@@ -36,10 +38,11 @@ def simulate_fit(fit: FittedModel, n: int, seed: Seed) -> xr.DataArray:
 
 
 def new_responses(fit: FittedModel, n: int, seed: Seed) -> Iterator[Floats]:
-    """At a fit's estimates, over its used rows."""
-    rows = rows_in_memory(fit)
-    fixed = rows.design.x @ beta_of(fit) + (0 if rows.design.offset is None else rows.design.offset)
-    return responses(fit.model, rows.observations, fixed, n, generator(seed))
+    """At a fit's estimates, over its used rows. Any curves stay as they were fitted."""
+    rows = rows_given_curves(fit)
+    model = replace(fit.model, covariance=fit.model.covariance_given_curves)
+    fixed = rows.design.extended_x @ extended_beta(fit) + (0 if rows.design.offset is None else rows.design.offset)
+    return responses(model, rows.observations, fixed, n, generator(seed))
 
 
 def responses(

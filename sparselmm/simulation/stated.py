@@ -85,6 +85,11 @@ def simulate(
     request = replace(request, family=stated_family(request.family, shape))
     (errors,) = request.residuals
     variables = Variables.of(formula, errors, None, columns, column_names(design), context)
+    if variables.smooths:
+        raise InputError(
+            f"{variables.smooths[0].text} has no curve until it is fitted. Put the curve that you want in a column, "
+            "and add it with offset()."
+        )
     summary = summarise(variables, design)
     planned = summary.design
     data = DataInMemory(replace(summary, metadata=with_g(summary.metadata, random)))

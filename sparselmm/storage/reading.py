@@ -40,6 +40,7 @@ from sparselmm.optimise.newton import Maximum, attempt
 from sparselmm.storage.guards import refuse_code
 from sparselmm.storage.sandwiches import SummedSandwich
 from sparselmm.storage.schema import read_margins, read_specification
+from sparselmm.storage.smooths import read_curves
 from sparselmm.storage.statement import Plain, read_family, read_group, read_residual, require_structures
 from sparselmm.storage.version_1 import migrated
 from sparselmm.storage.version_1_expressions import with_functions
@@ -206,6 +207,7 @@ def _estimates(saved: Plain, arrays: xr.Dataset, margins: Margins) -> Estimates:
         derived[Derived.SMALL_SAMPLE] = WorkingSensitivity(
             sensitivity[0], sensitivity[1], sensitivity[2], saved["residual_df"]
         )
+    derived |= read_curves(arrays, derived.get(Derived.SMALL_SAMPLE))
     derived[Derived.MARGINS] = margins
     derived[Derived.SHARES] = Shares(variances["fixed"], np.array(variances["groups"], float), variances["residual"])
     derived[Derived.FINGERPRINT] = int(saved["rows"]["fingerprint"], 16)

@@ -22,6 +22,7 @@ from sparselmm.design.frame import ColumnType, Learnt
 from sparselmm.design.json_values import Record, pack, unpack
 from sparselmm.design.levels import LevelSpecification
 from sparselmm.design.rank import RowSpace
+from sparselmm.design.smooths import Smooth
 from sparselmm.design.vetting import unknown_part
 from sparselmm.errors import InputError
 from sparselmm.means.margins import Covariate, Margins
@@ -55,6 +56,18 @@ _SPECIFICATION_RECORDS = (
             "parts": "parts",
             "censored": "censored",
             "correlated": "correlated",
+            "smooths": "smooths",
+        },
+    ),
+    Record(
+        "Smooth",
+        Smooth,
+        {
+            "text": "text",
+            "knots": "knots",
+            "at_knots": "at_knots",
+            "names": "names",
+            "linear_columns": "linear_columns",
         },
     ),
     Record(

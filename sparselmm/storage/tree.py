@@ -10,6 +10,7 @@ from sparselmm.errors import InputError
 from sparselmm.inference.components import random_covariance
 from sparselmm.inference.parts import part_effects, part_names, thresholds
 from sparselmm.inference.wald import covariance_parameters, fixed_covariance, fixed_effects
+from sparselmm.means.smooths import POINTS, smooth_curves
 from sparselmm.means.table import anova
 from sparselmm.model.fitted import FittedModel, criteria_of, loglik_of, n_covariance_parameters
 from sparselmm.predict.random_effects import random_effects
@@ -46,7 +47,7 @@ def _tables(fit: FittedModel) -> dict[str, xr.Dataset]:
         "family": model.family.name,
         "link": model.family.link.name,
         "method": model.method,
-        "nodes": estimates.nodes if model.metadata.groups else None,
+        "nodes": estimates.nodes if model.covariance.effects else None,
         "solver": model.route.solver,
         "loglik": loglik_of(fit),
         "aic": aic,
@@ -77,6 +78,8 @@ def _by_group(fit: FittedModel) -> dict[str, xr.Dataset]:
         nodes[f"random_covariance/{name}"] = random_covariance(fit, group.name).to_dataset(name="estimate")
         with suppress(InputError):  # for want of rows, or of a name that no column has
             nodes[f"random_effects/{name}"] = random_effects(fit, group.name, None)
+    if fit.model.curves:
+        nodes["smooths"] = smooth_curves(fit, POINTS, {})
     if groups:
         nodes["icc"] = icc(fit).to_dataset(name="estimate")
     return nodes

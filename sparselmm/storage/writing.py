@@ -35,6 +35,7 @@ from sparselmm.storage.guards import refuse_code, refuse_unrepeatable
 from sparselmm.storage.privacy import LevelOwners, refuse_identifiers, without_new_labels
 from sparselmm.storage.sandwiches import SummedSandwich
 from sparselmm.storage.schema import write_margins, write_specification
+from sparselmm.storage.smooths import write_curves
 from sparselmm.storage.statement import Plain, write_group, write_residual
 from sparselmm.storage.tree import public_tree
 
@@ -98,7 +99,7 @@ def _model_group(fit: FittedModel) -> xr.Dataset:
     sandwiches = [{"covariance": kind, "cluster": cluster} for _, kind, cluster in sandwich_keys]
     family_arrays, details = _gaussian(fit) if isinstance(model.family, GaussianFamily) else _generalised(fit)
     return xr.Dataset(
-        arrays | family_arrays,
+        arrays | family_arrays | write_curves(fit),
         coords={"parameter": np.array(parameters.labels, object), "term": np.array(model.metadata.columns, object)},
         attrs={
             "description": json.dumps({**_description(fit), "sandwiches": sandwiches, **details}),

@@ -36,6 +36,8 @@ _LONGEST_STEP = 1.0
 _HEIGHT_ROUNDING = 1e-11  # relative: a fall that is no sign of a bad step
 _KEPT_CELLS = 2**22  # rows × nodes, up to which the last pass's arrays are kept for the derivatives
 _BYTES_PER_PAIR = 96.0
+_BYTES_PER_ROW_PAIR = 24.0
+_USE_LAPLACE = "Pass nodes=1 for Laplace's approximation."
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class OuterLayout:
     z: Floats  # (n, w)
     effects: Ints  # the outer effects' places among all the effects
     row_cells: Ints  # (n, w)
-    row_pairs: Ints  # (n, w, w)
+    row_pairs: Ints | None  # (n, w, w); None where every row has all the outer effects, as it has a curve's
     cell_starts: Ints  # (subjects + 1,)
     pair_starts: Ints  # (subjects + 1,)
     cell_subjects: Ints
@@ -76,13 +78,17 @@ class OuterLayout:
         counts = np.bincount(cell_subjects)
         cell_starts, pair_starts = np.r_[0, np.cumsum(counts)], np.r_[0, np.cumsum(counts**2)]
         what = f"Quadrature under crossed terms, with up to {counts.max():,} of their effects in one level,"
-        require_memory(_BYTES_PER_PAIR * pair_starts[-1], what, "Pass nodes=1 for Laplace's approximation.")
+        require_memory(_BYTES_PER_PAIR * pair_starts[-1], what, _USE_LAPLACE)
 
         pair_subjects = np.repeat(np.arange(len(counts)), counts**2)
         first, second = np.divmod(np.arange(pair_starts[-1]) - pair_starts[pair_subjects], counts[pair_subjects])
         pair_cells = cell_starts[pair_subjects] + first, cell_starts[pair_subjects] + second
         within = row_cells - cell_starts[owners, None]
-        row_pairs = pair_starts[owners, None, None] + within[:, :, None] * counts[owners, None, None] + within[:, None]
+        row_pairs = None
+        if row_effects.shape[1] < size:
+            require_memory(_BYTES_PER_ROW_PAIR * len(owners) * within.shape[1] ** 2, what, _USE_LAPLACE)
+            first_pairs = pair_starts[owners, None, None]
+            row_pairs = first_pairs + within[:, :, None] * counts[owners, None, None] + within[:, None]
 
         cross_blocks, pair_entries, is_mirrored = _entries(terms, *(cell_effects[own] for own in pair_cells))
         return cls(
@@ -154,6 +160,7 @@ class _Tile:
         self._first_pairs = np.searchsorted(self.pair_cells[0], np.arange(len(self.cell_subjects)))
         # Under one nested intercept a subject is a cell and a pair, which spares all the gathering.
         self._simple = len(self.cell_subjects) == len(self.counts)
+        self._full = layout.row_pairs is None
 
     def per_row(self, of_subjects: Floats) -> Floats:
         return np.repeat(of_subjects, self.counts, axis=1)
@@ -182,6 +189,9 @@ class _Tile:
         """For each pair, the sum over the points of its first cell's `left` times its second cell's `right`."""
         if self._simple:
             return np.einsum("kc,kc->c", left, right)
+        if self._full:
+            shape = len(left), len(self.counts), -1
+            return (left.reshape(shape).transpose(1, 2, 0) @ right.reshape(shape).swapaxes(0, 1)).ravel()
         first, second = self.pair_cells
         return np.einsum("pk,pk->p", np.ascontiguousarray(left.T)[first], np.ascontiguousarray(right.T)[second])
 
@@ -231,6 +241,16 @@ class OuterIntegral:
         self._tiles: list[_Tile] = chunk.layouts["tiles"]
         self._kept: list[_AtNodes] | None = None
         self._climb(chunk)
+
+    @property
+    def mode(self) -> Floats:
+        """v̂, over the layout's effects."""
+        return self._joint + self._shift + self._last_step
+
+    @property
+    def factor(self) -> EffectsFactor:
+        """That of C at v̂."""
+        return self._top.factor
 
     def _spread(self, effects: Floats) -> Floats:
         """U times a vector."""
@@ -305,8 +325,11 @@ class OuterIntegral:
             on_pairs[tile.pairs] = tile.pair_products(tile.at_cells(at.posterior) * at.deviations, at.deviations)
             if self._kept is not None:
                 self._kept.append(at)
-        of_rows = second[:, None, None] * loads[:, :, None] * loads[:, None, :]
-        on_pairs += _sums(layout.row_pairs, of_rows, len(on_pairs))
+        if layout.row_pairs is None:  # every subject's pairs are all of C's entries, so the first may hold the sum
+            on_pairs[: layout.pair_starts[1]] += ((loads.T * second) @ loads).ravel()
+        else:
+            of_rows = second[:, None, None] * loads[:, :, None] * loads[:, None, :]
+            on_pairs += _sums(layout.row_pairs, of_rows, len(on_pairs))
         on_pairs[layout.is_mirrored] = 0
         entries = -_sums(layout.pair_entries, on_pairs, layout.pattern.cross_blocks[-1].span.stop)
         if not np.isfinite(height + entries.sum()):
@@ -324,6 +347,8 @@ class OuterIntegral:
     @cached_property
     def _solved_loads(self) -> Floats:
         """Z times that, at each row's own effects: (n, w)."""
+        if self.layout.row_pairs is None:
+            return self._loads @ self._inverse[: self.layout.pair_starts[1]].reshape(len(self._joint), -1)
         return np.einsum("nvw,nw->nv", self._inverse[self.layout.row_pairs], self._loads)
 
     def _weights(self, at: _AtNodes, adjoint_eta: Floats | None) -> tuple[Floats, Floats, Floats]:

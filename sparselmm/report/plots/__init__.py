@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 from formulaic.utils.context import capture_context
 
 from sparselmm.diagnostics.variogram import variogram
 from sparselmm.messages import require_switch
-from sparselmm.model.fitted import FittedModel
+from sparselmm.model.fitted import FittedModel, Overrides
 from sparselmm.predict.new_rows import forecast
-from sparselmm.report.plots import covariances, effects, forecasts, means, profiles, residuals
+from sparselmm.report.plots import covariances, effects, forecasts, means, profiles, residuals, smooths
 from sparselmm.report.plots.canvas import Axes, Target
 
 
@@ -69,6 +69,15 @@ class Plots:
         A covariate that `at` leaves out is drawn over its range.
         """
         return means.draw(self._fit, factors, options, ax)
+
+    def smooths(
+        self, variable: str | None = None, *, ax: Target = None, **options: Unpack[Overrides]
+    ) -> "Axes | list[Axes]":
+        """`Fit.smooths`, which takes the options: each curve with its band, and a colour for each level of `by`.
+
+        Several smooths get a panel each, and a list of axes is returned. `variable` picks one smooth.
+        """
+        return smooths.draw(self._fit, variable, options, ax)
 
     def forecast(
         self,
