@@ -150,13 +150,9 @@ def _first_maximum(model: Model, problem: Problem) -> Maximum[GeneralisedPoint] 
 
 def _is_nested_in_one_effect(model: Model, chunks: ChunkedData) -> bool:
     groups, inner = model.metadata.groups, model.inner
-    if (
-        inner is None
-        or model.curves
-        or len(groups) != 2
-        or len(groups[1 - inner].columns) > 1
-        or model.covariance.correlated
-    ):
+    if inner is None or len(groups) != 2 or len(groups[1 - inner].columns) > 1:
+        return False
+    if model.covariance.correlated or model.curves:
         return False
 
     def is_nested(chunk: Chunk) -> bool:

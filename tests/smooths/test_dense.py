@@ -248,8 +248,9 @@ def test_the_higher_of_two_maxima():
 
 def test_beside_correlated_levels():
     """Serial effects with independent errors are serial errors with a nugget."""
-    as_k = sparselmm.fit("y ~ s(t) + (1 | ar1(visit | id))", growth())
-    as_r = sparselmm.fit("y ~ s(t)", growth(), residual="ar1(visit | id, nugget=True)")
+    data = growth().assign(y=growth()["y"] + np.random.default_rng(0).normal(0, 0.6, len(growth())))
+    as_k = sparselmm.fit("y ~ s(t) + (1 | ar1(visit | id))", data)
+    as_r = sparselmm.fit("y ~ s(t)", data, residual="ar1(visit | id, nugget=True)")
     assert_allclose(as_k.loglik, as_r.loglik, atol=1e-7)
     for column in ("estimate", "std_error", "df", "effective_df"):
         assert_allclose(as_k.smooths()[column], as_r.smooths()[column], rtol=1e-3, atol=1e-5)
