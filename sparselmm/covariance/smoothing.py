@@ -28,5 +28,6 @@ def bind_curve(binder: Binder, name: str, columns: tuple[str, ...], total: float
     The columns are only scaled, and not made orthonormal: on the rows of one level they may be all but aliased.
     """
     size = len(columns)
-    term = StatedTerm(_Penalty(), name, columns, np.arange(size))
+    structure = _Penalty()
+    term = StatedTerm(structure, name, columns, np.arange(size), name, structure)
     return bind_random(binder, [term], np.eye(size) / np.sqrt(size), total, total)
