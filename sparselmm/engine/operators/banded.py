@@ -64,18 +64,18 @@ class Banded:
     """The `Operator` of a W with a banded inverse. Its slopes are those of each row's regression."""
 
     def __init__(self, windows: Windows, kernel: Kernel, parameters: slice) -> None:
-        self._windows = windows
-        self._kernel = kernel
-        self._parameters = parameters
-        self._filter, self._variances, own_variances = self._regress()
-        if not np.all(self._variances > _LEAST_INNOVATION_SHARE * np.abs(own_variances)):
+        self.windows = windows
+        self.kernel = kernel
+        self.parameters = parameters
+        self.filters, self.variances, own_variances = self._regress()
+        if not np.all(self.variances > _LEAST_INNOVATION_SHARE * np.abs(own_variances)):
             raise NotPositiveDefinite
-        self.logdet = float(np.log(self._variances).sum())
+        self.logdet = float(np.log(self.variances).sum())
 
     def _regress(self) -> tuple[Floats, Floats, Floats]:
         """The rows of L, as (window, n); D; and the diagonal of W."""
-        windows = self._windows
-        covariance = np.moveaxis(self._kernel.covariance(windows.batch), 0, -1)  # (window, window, n)
+        windows = self.windows
+        covariance = np.moveaxis(self.kernel.covariance(windows.batch), 0, -1)  # (window, window, n)
         present = windows.present[:-1]
         size = len(present)
         earlier = np.where(present[:, None] & present, covariance[:-1, :-1], np.eye(size)[:, :, None])
@@ -87,22 +87,22 @@ class Banded:
     @cached_property
     def _whitener(self) -> sparse.csr_array:
         """D^−½ L."""
-        rows = len(self._variances)
-        entries = np.column_stack(list(self._filter / np.sqrt(self._variances))).ravel()
-        return sparse.csr_array((entries, *self._windows.sparse_layout), shape=(rows, rows))
+        rows = len(self.variances)
+        entries = np.column_stack(list(self.filters / np.sqrt(self.variances))).ravel()
+        return sparse.csr_array((entries, *self.windows.sparse_layout), shape=(rows, rows))
 
     def whiten(self, columns: Floats) -> Floats:
         return self._whitener @ columns
 
     def colour(self, columns: Floats) -> Floats:
         """The inverse of `whiten`."""
-        return self._unfilter(columns * np.sqrt(self._variances)[:, None])
+        return self._unfilter(columns * np.sqrt(self.variances)[:, None])
 
     def solve(self, columns: Floats) -> Floats:
         return self._whitener.T @ self.whiten(columns)
 
     def multiply(self, columns: Floats) -> Floats:
-        return self._unfilter(self._variances[:, None] * self._unfilter(columns, "T"))
+        return self._unfilter(self.variances[:, None] * self._unfilter(columns, "T"))
 
     def squares(self, columns: Floats) -> Floats:
         """columnsᵀ W⁻¹ columns."""
@@ -111,37 +111,37 @@ class Banded:
 
     def precision(self) -> Floats:
         """W⁻¹ on the pairs."""
-        return (self._filter[:, None] * (self._filter / self._variances)).ravel()
+        return (self.filters[:, None] * (self.filters / self.variances)).ravel()
 
     @cached_property
     def _derivatives(self) -> tuple[Floats, Floats]:
         """The derivatives of the slopes, as (parameters, bandwidth, n), and of the variances, as (parameters, n)."""
-        derivatives = self._kernel.derivatives(self._windows.batch)
-        moved = np.zeros((self._parameters.stop, *self._filter.T.shape))
-        apply(derivatives, self._filter.T, moved)
-        moved = moved[self._parameters]
+        derivatives = self.kernel.derivatives(self.windows.batch)
+        moved = np.zeros((self.parameters.stop, *self.filters.T.shape))
+        apply(derivatives, self.filters.T, moved)
+        moved = moved[self.parameters]
         slopes = np.einsum("abn,jnb->jan", self._earlier_inverse, moved[..., :-1])
-        return slopes, np.einsum("an,jna->jn", self._filter, moved)
+        return slopes, np.einsum("an,jna->jn", self.filters, moved)
 
     def gradient(self, errors: Floats, shared: Floats | None) -> Floats:
         """The gradient of E log p(ε), where E εεᵀ = errors · errorsᵀ + `shared` on the pairs.
 
         A row's regression enters through its innovation's mean square, and its products with the earlier errors.
         """
-        windows = self._windows.rows
+        windows = self.windows.rows
         size = len(windows)
         innovations = self.whiten(errors)
         squares = np.einsum("nc,nc->n", innovations, innovations)
         crosses = np.empty((size - 1, len(errors)))
         for place, rows in enumerate(windows[:-1]):
-            crosses[place] = np.einsum("nc,nc->n", errors.take(rows, axis=0), innovations) / np.sqrt(self._variances)
+            crosses[place] = np.einsum("nc,nc->n", errors.take(rows, axis=0), innovations) / np.sqrt(self.variances)
         if shared is not None:
             shared = shared.reshape(size, size, -1)
-            moved = np.einsum("abn,bn->an", shared + shared.swapaxes(0, 1), self._filter / (2 * self._variances))
-            squares += np.einsum("an,an->n", self._filter, moved)
+            moved = np.einsum("abn,bn->an", shared + shared.swapaxes(0, 1), self.filters / (2 * self.variances))
+            squares += np.einsum("an,an->n", self.filters, moved)
             crosses += moved[:-1]
         of_slopes, of_variances = self._derivatives
-        return np.einsum("jan,an->j", of_slopes, crosses) + of_variances @ ((squares - 1) / (2 * self._variances))
+        return np.einsum("jan,an->j", of_slopes, crosses) + of_variances @ ((squares - 1) / (2 * self.variances))
 
     def derivatives_times(self, vector: Floats) -> Floats:
         """W′v for each parameter, as (n, parameters).
@@ -152,12 +152,12 @@ class Banded:
         if not of_slopes.size:
             return (of_variances * vector).T
         inner = self._unfilter(vector[:, None], "T")[:, 0]  # s
-        product = self._unfilter((self._variances * inner)[:, None])[:, 0]  # Wv
+        product = self._unfilter((self.variances * inner)[:, None])[:, 0]  # Wv
         forward = of_variances * inner  # becomes D′s − L′Wv
-        for of_slope, rows in zip(of_slopes.swapaxes(0, 1), self._windows.rows, strict=False):
+        for of_slope, rows in zip(of_slopes.swapaxes(0, 1), self.windows.rows, strict=False):
             forward += of_slope * product[rows]
         backward = self._onto_earlier(of_slopes, inner)  # −L′ᵀs
-        return self._unfilter(forward.T + self._variances[:, None] * self._unfilter(backward.T, "T"))
+        return self._unfilter(forward.T + self.variances[:, None] * self._unfilter(backward.T, "T"))
 
     def _onto_earlier(self, of_slopes: Floats, vector: Floats) -> Floats:
         """For each parameter and row, the sum of the slopes' derivatives on that row, each times its row's value."""
@@ -177,7 +177,7 @@ class Banded:
     @cached_property
     def _bands(self) -> Floats:
         """L in LAPACK's band storage."""
-        return np.asfortranarray([np.roll(band, -lag) for lag, band in enumerate(self._filter[::-1])])
+        return np.asfortranarray([np.roll(band, -lag) for lag, band in enumerate(self.filters[::-1])])
 
 
 def _invert(blocks: Floats) -> Floats:

@@ -114,17 +114,17 @@ class Neighbours(Windows):
 class Vecchia(Banded):
     """The `Operator` of the approximation. Its windows are wide, so they are worked on a batch at a time."""
 
-    _windows: Neighbours
+    windows: Neighbours
 
     def _regress(self) -> tuple[Floats, Floats, Floats]:
         from sparselmm.linalg import windows as loops  # loads Numba, which takes a second
 
-        windows = self._windows
+        windows = self.windows
         rows, size = windows.by_row.shape
         self._factors = []  # of the neighbours' covariances, for each batch
         filters, last_rows = np.ones((2, size, rows))
         for span, batch in zip(windows.spans, windows.batches, strict=True):
-            covariance = np.ascontiguousarray(self._kernel.covariance(batch))
+            covariance = np.ascontiguousarray(self.kernel.covariance(batch))
             self._factors.append(loops.factorise(covariance, windows.counts[span]))
             last_rows[:, span] = covariance[:, -1].T
             slopes = last_rows[:-1, span].copy()
@@ -134,18 +134,18 @@ class Vecchia(Banded):
 
     @cached_property
     def _by_row(self) -> Floats:
-        return np.ascontiguousarray(self._filter.T)
+        return np.ascontiguousarray(self.filters.T)
 
     @cached_property
     def _derivatives(self) -> tuple[Floats, Floats]:
         from sparselmm.linalg import windows as loops
 
-        windows, count = self._windows, self._parameters.stop - self._parameters.start
-        of_slopes, of_variances = np.empty((count, *self._filter[:-1].shape)), np.empty((count, len(self._variances)))
+        windows, count = self.windows, self.parameters.stop - self.parameters.start
+        of_slopes, of_variances = np.empty((count, *self.filters[:-1].shape)), np.empty((count, len(self.variances)))
         for span, batch, factors in zip(windows.spans, windows.batches, self._factors, strict=True):
-            moved = np.zeros((self._parameters.stop, *batch.rows.shape))
-            apply(self._kernel.derivatives(batch), self._by_row[span], moved)
-            moved = moved[self._parameters]
+            moved = np.zeros((self.parameters.stop, *batch.rows.shape))
+            apply(self.kernel.derivatives(batch), self._by_row[span], moved)
+            moved = moved[self.parameters]
             of_variances[:, span] = np.einsum("na,jna->jn", self._by_row[span], moved)
             for place, vectors in enumerate(np.ascontiguousarray(moved[..., :-1].mT)):
                 loops.solve(factors, vectors)
@@ -153,12 +153,12 @@ class Vecchia(Banded):
         return of_slopes, of_variances
 
     def _onto_earlier(self, of_slopes: Floats, vector: Floats) -> Floats:
-        earlier = self._windows.rows[:-1].ravel()
+        earlier = self.windows.rows[:-1].ravel()
         return np.array([np.bincount(earlier, (own * vector).ravel(), len(vector)) for own in of_slopes])
 
     def _unfilter(self, columns: Floats, transpose: str = "N") -> Floats:
         from sparselmm.linalg import windows as loops
 
         solved = np.array(columns, order="C")
-        loops.unfilter(self._windows.by_row, self._by_row, solved, transpose == "T")
+        loops.unfilter(self.windows.by_row, self._by_row, solved, transpose == "T")
         return solved
