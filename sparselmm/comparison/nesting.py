@@ -17,6 +17,7 @@ from sparselmm.model.fitted import FittedModel, design_of, rows_in_memory
 
 _PAIRS = 1000  # of each kind, on which a match is first sought
 _SOLVED_PAIRS = 10  # of each kind, among whose rows all pairs are tried where a covariance takes a solve
+_AS_ITSELF = 0.999  # of a row's covariance with itself
 _MATCHED = 1e-6  # as a share of the two rows' standard deviations' product; more than least squares leaves
 _SPANNED = 1e-6  # the share of a column's length that may lie outside a span that holds it
 _SHIFTS = 0.05, 0.2  # the range of the random shifts that take unconstrained parameters off any special value
@@ -29,6 +30,7 @@ def boundaries(smaller: FittedModel, larger: FittedModel) -> int | None:
     """On how many of the larger model's limits the smaller's V lies; None if it is not among the larger's at all.
 
     A parameter that loses all effect there, such as the range of a part with no variance, counts as one more.
+    Every row is looked at; but under a sparse precision only some, with their closest relatives.
     """
     from scipy.optimize import least_squares  # slow to import
 
@@ -37,8 +39,9 @@ def boundaries(smaller: FittedModel, larger: FittedModel) -> int | None:
     kinds = [*_pairs(smaller, random), *_pairs(larger, random)]
     pairs = np.concatenate(kinds)
     if _has_precision(smaller) or _has_precision(larger):  # whose every column of covariances takes a solve
-        chosen_rows = np.unique(np.concatenate([kind[:_SOLVED_PAIRS] for kind in kinds]))
-        pairs = random.permutation(np.array(list(combinations(chosen_rows, 2))))
+        some = np.concatenate([kind[:_SOLVED_PAIRS].ravel() for kind in kinds])
+        related = [_most_related(fit, some[:_SOLVED_PAIRS]) for fit in (smaller, larger)]
+        pairs = random.permutation(np.array(list(combinations(np.unique(np.concatenate([some, *related])), 2))))
         kinds = [pairs]
     sought = np.concatenate([np.arange(len(kind)) < _PAIRS for kind in kinds])
     # Not at the estimates, which may be special by chance: a variance of zero lies within anything.
@@ -133,8 +136,21 @@ def _pairs(fit: FittedModel, random: np.random.Generator) -> list[Ints]:
 
 
 def _has_precision(fit: FittedModel) -> bool:
-    stated = filter(None, [fit.model.residual, *(group.levels for group in fit.model.metadata.groups)])
+    stated = filter(None, [fit.model.residual, *(group.stated_k for group in fit.model.metadata.groups)])
     return any(term.structure.has_precision for one in stated for term in one.terms())
+
+
+def _most_related(fit: FittedModel, rows: Ints) -> Ints:
+    """For each of these rows and each parameter, the other row with which that moves its covariance most."""
+    model = fit.model.covariance.at(fit.model.covariance.parameters.typical)
+    found = [rows]
+    for chunk in rows_in_memory(fit).chunks.members:
+        marginal = chunk.by_rows(model)
+        for place in np.flatnonzero(np.isin(chunk.rows, rows)):
+            moves = np.abs(marginal.derivatives_times(1.0 * (np.arange(len(chunk.rows)) == place)))
+            moves[moves >= _AS_ITSELF * moves[place]] = 0  # the rows of its own level say nothing of K
+            found.append(chunk.rows[moves.argmax(axis=0)])
+    return np.concatenate(found)
 
 
 def _entries(fit: FittedModel, unconstrained: Floats, pairs: Ints) -> Floats:

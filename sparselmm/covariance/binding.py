@@ -44,6 +44,7 @@ from sparselmm.covariance.structure import (
     given,
     name_of,
     option,
+    with_values,
     without,
 )
 from sparselmm.errors import InputError
@@ -85,7 +86,7 @@ def _watch(structure_type: type[CovarianceStructure], settings: tuple[tuple[str,
     level = np.arange(3)
     coordinates = Coordinates(np.repeat(1.0 + level[:, None], dimensions, axis=1), level)
     context = Context(coordinates, ("1", "2", "3"))
-    structure = object.__new__(structure_type).replace(**dict(settings))
+    structure = with_values(object.__new__(structure_type), dict(settings))
     kinds = {name: kind.adapted(context, structure, 1.0) for name, kind in declared(structure_type, Kind).items()}
     # Two blocks of three rows, so that a result with its axes mixed up has the wrong shape.
     covariates = dict.fromkeys(declared(structure_type, Covariate), np.stack([1.0 + level] * 2))
@@ -161,7 +162,9 @@ class Binder:
                 continue
             held = scale.variance is None and name in variances[:1] and not _sets_own_scale(structure, variances)
             if held and name in held_values:
-                raise InputError(f"In a later factor of a product, {label} sets the scale. Hold one above zero too.")
+                raise InputError(
+                    f"After a bar, or in a later factor of a product, {label} sets the scale. Hold one above zero too."
+                )
             kind = kind.adapted(context, structure, None if held else scale.variance or 1.0)
             kind.refuse_unsuitable(label)
             if name in held_values:

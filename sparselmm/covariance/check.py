@@ -193,7 +193,8 @@ class _Probe:
         if found:
             values = ", ".join(keywords(self._leaf.structure))
             raise InputError(
-                f"{self._structure_type.__name__} gives {found}. Seen on {self.trial.design}, at {values}."
+                f"{self._structure_type.__name__} gives {found}. Seen on {self.trial.design}, at {values}. "
+                "If no fit should reach those values, narrow the ranges, as with Interval."
             )
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.kinds import Elementwise, Kind
 from sparselmm.covariance.points import Context
-from sparselmm.covariance.structure import CovarianceStructure, declared, given, name_of
+from sparselmm.covariance.structure import CovarianceStructure, declared, given, name_of, without
 from sparselmm.errors import InputError
 from sparselmm.messages import few
 
@@ -121,15 +121,13 @@ def in_strata(structure: CovarianceStructure, strata: Sequence[Any]) -> list[Cov
     }
     if not (mappings and strata):
         return [structure] * max(len(strata), 1)
-    shared = {name: value for name, value in given(structure).items() if name not in mappings}
-    if "nugget" in mappings and not hasattr(type(structure), "nugget"):
-        shared["nugget"] = True
-    values = [dict(shared) for _ in strata]
+    shared = {"nugget": True} if "nugget" in mappings and not hasattr(type(structure), "nugget") else {}
+    values: list[dict[str, Any]] = [dict(shared) for _ in strata]
     for name, mapping in mappings.items():
         refusal = f"Under by=, the keys of {name_of(type(structure))}'s {name} are strata, and there is no stratum"
         for place, value in _by_place(mapping, list(map(str, strata)), refusal).items():
             values[place][name] = value
-    return [type(structure)(**own) for own in values]
+    return [without(structure, list(mappings)).replace(**own) for own in values]
 
 
 def _by_place(values: Mapping[Any, Any], labels: Sequence[str], refusal: str) -> dict[int, Any]:

@@ -16,7 +16,7 @@ from sparselmm.errors import InputError
 from sparselmm.messages import few
 
 _ASYMMETRY = 1e-8  # of the larger of two diagonal entries, or of the entries themselves, that rounding may leave
-_FORMS = "a DataFrame or a DataArray with the labels on both sides, or a pair of a SciPy sparse matrix and its labels"
+_FORMS = "a DataFrame or a DataArray with the labels on both sides, or a pair (matrix, labels), dense or sparse"
 
 
 def spellings(labels: Any) -> pd.Index:
@@ -120,8 +120,8 @@ class LabelledMatrix:
             first, second = rows[faulty[0]], columns[faulty[0]]
             raise InputError(
                 f"The matrix is not symmetric: it has {entries[first, second]:.9g} at ({self.labels[first]}, "
-                f"{self.labels[second]}) and {entries[second, first]:.9g} at its mirror image. Fill in both triangles; "
-                "if the difference is only rounding, pass (A + A.T) / 2."
+                f"{self.labels[second]}) and {entries[second, first]:.9g} at its mirror image. Fill in both triangles, "
+                "and do not divide the rows by their sums. If the difference is only rounding, pass (A + A.T) / 2."
             )
         return (entries + entries.T) / 2
 
@@ -169,6 +169,8 @@ def _numbers(entries: Any) -> Floats:
 
 
 def unknown_name(text: str) -> InputError:
+    if not text.isidentifier():
+        return InputError(f"Only a name can stand there, and not {text}. Assign that to a variable first.")
     return InputError(
         f"There is no variable named {text!r}. Give the name of one where fit() is called, or pass it in context=."
     )

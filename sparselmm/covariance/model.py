@@ -84,17 +84,17 @@ class RandomCovariance:
     scale: float  # a rough size of the response's variance
     r_factor: Floats  # R of Z / √n = QR: all that binding took from the rows
     constant: Floats | None = None  # its derivatives, where they are known to be the same everywhere
-    levels: LevelCovariance | None = None  # K; None where the levels are independent
+    k: LevelCovariance | None = None  # None where the levels are independent
 
     def at(self, constrained: Floats) -> "RandomCovariance":
         pieces = tuple(term._replace(kernel=term.kernel.at(constrained)) for term in self.pieces)
-        levels = self.levels and self.levels.at(constrained)
+        levels = self.k and self.k.at(constrained)
         return RandomCovariance(pieces, self.standardiser, self.span, self.scale, self.r_factor, self.constant, levels)
 
     @property
     def unit(self) -> float:
         """A rough size of K's diagonal, by which G is smaller than the variance that it explains."""
-        return 1.0 if self.levels is None else self.levels.unit
+        return 1.0 if self.k is None else self.k.unit
 
     @cached_property
     def matrix(self) -> Floats:
@@ -206,7 +206,7 @@ class CovarianceModel:
         variance = np.zeros(rows)
         for effects, own in zip(self.effects, user_z, strict=False):  # any curves come last, and belong to the mean
             z = own @ effects.standardiser
-            of_level = 1.0 if effects.levels is None else effects.levels.common_variance
+            of_level = 1.0 if effects.k is None else effects.k.common_variance
             variance += of_level * np.einsum("nq,nq->n", z @ effects.matrix, z)
         return variance.clip(0)
 
@@ -244,12 +244,12 @@ class CovarianceModel:
     @property
     def correlated(self) -> list[int]:
         """The groupings whose levels are correlated."""
-        return [index for index, effects in enumerate(self.effects) if effects.levels is not None]
+        return [index for index, effects in enumerate(self.effects) if effects.k is not None]
 
     @property
     def has_fitted_k(self) -> bool:
         """Whether some K has parameters."""
-        return any(one.levels.span.stop > one.levels.span.start for one in self.effects if one.levels is not None)
+        return any(one.k.span.stop > one.k.span.start for one in self.effects if one.k is not None)
 
     @property
     def low_rank(self) -> list[int]:
@@ -282,7 +282,7 @@ def bind_random(
         bound.append(_bind_term(binder, term, r_factor[:, columns], own, to_standard[:, columns], share))
     of_levels = None if levels is None else levels.bind(binder)
     span = slice(first_parameter, binder.size)
-    return RandomCovariance(tuple(bound), standardiser, span, total / unit, r_factor, levels=of_levels)
+    return RandomCovariance(tuple(bound), standardiser, span, total / unit, r_factor, k=of_levels)
 
 
 def _orthonormaliser(r_factor: Floats) -> tuple[Floats, Floats]:
@@ -302,7 +302,10 @@ def _bind_term(
 ) -> _BoundTerm:
     structure, size = term.structure, len(term.columns)
     if option(structure, "neighbours") is not None:
-        raise InputError(f"neighbours= does not apply to the few effects of each level of {term.owner}. Leave it out.")
+        raise InputError(
+            f"neighbours= does not apply to the few effects of each level of {term.owner}. For correlated levels it "
+            "goes inside the structure's own brackets, as in (1 | exponential(east, north, neighbours=20))."
+        )
     order = term.order
     labels = np.array([re.sub(r"^[^:]*?\[([^:]*)\]$", r"\1", column) for column in term.levels], object)  # arm[A] is A
     coordinates = Coordinates(term.positions[:, None].astype(float), np.argsort(order), labels=labels)

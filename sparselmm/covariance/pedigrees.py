@@ -29,8 +29,9 @@ class FamilyTree:
         if isinstance(table, FamilyTree):
             vars(self).update(vars(table))
             return
-        labels, sires, dams = _read(table)
+        labels, sires, dams, listed = _read(table)
         self.labels = Labels(labels, "the pedigree")
+        self.note = _description(sires, dams, listed)
         generations = _generations(sires, dams, self.labels)
 
         from sparselmm.covariance.inbreeding import inbreeding  # loads Numba, which takes a second
@@ -59,8 +60,8 @@ def _columns(table: Any) -> list[pd.Series]:
     return [frame.iloc[:, place] for place in range(3)]
 
 
-def _read(table: Any) -> tuple[list[Any], Ints, Ints]:
-    """All the individuals, those known only as parents among them, and the places of each one's sire and dam."""
+def _read(table: Any) -> tuple[list[Any], Ints, Ints, int]:
+    """All the individuals, mere parents among them; the places of their sires and dams; and how many have rows."""
     factorised = [pd.factorize(column) for column in _columns(table)]
     distinct = [pd.Index(np.asarray(values)) for _, values in factorised]
     places, names = pd.factorize(np.concatenate([spellings(values) for values in distinct]), sort=True)
@@ -96,7 +97,29 @@ def _read(table: Any) -> tuple[list[Any], Ints, Ints]:
         raise InputError(
             f"The pedigree lists {few(labels[np.unique(own[differs])])} twice, with different parents. Keep one row."
         )
-    return labels.tolist(), sires, dams
+    is_listed = np.isin(np.arange(len(labels)), own)
+    _refuse_misspelt_parents(texts[is_individual[:-1]], is_listed)
+    return labels.tolist(), sires, dams, int(is_listed.sum())
+
+
+def _refuse_misspelt_parents(texts: Any, is_listed: Any) -> None:
+    """A parent with no row is a founder, unless it is another spelling of an individual that has one."""
+    if is_listed.all():
+        return
+    keys = pd.Series(texts).str.strip().str.casefold().str.replace(r"^0+(?=\d)|\.0$", "", regex=True)
+    misspelt = texts[~is_listed & keys.duplicated(keep=False).to_numpy()]
+    if len(misspelt):
+        raise InputError(
+            f"The parents {few(misspelt.tolist())} have no rows, and differ from other individuals only in case, "
+            "spaces or zeros. Spell them alike; or if they are others, give them rows."
+        )
+
+
+def _description(sires: Ints, dams: Ints, listed: int) -> str:
+    """For the summary, where a mistake in the table may show."""
+    text = f"The pedigree has {len(sires):,} individuals, of whom {len(sires) - listed:,} appear only as parents"
+    both = np.intersect1d(sires[sires != UNKNOWN], dams)
+    return f"{text}, and {len(both):,} as both a sire and a dam" if len(both) else text
 
 
 def _generations(sires: Ints, dams: Ints, labels: Labels) -> Ints:

@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, reduce
 from importlib.metadata import entry_points
@@ -27,6 +27,8 @@ Reads = Literal["nothing", "labels", "names", "lags", "distances"]
 # Those that every structure takes, with their defaults.
 OPTIONS = {"heterogeneous": False, "nugget": False, "by": None, "neighbours": None}
 ENTRY_POINT_GROUP = "sparselmm.structures"
+
+_Structure = TypeVar("_Structure", bound="CovarianceStructure")
 
 _EXAMPLE = '"spatial_power(time | id)"'
 _ROUNDING = 1e-9  # of a matrix's largest entry: the asymmetry or negative eigenvalue that a covariance may have
@@ -74,16 +76,13 @@ class CovarianceStructure(ABC):
     def __init__(self, /, **values: Any) -> None:
         settings = declared(type(self), Setting)
         known = [*declared(type(self), Kind), *(one.keyword or name for name, one in settings.items()), *OPTIONS]
-        values = {attribute_of(type(self), keyword): value for keyword, value in values.items()}
         for name, value in values.items():
-            if name in settings:
-                values[name] = _prepared(settings[name], value, f"{name_of(type(self))}'s {keyword_of(self, name)}")
-            elif name not in known:
+            if name not in (*known, *settings):
                 guess = did_you_mean(name, known)
                 raise InputError(f"{type(self).__name__} has no keyword {name!r}; it takes {', '.join(known)}.{guess}")
             if name in declared(type(self), Kind):
                 values[name] = _numbers(name, value)
-        self.__dict__.update(values)
+        self.__dict__.update(_with_prepared_settings(type(self), values))
 
     @abstractmethod
     def covariance(self, points: Points) -> Floats:
@@ -122,13 +121,11 @@ class CovarianceStructure(ABC):
         term = place(type(self), where, values)
         if twice := sorted(given(term.structure).keys() & given(self).keys() - values.keys()):
             raise InputError(f"{twice[0]} is given twice in {term.name}({where}). Give it once.")
-        return ResidualTerm(self.replace(**given(term.structure)), term.coordinates, term.group)
+        return ResidualTerm(with_values(self, given(term.structure)), term.coordinates, term.group)
 
     def replace(self, **values: Any) -> Self:
         """A copy with other values."""
-        other = object.__new__(type(self))
-        other.__dict__.update(given(self) | values)
-        return other
+        return with_values(self, _with_prepared_settings(type(self), values))
 
     def __getstate__(self) -> dict[str, Any]:
         return given(self)  # what was worked out from the values may be a factor, which does not pickle
@@ -149,13 +146,19 @@ def keyword_of(structure: CovarianceStructure, attribute: str) -> str:
     return setting.keyword or attribute if setting else attribute
 
 
-def _prepared(setting: Setting, value: Any, name: str) -> Any:
-    if value is None or isinstance(value, Withheld):
-        return value
-    try:
-        return setting.prepare(value)
-    except InputError as error:
-        raise InputError(f"In {name}=: {error}") from None
+def _with_prepared_settings(structure: type[CovarianceStructure], values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A user's keywords as the structure's attributes."""
+    settings = declared(structure, Setting)
+    if not settings:
+        return values
+    attributes = {attribute_of(structure, keyword): value for keyword, value in values.items()}
+    for name, value in attributes.items():
+        if name in settings and not isinstance(value, Withheld | None):
+            try:
+                attributes[name] = settings[name].prepare(value)
+            except InputError as error:
+                raise InputError(f"In {name_of(structure)}'s {settings[name].keyword or name}=: {error}") from None
+    return attributes
 
 
 def _numbers(name: str, value: Any) -> Any:
@@ -193,6 +196,13 @@ def given(structure: CovarianceStructure) -> dict[str, Any]:
     return {name: value for name, value in vars(structure).items() if name not in cached}
 
 
+def with_values(structure: _Structure, values: Mapping[str, Any]) -> _Structure:
+    """A copy with these attributes just as they are, since a setting must be prepared only once."""
+    other = object.__new__(type(structure))
+    vars(other).update({**given(structure), **values})
+    return other
+
+
 def without(structure: CovarianceStructure, names: Sequence[str]) -> CovarianceStructure:
     """A copy in which these values are not given."""
     other = object.__new__(type(structure))
@@ -209,16 +219,18 @@ def keywords(structure: CovarianceStructure, borrowed: Mapping[str, str] | None 
     """The values given, as a user would write them. A matrix or a table shows as the name that it was `borrowed` by."""
 
     def shown(name: str, value: Any) -> Any:
-        if needs_context(structure, name):
+        if needs_context(structure, name, borrowed or {}):
             return (borrowed or {}).get(name, "...")
         return spelled(value)
 
     return [f"{keyword_of(structure, name)}={shown(name, value)}" for name, value in given(structure).items()]
 
 
-def needs_context(structure: CovarianceStructure, name: str) -> bool:
-    """Whether this value is a matrix or a table, which is neither shown nor saved."""
-    return name in declared(type(structure), Setting) and not is_plain(vars(structure)[name])
+def needs_context(structure: CovarianceStructure, name: str, borrowed: Collection[str] = ()) -> bool:
+    """Whether this value is a matrix or a table, which is neither shown nor saved. A `borrowed` tuple may be."""
+    value = vars(structure)[name]
+    is_small = is_plain(value) and not (name in borrowed and isinstance(value, tuple))
+    return name in declared(type(structure), Setting) and not is_small
 
 
 def spelled(value: Any) -> str:
@@ -407,6 +419,12 @@ def place(
         elif item:
             where.append(item)
     coordinates, *groups = _split(", ".join(where), "|")
+    unstated = [one.keyword or name for name, one in declared(structure, Setting).items() if one.default is None]
+    if structure.reads == "names" and len(where) > 1 and unstated and values.keys().isdisjoint(unstated):
+        name = name_of(structure)
+        raise InputError(
+            f"{name} takes one column, and then keywords: write {name}({where[0]}, {unstated[0]}={where[1]})."
+        )
     if len(groups) > 1 or (groups and (not groups[0] or len(_split(groups[0], ",")) > 1)):
         raise InputError(f"{name_of(structure)}({text}) needs one group after one bar; for pairs of labels write a:b.")
     columns = tuple(column for column in _split(coordinates, ",") if column not in ("", "1"))

@@ -147,7 +147,7 @@ class ModelSpecification:
     @property
     def terms_by_group(self) -> list[list[int]]:
         """For each grouping factor, the places of its terms among the formula's random ones."""
-        groups = [index if spec.levels else frozenset(spec.group) for index, spec in enumerate(self.formula.random)]
+        groups = [index if spec.k_text else frozenset(spec.group) for index, spec in enumerate(self.formula.random)]
         return [[index for index, other in enumerate(groups) if other == group] for group in dict.fromkeys(groups)]
 
     def grouping_named(self, name: str | None) -> Grouping:
@@ -215,6 +215,17 @@ class Design:
     @cached_property
     def table(self) -> pd.DataFrame:
         return pd.DataFrame(self.columns, index=range(len(self)), copy=False)
+
+    @property
+    def all_axes(self) -> list[tuple[Axis, AxisRequest, AxisLevels]]:
+        """R's and then each K's, with what they read and what the fit learnt of them."""
+        specification = self.specification
+        axes = list(zip(self.axes, specification.axis_requests, specification.axis_levels, strict=True))
+        for group in self.groups.values():
+            if group.axes:
+                own = specification.levels_named(group.factor.name)
+                axes += zip(group.axes, own.axis_requests, own.axis_levels, strict=True)
+        return axes
 
     @property
     def all_groups(self) -> list[Factor]:
@@ -307,10 +318,6 @@ def _group(specification: ModelSpecification, index: int, table: Table) -> Group
         return Group(factor, columns, z, strata)
 
     axes = tuple(encode_axis(spec, table, fitted) for spec, fitted in zip(levels.axes, levels.axis_levels, strict=True))
-    for axis in axes if strata else ():  # a G for each stratum leaves no covariance between strata
-        if axis.group is None or axis.names or strata is None:
-            raise InputError(f"The levels of {levels.name} are correlated across strata, so G cannot take by=.")
-        require_one_stratum(strata, axis.group)
     crossed = tuple(level_columns(levels.axes, table))
     return Group(replace(cross(crossed), name=levels.name), columns, z, strata, axes, crossed)
 

@@ -22,9 +22,11 @@ from typing import Any
 
 import numpy as np
 
+from sparselmm.covariance.structure import registered_names
 from sparselmm.design.operators import HELPERS, STRING, Coercer, as_number, parse_operators
 from sparselmm.design.transforms import FUNCTIONS, TRANSFORMS, require_modest_basis
-from sparselmm.errors import InputError
+from sparselmm.errors import InputError, did_you_mean
+from sparselmm.messages import advice_on_structure
 
 _ENCODED = re.compile(r"_quoted_([0-9a-f]+)_")
 _SWITCHES = ("raw", "center", "scale", "include_intercept")  # the options for which R's users write T and F
@@ -226,6 +228,8 @@ def run(code: str, namespace: dict[str, Any], states: dict[str, Any]) -> Any:
         if is_stateful(function):
             keywords |= {"_state": states.setdefault(text, {}), "_context": namespace}
             require_modest_basis(text, function, arguments, keywords)
+        elif isinstance(function, np.ufunc) and len(arguments) > function.nin:  # NumPy would write its result there
+            raise InputError(f"{text} has too many arguments.{advice_on_structure(function.__name__)}")
         elif isinstance(function, np.ufunc) and function is not np.invert:
             arguments = tuple(map(as_number, arguments))  # of truth values NumPy's exp has only three digits
         return function(*arguments, **keywords)
@@ -269,6 +273,10 @@ def find_function(name: str, variable: Expression, context: Mapping[str, Any]) -
             f"{variable.label}: a smooth must be a term of its own among the fixed terms of the mean. Inside a random "
             "term, another function, a dispersion or a zero part, write ns(x, 4) for a spline with no penalty."
         )
+    if name in registered_names():
+        raise InputError(f"{name} is a covariance, which stands after a bar. Write (1 | {variable.label}).")
+    if name not in _FOR_R_USERS and not hasattr(np, name) and (guess := did_you_mean(name, registered_names())):
+        raise InputError(f"{variable.label} calls {name!r}, which is not a known function or covariance.{guess}")
     example = name if hasattr(np, name) else "tanh"
     cure = _FOR_R_USERS.get(name, f"Define it before the fit, or use NumPy's functions, as in np.{example}(x).")
     raise InputError(f"{variable.label} calls {name!r}, which is not a known function. {cure}")

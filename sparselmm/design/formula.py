@@ -63,7 +63,7 @@ class RandomSpec:
     group: Grouping  # empty where the levels are correlated
     structure: str
     options: str  # less any `by`
-    levels: str = ""  # their covariance K, as in `ar1(day | id)`
+    k_text: str = ""  # their covariance, as in `ar1(day | id)`
 
     @property
     def by(self) -> Grouping:
@@ -191,7 +191,7 @@ def _parse_random(name: str, inside: str) -> list[RandomSpec]:
     structure = name or ("diagonal" if diagonal else "unstructured")
     keywords = decode(",".join(options)).strip()
     if _names_structure(groups):
-        return [RandomSpec(terms, (), structure, keywords, levels=" ".join(decode(groups).split()))]
+        return [RandomSpec(terms, (), structure, keywords, k_text=" ".join(decode(groups).split()))]
     return [RandomSpec(terms, group, structure, keywords) for group in _parse_groups(groups)]
 
 

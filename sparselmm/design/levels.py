@@ -48,7 +48,7 @@ class LevelSpecification:
 
 def correlated_terms(formula: ModelFormula, context: Mapping[str, Any]) -> tuple[CorrelatedTerm, ...]:
     """Each has a K of its own. Its group is named by its structures and their columns, and by more only if need be."""
-    stated = {index: as_residual(spec.levels, context) for index, spec in enumerate(formula.random) if spec.levels}
+    stated = {index: as_residual(spec.k_text, context) for index, spec in enumerate(formula.random) if spec.k_text}
     short_names = Counter(map(_short_name, stated.values()))
     seen = Counter[str]()
     found = []

@@ -103,7 +103,8 @@ def _parse_smooth(text: str) -> SmoothTerm:
     if unknown := [name for name in options if name not in ("k", "by")]:
         raise InputError(
             f"{text} has the option {unknown[0]}=, and a smooth takes only k= and by=. It is always a penalised "
-            'natural cubic spline, as with mgcv\'s bs="cr". For a spline with no penalty write ns(x, 4).'
+            'natural cubic spline, as with mgcv\'s bs="cr". For a spline with no penalty write ns(x, 4), '
+            "and for a random effect (1 | id)."
         )
     n_knots = options.get("k", str(_DEFAULT_KNOTS))
     if not n_knots.isdecimal() or int(n_knots) < _FEWEST_KNOTS:

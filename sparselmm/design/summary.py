@@ -20,6 +20,7 @@ from sparselmm.codes import GroupingShape, lies_within
 from sparselmm.covariance.binding import DispersionColumns, residual_blocks
 from sparselmm.covariance.points import Coordinates, Gaps
 from sparselmm.covariance.structure import Residual, lookup, place
+from sparselmm.covariance.structures.related import Pedigree
 from sparselmm.design.axes import (
     AxisRequest,
     AxisSpec,
@@ -108,7 +109,8 @@ class Variables:
         named = {option: _named_by(option, text, available) for option, text in texts.items()}
         context = {} if context is None else context
         variables = cls(formula, residual, axes, dispersion, parts, outcome, named, available, context)
-        variables = replace(variables, correlated=correlated_terms(parsed, context))
+        if any(spec.k_text for spec in parsed.random):
+            variables = replace(variables, correlated=correlated_terms(parsed, context))
         borrowed = borrow(variables.uses, variables.columns_of(variables.uses), context)
         stated = (place(lookup(spec.structure), spec.options, {}, context) for spec in parsed.random if spec.options)
         of_options = {name: context[name] for term in stated for name in term.borrowed.values()}
@@ -236,7 +238,7 @@ class GroupMetadata:
     name: str
     terms: tuple[RandomTerm, ...]
     r_factor: Floats  # (q, q): R of Z / √n = QR
-    levels: Residual | None = None  # K as it was stated; None where the levels are independent
+    stated_k: Residual | None = None  # None where the levels are independent
     spacing: tuple[Mapping[str, Any], ...] = ()  # of each of K's structures, as for R's
 
     @property
@@ -427,6 +429,11 @@ def _learn(
     axes = [learn_axis(spec, table) for spec in variables.axes]
     axis_notes = [note for found in (*of_levels, axes) for _, notes_of_axis in found for note in notes_of_axis]
     notes = (*(note for note in notes if note not in axis_notes), *_nesting_notes(variables.axes), *axis_notes)
+
+    stated = filter(None, [*(term.stated for term in variables.correlated), variables.residual])
+    notes += tuple(
+        term.structure.note for one in stated for term in one.terms() if isinstance(term.structure, Pedigree)
+    )
 
     _label_subjects_and_visits(table, variables, partitions)
 

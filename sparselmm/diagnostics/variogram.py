@@ -54,9 +54,7 @@ def _require_ranges(bins: int | None, max_lag: float | None) -> None:
 
 def _places(design: Design, time: str | None) -> tuple[str, str, Floats]:
     """What lags are taken along, their unit if it is not the data's own, and each row's coordinates."""
-    for request, axis, levels in zip(
-        design.specification.axis_requests, design.axes, design.specification.axis_levels, strict=True
-    ):
+    for axis, request, levels in design.all_axes:
         if time is None and request.reads in ("lags", "distances"):
             dated = any(design.table[name].dtype.kind in "Mm" for name in request.coordinates if name in design.table)
             unit = _unit(levels.schedule is not None, dated)

@@ -160,7 +160,7 @@ class EffectsPattern:
         found = []
         for term in self.terms:
             if term.correlation is not None:
-                levels = covariances[term.grouping].levels
+                levels = covariances[term.grouping].k
                 assert levels is not None
                 found.append((term, term.correlation.at(levels)))
         return found
@@ -197,10 +197,10 @@ class EffectsPattern:
         operators = {term.grouping: prior.operator for term, prior in self.priors(covariances)}
         for term in self.terms:
             covariance, own = covariances[term.grouping], term.of(scores)
-            if covariance.levels is None:
+            if covariance.k is None:
                 product = covariance.derivatives @ own  # (parameters, q, levels)
             else:
-                operator, span = operators[term.grouping], covariance.levels.span
+                operator, span = operators[term.grouping], covariance.k.span
                 product = covariance.derivatives @ operator.multiply(own.T).T
                 if span.stop > span.start:  # K's parameters come last
                     along_k = [operator.derivatives_times(vector).T for vector in covariance.matrix @ own]
@@ -368,7 +368,7 @@ class EffectsFactor:
             along_scale += np.vdot(covariance.matrix, along_g)
         gradient /= 2
         for term, prior in self._priors:
-            levels = self._covariances[term.grouping].levels
+            levels = self._covariances[term.grouping].k
             if levels is not None and levels.span.stop > levels.span.start:
                 block = self._effects.own_block(term.grouping)
                 inverse = np.einsum("aac->c", block.of(self.inverse))[block.of_pairs]

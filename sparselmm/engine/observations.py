@@ -62,14 +62,14 @@ class GroupingFactor:
         """K between the levels of each of some sets of k rows: (sets, k, k) for `rows` of (sets, k)."""
         codes = self.codes[rows]
         same = codes[:, :, None] == codes[:, None, :]
-        if self.levels is None or effects.levels is None:
+        if self.levels is None or effects.k is None:
             return same.astype(float)
         # A structure takes two rows of one level for two points, which a nugget would part. So each level appears once.
         firsts = same.argmax(axis=2)
         places = self.levels.places
         blocks = codes if places.blocks is None else places.blocks[codes]
         with np.errstate(all="ignore"):  # across blocks a structure may give NaN
-            matrices = effects.levels.kernel.covariance(Batch(places.coordinate_sets, codes))
+            matrices = effects.k.kernel.covariance(Batch(places.coordinate_sets, codes))
         matrices = matrices[np.arange(len(rows))[:, None, None], firsts[:, :, None], firsts[:, None, :]]
         return np.where(blocks[:, :, None] == blocks[:, None, :], matrices, 0.0)
 
@@ -153,8 +153,8 @@ class Observations:
             for coordinates in self.coordinate_sets[: len(model.owners)]:
                 yield coordinates.values, self.blocks if coordinates.group is None else coordinates.group
         for grouping, effects in zip(self.groupings, model.effects, strict=True):
-            if grouping.levels is not None and effects.levels is not None:
-                for of_levels in grouping.levels.places.coordinate_sets[: len(effects.levels.owners)]:
+            if grouping.levels is not None and effects.k is not None:
+                for of_levels in grouping.levels.places.coordinate_sets[: len(effects.k.owners)]:
                     coordinates = of_levels.take(grouping.codes)
                     yield coordinates.values, grouping.blocks if coordinates.group is None else coordinates.group
 

@@ -96,7 +96,7 @@ def grouping_to_absorb(
         width = len(effects.standardiser)
         most_rows = max(width, _SMALL_BLOCK) if per_visit else width
         small = 1 < shape.largest <= most_rows
-        if shape.is_block and effects.levels is None and (dense or has_zero_variance_rows or small):
+        if shape.is_block and effects.k is None and (dense or has_zero_variance_rows or small):
             return index
     return None
 

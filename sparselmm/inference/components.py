@@ -19,6 +19,7 @@ from sparselmm.covariance.structure import (
     ResidualTerm,
     declared,
     needs_context,
+    with_values,
     without,
 )
 from sparselmm.design.axes import AxisLevels, AxisSpec
@@ -86,7 +87,7 @@ def level_structure(fit: FittedModel, group: str | None) -> Any:
     """The same for the K of one group."""
     correlated = fit.model.covariance.correlated
     index = correlated[0] if group is None and len(correlated) == 1 else group_index(fit, group)
-    name, covariance = fit.model.metadata.groups[index].name, fit.model.covariance.effects[index].levels
+    name, covariance = fit.model.metadata.groups[index].name, fit.model.covariance.effects[index].k
     if covariance is None:
         raise InputError(f"The levels of {name} are independent. See random_covariance() for their G.")
     levels = fit.model.specification.levels_named(name)
@@ -146,7 +147,7 @@ def _filled(
             everything[name] = _over_visits(np.asarray(value), name, dim, visits)
         elif isinstance(value, np.floating):
             everything[name] = float(value)
-    return without(stated, ["by"]).replace(**everything)
+    return with_values(without(stated, ["by"]), everything)
 
 
 def _over_visits(value: Any, name: str, dim: str, levels: Any) -> Any:

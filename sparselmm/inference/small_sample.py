@@ -91,7 +91,7 @@ def _derive(fit: FittedModel) -> WorkingSensitivity:
             products = by_effect[:, None].mT @ by_effect  # (q, q, p, p)
             along_g[covariance.span] = np.tensordot(covariance.derivatives, products)
             along_scale += np.tensordot(covariance.matrix, products)
-        if any(covariance.levels for covariance in mode.covariances):  # those products take the levels as independent
+        if any(covariance.k for covariance in mode.covariances):  # those products take the levels as independent
             for column, own in enumerate(scores.T):
                 along_g[:, column] = mode.z_matrix.effects.directions(mode.covariances, own, len(along_g)).T @ scores
             along_scale = x_spherical.T @ mode.working.factor.penalised(x_spherical)

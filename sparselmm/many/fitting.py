@@ -164,7 +164,7 @@ def _survey(
     }
     for group in chain[0].summary.metadata.groups:
         borrowed |= {name: value for term in group.terms for name, value in term.context.items()}
-        for term in () if group.levels is None else group.levels.terms():
+        for term in () if group.stated_k is None else group.stated_k.terms():
             borrowed |= {name: deepcopy(context[name]) for name in term.borrowed.values()}
     # These designs have a stand-in on the left, so whatever they read is read by the rest of the model.
     elsewhere = {

@@ -34,7 +34,7 @@ def fitted_design_and_model(fit: FittedModel) -> tuple[KnownDesign, KnownModel]:
     """
     design = design_of(fit)
     x = design.x
-    stated = (group.levels for group in fit.model.metadata.groups)
+    stated = (group.stated_k for group in fit.model.metadata.groups)
     groups = tuple(map(with_rowless, design.groups.values(), stated))
     groups += tuple(_as_group(curve, design) for curve in fit.model.curves)
     effects = fit.model.covariance.effects
@@ -97,9 +97,9 @@ def _repeated(of_levels: Sequence[Any], blocks: Sequence[Floats]) -> sparse.csr_
 
 
 def _level_covariance(grouping: GroupingFactor, effects: RandomCovariance, identity: Any) -> Any:
-    if grouping.levels is None or effects.levels is None:
+    if grouping.levels is None or effects.k is None:
         return identity
-    return _assembled(effects.levels.kernel, grouping.levels.places, grouping.levels.form, "K")
+    return _assembled(effects.k.kernel, grouping.levels.places, grouping.levels.form, "K")
 
 
 def _residual_covariance(fit: FittedModel) -> sparse.csr_array:

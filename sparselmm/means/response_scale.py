@@ -28,7 +28,7 @@ def population_means(fit: FittedModel, grid: ReferenceGrid, proportional: bool) 
     frame, weights = grid.cells(proportional)
     specification = fit.model.specification
     for group, effects in zip(fit.model.metadata.groups, fit.model.covariance_given_curves.effects, strict=True):
-        if effects.levels is not None and np.isnan(effects.levels.common_variance):
+        if effects.k is not None and np.isnan(effects.k.common_variance):
             cause = "differ in their variance" if fit.rows else "are not in a saved fit; load it with its data"
             raise InputError(f"population=True averages over one distribution, but the levels of {group.name} {cause}.")
 

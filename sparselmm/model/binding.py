@@ -25,7 +25,7 @@ from sparselmm.design.smooths import Curve
 from sparselmm.design.strata import require_one_stratum
 from sparselmm.design.summary import DesignMetadata, GroupMetadata
 from sparselmm.engine.chunks import ChunksInMemory
-from sparselmm.engine.observations import Basis, GroupingFactor, Observations
+from sparselmm.engine.observations import Basis, GroupingFactor, Levels, Observations
 from sparselmm.engine.routes import Route
 from sparselmm.errors import InputError
 from sparselmm.families.links import Identity
@@ -99,7 +99,7 @@ class Model:
     def inner(self) -> int | None:
         """The grouping that quadrature would take: of those with independent levels, the one with the most."""
         groups = enumerate(self.metadata.groups)
-        counts = {index: self.metadata.level_counts[group.name] for index, group in groups if group.levels is None}
+        counts = {index: self.metadata.level_counts[group.name] for index, group in groups if group.stated_k is None}
         return max(counts, key=counts.__getitem__, default=None)
 
     def observations(self, *designs: Design) -> Observations:
@@ -312,6 +312,12 @@ def stated_terms(group: GroupMetadata) -> Iterator[StatedTerm]:
                 f'an intercept is no visit. For correlated errors pass residual="{term.structure}(visit | '
                 f'{group.name})"; for an effect at each visit write {term.structure}(0 + factor(visit) | {group.name}).'
             )
+        if ordered and len(term.columns) == 1 and "[" not in term.columns[0]:
+            name, column = term.structure, term.columns[0]
+            raise InputError(
+                f"{name} needs an effect at each visit, and {column} is one slope. Write "
+                f"(1 | {name}({column} | {group.name})), or {name}(0 + factor({column}) | {group.name})."
+            )
         if term.positions is None and ordered:
             raise InputError(
                 f"{term.structure} needs the effects {', '.join(term.columns[:4])} in order, and their labels show "
@@ -360,7 +366,9 @@ def _grouping(designs: Sequence[Design], wanted: GroupMetadata, effects: RandomC
     codes = align([group.factor for group in given])
     values = [_columns_of(group, wanted.columns) for group in given]
     standardiser = effects.standardiser
-    levels = None if effects.levels is None else engine_levels(effects.levels, given, concatenated(codes))
+    levels = None if effects.k is None else engine_levels(effects.k, given, concatenated(codes))
+    if levels is not None and wanted.by:
+        _require_strata_of_blocks(levels, given, concatenated(codes))
     if len(given) > 1 and wanted.by:
         _require_same_strata(given, codes)
     if len(given) < len(designs):
@@ -369,6 +377,16 @@ def _grouping(designs: Sequence[Design], wanted: GroupMetadata, effects: RandomC
         codes = [*codes, np.zeros(count, np.intp) if levels else taken + 1 + np.arange(count)]
         values = [*values, np.zeros((count, len(standardiser)))]
     return GroupingFactor(concatenated(codes), concatenated(values), standardiser, levels)
+
+
+def _require_strata_of_blocks(levels: Levels, groups: Sequence[Group], codes: Ints) -> None:
+    """A G for each stratum leaves no covariance between strata, and needs the stratum of every level."""
+    name, blocks = groups[0].factor.name, levels.places.blocks
+    strata = concatenated([group.strata.codes for group in groups if group.strata])
+    if blocks is not None and not lies_within(blocks[codes], strata):
+        raise InputError(f"The levels of {name} are correlated across strata, so G cannot take by=. Leave it out.")
+    if len(levels.places) > codes.max() + 1:
+        raise InputError(f"Some levels of {name} have no rows, and so no stratum. Move by= inside its brackets.")
 
 
 def _require_same_strata(groups: Sequence[Group], codes: Sequence[Ints]) -> None:

@@ -533,10 +533,10 @@ def refuse_fault(name: str, found: str | None, when: str) -> None:
 def refuse_faulty_levels(covariance: CovarianceModel, rows: Observations, when: str) -> None:
     """Refuse a K that is not a covariance matrix, or that lacks some of the data's labels."""
     for effects, grouping in zip(covariance.effects, rows.groupings, strict=True):
-        if effects.levels is not None and grouping.levels is not None:
+        if effects.k is not None and grouping.levels is not None:
             places, form = grouping.levels.places, grouping.levels.form
-            found = spot_check(effects.levels.kernel, places, in_order(places, np.arange(len(places))), form)
-            refuse_fault(str(effects.levels.stated), found, when)
+            found = spot_check(effects.k.kernel, places, in_order(places, np.arange(len(places))), form)
+            refuse_fault(str(effects.k.stated), found, when)
 
 
 def refuse_faulty_levels_anywhere(covariance: CovarianceModel, chunks: ChunkedData) -> None:
@@ -549,7 +549,7 @@ def refuse_faulty_levels_anywhere(covariance: CovarianceModel, chunks: ChunkedDa
         return fault_anywhere(kernel, places.take(in_order(places, np.unique(grouping.codes))), grouping.levels.form)
 
     for index, effects in enumerate(covariance.effects):
-        levels = effects.levels
+        levels = effects.k
         if levels is not None and not all(is_built_in(type(term.structure)) for term in levels.stated.terms()):
             found = next(filter(None, chunks.map(partial(fault_in, index, levels.kernel))), None)
             refuse_fault(str(levels.stated), found, "at the estimates")

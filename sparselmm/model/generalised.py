@@ -165,7 +165,7 @@ class _Problem:
         model, variance = self.layout.model, self.family.response.unit**2
         refuse_separation_by_curves(point, model.metadata)
         for index, group in enumerate(model.metadata.groups):
-            if group.levels is not None or ordered_share(point, index) < _NEARLY_ALL:
+            if group.stated_k is not None or ordered_share(point, index) < _NEARLY_ALL:
                 continue
             if group.dimensions > MOST_DIMENSIONS:
                 refuse_runaway_separation(point, group.name, model.metadata)

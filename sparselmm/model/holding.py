@@ -1,6 +1,6 @@
 """How to hold enough of the parameters that trade off, in the words that a user would write."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class _Hold(NamedTuple):
 
     preference: int  # the lowest is offered first
     place: int  # among the parameters
-    term: ResidualTerm | str  # R's, or the name of G's
+    term: ResidualTerm | str  # R's or K's, or the name of G's
     name: str
     keys: tuple[str, ...]  # the stratum's and the element's, of those that it has
     value: Any
@@ -37,28 +37,41 @@ def holding_advice(model: Model, null_space: Floats) -> str:
         if np.linalg.norm(part) > _SETTLES:
             chosen.append(hold)
             left = left - np.outer(left @ part, part) / (part @ part)
-    if len(chosen) != null_space.shape[1] or len(chosen) > _MOST_HELD:
+    centring = model.covariance.parameters.centring  # which a held variance would move, and so undo the advice
+    if centring is not None or len(chosen) != null_space.shape[1] or len(chosen) > _MOST_HELD:
         return ""
 
     steps = []
-    if model.residual is not None and any(isinstance(hold.term, ResidualTerm) for hold in chosen):
-        steps.append(f"write residual={str(_with_holds(model.residual, chosen))!r}")
+    for covariance, _ in _of_rows_and_levels(model):
+        if any(hold.term is term for hold in chosen for term in covariance.terms()):
+            text = str(_with_holds(covariance, chosen))
+            steps.append(
+                f"write residual={text!r}" if covariance is model.residual else f"write `{text}` after the bar"
+            )
     stated = {term.name: term.stated for group in model.metadata.groups for term in stated_terms(group)}
     for term in dict.fromkeys(hold.term for hold in chosen if isinstance(hold.term, str)):
         values = _merged(given(stated[term]), [hold for hold in chosen if hold.term == term])
         options = ", ".join(f"{name}={spelled(value)}" for name, value in values.items())
         steps.append(f"write `{options}` after a comma at the end of the random term of {term}")
     how_many = "one" if len(chosen) == 1 else "enough of them"
-    return f" To hold {how_many}, {' and '.join(steps)}. The value is yours to choose."
+    return f" To hold {how_many}, {' and '.join(steps)}. Another value may restrict the model, and change its results."
+
+
+def _of_rows_and_levels(model: Model) -> Iterator[tuple[Residual, Sequence[Mapping[Any, str]]]]:
+    """R and each K as they were stated, with the owners of their structures' parameters."""
+    if model.residual is not None:
+        yield model.residual, model.covariance.owners
+    yield from ((one.k.stated, one.k.owners) for one in model.covariance.effects if one.k is not None)
 
 
 def _holds(model: Model) -> Iterator[_Hold]:
-    """Each of G's and R's parameters that can be held alone."""
+    """Each of G's, K's and R's parameters that can be held alone."""
     owners: dict[str, tuple[ResidualTerm | str, Any]] = {}
     for group in model.metadata.groups:
         owners |= {term.owner: (term.name, term.stratum) for term in stated_terms(group)}
-    for term, by_stratum in zip(model.residual.terms() if model.residual else (), model.covariance.owners, strict=True):
-        owners |= {owner: (term, stratum) for stratum, owner in by_stratum.items()}
+    for covariance, of_terms in _of_rows_and_levels(model):
+        for term, by_stratum in zip(covariance.terms(), of_terms, strict=True):
+            owners |= {owner: (term, stratum) for stratum, owner in by_stratum.items()}
 
     parameters = model.covariance.parameters
     typical = parameters.reported(parameters.typical)

@@ -295,7 +295,7 @@ def _with_laplace_error(model: Model, found: Maximum[GeneralisedPoint], of_rule:
         value, gradient = 0.0, np.zeros(len(jacobian))
         for index in groupings:
             alone, nodes = _alone(chunk, conditions, index)
-            if conditions.covariances[index].levels is None:
+            if conditions.covariances[index].k is None:
                 own, along_constrained = _error_over(alone, conditions, index, nodes)
                 gradient += along_constrained @ jacobian
             else:
@@ -337,7 +337,7 @@ def _alone(chunk: Chunk, conditions: Conditions, index: int) -> tuple[Chunk, int
     alone = chunk.with_one_grouping(index, offset)
     alone.warm_start = random[alone.rows]
     covariance = conditions.covariances[index]
-    dimensions = covariance.axes.max() + 1 if covariance.levels is None else term.width
+    dimensions = covariance.axes.max() + 1 if covariance.k is None else term.width
     return alone, _MEASURING_NODES[min(dimensions, MOST_DIMENSIONS) - 1]
 
 

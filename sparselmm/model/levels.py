@@ -31,7 +31,7 @@ def stated_levels(
     group: GroupMetadata, specification: ModelSpecification, sample: Design | None
 ) -> StatedLevels | None:
     """A grouping's K, ready to be bound; None where its levels are independent."""
-    if group.levels is None:
+    if group.stated_k is None:
         return None
     levels = specification.levels_named(group.name)
     coordinates: list[Coordinates | None] = [None] * len(levels.axis_levels)
@@ -41,13 +41,13 @@ def stated_levels(
         data = level_data([own.axes], own.factor.codes)
         coordinates = [one.coordinates for one in data]
         chosen = np.unique(np.linspace(0, len(own.factor.levels) - 1, _SAMPLE).astype(np.intp))
-        some, _ = residual_rows(group.levels, [one.take(chosen) for one in data], None, None)
+        some, _ = residual_rows(group.stated_k, [one.take(chosen) for one in data], None, None)
     contexts = [
         Context(own_coordinates, () if axis.visits is None else tuple(map(str, axis.visits)), known=known)
         for own_coordinates, axis, known in zip(coordinates, levels.axis_levels, group.spacing, strict=True)
     ]
     strata = [() if axis.by is None else tuple(axis.by) for axis in levels.axis_levels]
-    return StatedLevels(group.levels, group.name, contexts, strata, some)
+    return StatedLevels(group.stated_k, group.name, contexts, strata, some)
 
 
 def level_form(covariance: LevelCovariance) -> OperatorForm:

@@ -118,7 +118,7 @@ def _random_effects(fit: FittedModel, index: int, confidence: float) -> xr.Datas
 
 def _of_own_stratum(fit: FittedModel, index: int, places: Ints) -> tuple[Ints, Ints]:
     """An index into (levels, columns), for each level's own stratum's `places`, which are (strata, terms)."""
-    group = with_rowless(design_of(fit).groups[index], fit.model.metadata.groups[index].levels)
+    group = with_rowless(design_of(fit).groups[index], fit.model.metadata.groups[index].stated_k)
     strata = stratum_of_levels(group.strata, group.factor)
     return np.arange(len(strata))[:, None], places[strata]
 
@@ -172,7 +172,7 @@ def _errors_and_margins(
 def _level_table(
     fit: FittedModel, index: int, columns: dict[str, Floats], margins: Floats, terms: Sequence[str], confidence: float
 ) -> xr.Dataset:
-    group = with_rowless(design_of(fit).groups[index], fit.model.metadata.groups[index].levels)
+    group = with_rowless(design_of(fit).groups[index], fit.model.metadata.groups[index].stated_k)
     factor = group.factor
     limits = {"lower": columns["estimate"] - margins, "upper": columns["estimate"] + margins}
     coordinates = {factor.name: factor.levels, "term": terms}

@@ -126,7 +126,7 @@ def _facts(fit: FittedModel) -> Iterator[tuple[str, str]]:
             yield "Smooths", "integrated by the Laplace approximation"
     else:
         yield "Residual", str(fit.model.residual)
-    stated = filter(None, [*(group.levels for group in metadata.groups), fit.model.residual])
+    stated = filter(None, [*(group.stated_k for group in metadata.groups), fit.model.residual])
     for one in stated:
         if neighbours := neighbours_of(one):
             yield "Approximation", f"Vecchia's, with the {neighbours[0]} nearest earlier points, for {one}"

@@ -93,7 +93,7 @@ class Sampler:
         for (index, grouping), spherical in zip(self._groupings.items(), for_effects, strict=True):
             loads = model.effects[index].square_roots[0].T @ grouping.columns  # (ZΛ)ᵀ, as (q, rows)
             for column, by_level in zip(loads, np.split(spherical, len(loads)), strict=True):
-                if (levels := model.effects[index].levels) is not None:
+                if (levels := model.effects[index].k) is not None:
                     by_level = self._correlated[index].at(levels).operator.colour(by_level)
                 total += column[:, None] * by_level[self._codes[index]]
         return total

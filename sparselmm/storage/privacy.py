@@ -181,12 +181,7 @@ def _named_factors(design: Design, table: Table) -> Iterator[Factor]:
     ]
     yield from (_factor((variable,), table) for variable in dict.fromkeys(variables))
     yield from (group.strata for group in design.groups.values() if group.strata)
-    axes = list(zip(design.axes, specification.axis_requests, specification.axis_levels, strict=True))
-    for group in design.groups.values():
-        if group.axes:
-            own = specification.levels_named(group.factor.name)
-            axes += zip(group.axes, own.axis_requests, own.axis_levels, strict=True)
-    for axis, request, levels in axes:
+    for axis, request, levels in design.all_axes:
         if axis.by:
             yield axis.by
         if axis.visits and (request.needs_levels or (request.reads == "lags" and levels.schedule is not None)):

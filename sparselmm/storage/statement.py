@@ -1,5 +1,6 @@
 """A model as the user stated it, to and from JSON's types. Nothing that is read is evaluated."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -31,19 +32,27 @@ Plain = Mapping[str, Any]
 _COMBINATIONS = {"sum": Sum, "product": Product}
 
 
-def write_residual(residual: Residual, names: Iterator[str]) -> Plain:
-    """`names` are the structures' at the time of the fit; a notebook may since have registered a class again."""
+def write_residual(residual: Residual, names: Iterator[str], unnamed: Counter[str] | None = None) -> Plain:
+    """`names` are the structures' at the time of the fit; a notebook may since have registered a class again.
+
+    A matrix that was given as an object goes by its keyword. `unnamed` counts those, to number any that recur.
+    """
+    unnamed = Counter() if unnamed is None else unnamed
     if isinstance(residual, Combination):
         operation = next(name for name, kind in _COMBINATIONS.items() if isinstance(residual, kind))
-        return {"operation": operation, "parts": [write_residual(part, names) for part in residual.parts]}
+        return {"operation": operation, "parts": [write_residual(part, names, unnamed) for part in residual.parts]}
     assert isinstance(residual, ResidualTerm)
     structure = residual.structure
-    keywords = {
-        name: {"context": residual.borrowed.get(name, keyword_of(structure, name))}
-        if needs_context(structure, name)
-        else _write_keyword(name, value)
-        for name, value in given(structure).items()
-    }
+    keywords = {}
+    for name, value in given(structure).items():
+        if not needs_context(structure, name, residual.borrowed):
+            keywords[name] = _write_keyword(name, value)
+        elif name in residual.borrowed:
+            keywords[name] = {"context": residual.borrowed[name]}
+        else:
+            keyword = keyword_of(structure, name)
+            unnamed[keyword] += 1
+            keywords[name] = {"context": keyword if unnamed[keyword] == 1 else f"{keyword}_{unnamed[keyword]}"}
     return {
         "structure": next(names),
         "coordinates": list(residual.coordinates),
@@ -87,7 +96,7 @@ def write_group(group: GroupMetadata) -> Plain:
             "keywords": term.options,
             "columns": list(term.columns),
             "positions": None if term.positions is None else term.positions.tolist(),
-            "context": {name: [pack(value)] if is_plain(value) else None for name, value in term.context.items()},
+            "context": {name: [pack(value)] if _is_single(value) else None for name, value in term.context.items()},
             **({"by": term.by, "strata": pack(list(term.strata))} if term.by else {}),
         }
         for term in group.terms
@@ -118,6 +127,11 @@ def require_structures(saved: Plain) -> None:
         parts += part.get("parts", ())
         if "structure" in part:
             _structure(part["structure"])
+
+
+def _is_single(value: Any) -> bool:
+    """Whether one of the caller's values is a number or a word. Any other could hold subjects' labels."""
+    return is_plain(value) and not isinstance(value, tuple)
 
 
 def _structure(name: str) -> type[CovarianceStructure]:

@@ -152,7 +152,7 @@ def _description(fit: FittedModel) -> Plain:
 
 
 def _group(fit: FittedModel, index: int) -> Plain:
-    group, covariance = fit.model.metadata.groups[index], fit.model.covariance.effects[index].levels
+    group, covariance = fit.model.metadata.groups[index], fit.model.covariance.effects[index].k
     if covariance is None:
         return write_group(group)
     names = (request.structure for request in fit.model.specification.levels_named(group.name).axis_requests)

@@ -87,3 +87,29 @@ def test_stated_draws_can_be_fitted_many_at_once():
     assert_allclose(
         many.loglik, [sparselmm.fit(formula, data.isel(draw=one), context=CONTEXT).loglik for one in range(3)]
     )
+
+
+def test_matrices_that_were_objects_go_by_their_keywords(tmp_path):
+    pytest.importorskip("h5netcdf")
+    data, known = MODELS["pedigree"].data().drop_duplicates("animal"), sparselmm.covariance.Known
+    fit = sparselmm.fit(
+        "y ~ x", data, residual=known(covariance=A).on("animal") + known(covariance=CONTEXT["S"]).on("animal")
+    )
+    fit.save(tmp_path / "fit.nc")
+    loaded = sparselmm.load(tmp_path / "fit.nc", data, context={"covariance": A, "covariance_2": CONTEXT["S"]})
+    assert loaded.loglik == fit.loglik
+
+
+def test_a_tuple_from_the_context_is_not_saved(tmp_path):
+    pytest.importorskip("h5netcdf")
+
+    @sparselmm.register("test_chosen")
+    class Chosen(sparselmm.covariance.Independent):
+        who = sparselmm.covariance.Setting(prepare=tuple)
+
+    fit = sparselmm.fit(
+        "y ~ x", MODELS["pedigree"].data(), residual="test_chosen(who=ids)", context={"ids": ["PAT003"]}
+    )
+    fit.save(tmp_path / "fit.nc")
+    with xr.open_datatree(tmp_path / "fit.nc") as tree:
+        assert "PAT003" not in str([node.attrs for node in tree.subtree])

@@ -192,3 +192,13 @@ def test_compare_sees_what_is_nested():
         among(A, data[data.animal == "a20"]) * estimates(small)[0]
         + estimates(small)[1] * np.eye((data.animal == "a20").sum()),
     )
+
+
+def test_a_fields_variogram_is_over_its_distances():
+    model, data, fit = fitted("all neighbours")
+    first, second = np.triu_indices(len(data), 1)
+    v = model.v(data, estimates(fit))
+    found = fit.variogram()
+    expected = np.mean((v[first, first] + v[second, second]) / 2 - v[first, second])
+    assert np.average(found.model, weights=found.n_pairs) == pytest.approx(expected)
+    assert found.lag.max() < 2**0.5

@@ -125,6 +125,11 @@ def island():
         ("pedigree(animal, parents=M)", pd.concat([TREE, TREE[9:10].assign(dam=None)]), "'a09' twice"),
         ("pedigree(animal, parents=M)", TREE.assign(sex="F"), "just three"),
         ("pedigree(animal, parents=M)", TREE[6:].fillna("0"), "parent 0 has no row"),
+        ("pedigree(animal, parents=M)", changed(TREE, 20, "dam", "A12"), "parents 'A12' have no rows"),
+        ("pedigree(animal, M)", TREE, r"write pedigree\(animal, parents=M\)"),
+        ("pedigre(animal)", None, "Did you mean 'pedigree'"),
+        ("exp(east, north)", None, "too many arguments.*exponential"),
+        ("ar1(day), by=arm", None, "correlated across strata|changes inside"),
         ("car(animal, adjacency=M)", island(), "'a07' have no neighbours"),
         ("car(animal, adjacency=M)", W + np.eye(40), "their own neighbours"),
         ("car(animal, adjacency=M)", -W, "negative entries"),
@@ -151,3 +156,46 @@ def test_a_factor_that_is_too_large_is_refused_before_it_is_made(monkeypatch):
     east, north, y = np.random.default_rng(0).random((3, 20_000))
     with pytest.raises(sparselmm.InputError, match=r"20,000 correlated levels.*GiB.*neighbours=20"):
         sparselmm.fit("y ~ 1 + (1 | exponential(east, north))", {"east": east, "north": north, "y": y})
+
+
+def test_a_setting_is_prepared_once_and_by_replace_too():
+    assert_allclose(Known(covariance=A).replace(covariance=2 * A).matrix.values, 2 * A)
+
+    @sparselmm.register("test_halved")
+    class Halved(sparselmm.covariance.AR1):
+        scale = sparselmm.covariance.Setting(prepare=lambda given: given / 2)
+
+        def covariance(self, points):
+            return self.scale * super().covariance(points)
+
+    data = DATA.drop_duplicates(["id", "day"])
+    held = 'day | id, by=arm, rho=0.3, variance={"A": 2, "B": 3}'
+    own, plain = (
+        sparselmm.fit("y ~ x", data, residual=one) for one in (f"test_halved({held}, scale=2)", f"ar1({held})")
+    )
+    assert own.loglik == pytest.approx(plain.loglik)
+
+
+def test_the_advice_holds_a_parameter_of_k():
+    data = MODELS["a nugget"].data().drop_duplicates(["id", "day"])
+    with pytest.raises(sparselmm.IdentifiabilityError, match=r"write `ar1\(day \| id, nugget=0\)` after the bar"):
+        loglik("ar1(day | id, nugget=True)", data)
+    assert loglik("ar1(day | id, nugget=0)", data) == pytest.approx(loglik("ar1(day | id)", data), abs=1e-6)
+
+
+def test_a_g_for_each_stratum_is_a_k_for_each_with_one_correlation():
+    data = MODELS["ar1 by arm"].data()
+    assert loglik("ar1(day | id, rho=0.5), by=arm", data) == pytest.approx(
+        loglik("ar1(day | id, rho=0.5, by=arm)", data)
+    )
+
+
+def test_few_relatives_are_enough_to_tell_a_pedigree_from_independent_levels():
+    tree = pd.DataFrame({"animal": np.arange(1, 4001), "sire": np.arange(4000) // 2 + 5000, "dam": None})
+    random = np.random.default_rng(0)
+    data = pd.DataFrame({"animal": np.repeat(tree.animal, 2), "x": random.normal(size=8000)}).reset_index(drop=True)
+    data["animal"] = random.permutation(tree.animal)[data.animal - 1]
+    data["y"] = random.normal(size=8000) + random.normal(size=4001)[data.animal]
+    plain = sparselmm.fit("y ~ 1 + (1 | animal)", data, method="ml")
+    related = sparselmm.fit("y ~ x + (1 | pedigree(animal, parents=tree))", data, method="ml")
+    assert np.isnan(sparselmm.compare(plain, related).p_value[1])

@@ -96,6 +96,7 @@ def series(seed=0):
         "compound_symmetry(day | id, rho=0.6)",
         "toeplitz(day | id, rho=[0.6, 0.4, 0.2, 0.1, 0, 0])",
         "antedependence(day | id)",
+        "factor_analytic(day | id, specific=False)",
         "ar1(day | id, heterogeneous=True)",
         "exponential(day | id, neighbours=2)",
         "pedigree(animal | id, parents=tree)",
@@ -111,6 +112,15 @@ def test_a_structure_after_the_bar_is_that_structure_as_r_plus_noise(structure):
     )
     assert as_k.loglik == pytest.approx(as_r.loglik, abs=1e-5)
     assert as_k.n_covariance_parameters == as_r.n_covariance_parameters
+
+
+@pytest.mark.parametrize("structure", ["unstructured(day | id)", "factor_analytic(day | id)", "diagonal(day | id)"])
+def test_so_is_a_structure_that_needs_the_noise_held(structure):
+    noise = "independent(variance=0.01)"
+    as_k = sparselmm.fit(f"y ~ x + (1 | {structure})", series(), residual=noise)
+    assert as_k.loglik == pytest.approx(
+        sparselmm.fit("y ~ x", series(), residual=f"{structure} + {noise}").loglik, abs=1e-5
+    )
 
 
 def field(size=200, seed=0, lattice=False):

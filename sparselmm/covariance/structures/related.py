@@ -166,6 +166,10 @@ class Pedigree(PrecisionStructure):
     parents = Setting(prepare=FamilyTree)
 
     @property
+    def note(self) -> str:
+        return self._tree.note
+
+    @property
     def _tree(self) -> FamilyTree:
         if self.parents is None:
             raise InputError("pedigree needs a table of individual, sire and dam, as in pedigree(id, parents=table).")

@@ -14,7 +14,7 @@ from sparselmm.covariance.structures.related import PrecisionStructure
 from sparselmm.engine.operators.banded import Windows
 from sparselmm.engine.operators.dense import Stacks, by_block_size
 from sparselmm.engine.operators.interface import OperatorPattern, Places
-from sparselmm.engine.operators.precision import Nodes
+from sparselmm.engine.operators.precision import PrecisionPattern
 from sparselmm.engine.operators.vecchia import Neighbours, ordered
 from sparselmm.linalg.resources import require_memory
 
@@ -119,8 +119,8 @@ class PrecisionForm:
     def arranged(self, places: Places, rows: Ints) -> Ints:
         return rows
 
-    def pattern(self, places: Places, solver: str) -> Nodes:
-        return Nodes(places, self.start, solver)
+    def pattern(self, places: Places, solver: str) -> PrecisionPattern:
+        return PrecisionPattern(places, self.start, solver)
 
     def require_memory(self, places: Places, what: str, cure: str) -> None:
         """The size of the factor is known once its pattern is analysed, which refuses it then."""

@@ -35,7 +35,7 @@ class _Borders(NamedTuple):
     places: Ints  # each one's place among its set's border
 
 
-class Nodes:
+class PrecisionPattern:
     """The pattern of such a W. `start` is its structure at values where none of Q's entries happens to vanish."""
 
     def __init__(self, places: Places, start: PrecisionStructure, solver: str) -> None:
@@ -150,7 +150,7 @@ def _canonical(matrix: Any, structure: Any) -> sparse.csr_array:
 class Precision:
     """The `Operator` of a W that is given by a sparse precision."""
 
-    def __init__(self, nodes: Nodes, leaf: Leaf, parameters: slice) -> None:
+    def __init__(self, nodes: PrecisionPattern, leaf: Leaf, parameters: slice) -> None:
         self._nodes = nodes
         self._leaf = leaf
         self._parameters = parameters
