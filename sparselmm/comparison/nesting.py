@@ -116,6 +116,7 @@ def _limits_reached(parameters: Parameters, unconstrained: Floats) -> int:
     """The constrained form reaches a limit with a derivative of zero, so its Jacobian loses one rank for each."""
     usual = parameters.constrained(parameters.starts()[0])[1]
     there = parameters.constrained(parameters.snapped(unconstrained))[1]
+    there[parameters.endless(unconstrained)] = 0
     scaled = there / np.linalg.norm(usual, axis=1, keepdims=True)
     return len(unconstrained) - int(np.linalg.matrix_rank(scaled, _ON_LIMIT))
 

@@ -14,7 +14,7 @@ from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.kinds import NEAR, Interval, Real, Variance
 from sparselmm.covariance.parameters import Slot
 from sparselmm.covariance.points import Batch, Context, Points
-from sparselmm.covariance.structure import CovarianceStructure, Entries
+from sparselmm.covariance.structure import CovarianceStructure, Entries, with_values
 from sparselmm.errors import InputError
 
 
@@ -49,7 +49,7 @@ class Leaf:
 
     def at(self, constrained: Floats) -> "Leaf":
         values = {slot.attribute: slot.kind.value(constrained[slot.span]) for slot in self.slots}
-        return Leaf(self.structure.replace(**values), self.coordinate_set, self.slots, constrained)
+        return Leaf(with_values(self.structure, values), self.coordinate_set, self.slots, constrained)
 
     def covariance(self, batch: Batch) -> Floats:
         points, together = batch.at(self.coordinate_set)
@@ -177,6 +177,13 @@ class Multiplied:
         for place, part in enumerate(self.parts):
             others = reduce(np.multiply, factors[:place] + factors[place + 1 :])
             yield from (Derivative(index, values * others) for index, values in part.derivatives(batch))
+
+
+def structures_of(kernel: Kernel) -> list[CovarianceStructure]:
+    """Those that a kernel adds or multiplies."""
+    if isinstance(kernel, Added | Multiplied):
+        return [structure for part in kernel.parts for structure in structures_of(part)]
+    return [kernel.structure] if isinstance(kernel, Leaf) else []
 
 
 @dataclass(frozen=True)

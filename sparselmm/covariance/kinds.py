@@ -35,6 +35,7 @@ _MOST_EXPONENT = 100  # keeps exponentials finite
 _UNCORRELATED = 40  # ranges apart, at which two rows have a correlation of zero to rounding
 _DISTINCT_LENGTHS = 2.5  # the least ratio at which another starting length is worth a search
 _FAR_LENGTH = 1e4  # times beyond the data's distances: it stands for the other bound of a length that has only one
+_ENDLESS = 100  # times the span of the data, beyond which a range is as good as infinite
 _BOUNDED_SCAN = 40, 300  # the fewest and the most points across a bounded length's range
 _TINY, _ALL_BUT_ONE = 1e-300, 1 - 1e-16  # limits on |ρ| that keep its range finite and above zero
 _REACH = 3.0  # times the start's length: up to here a matrix's unconstrained numbers are its square root's entries
@@ -139,6 +140,10 @@ class Kind(ABC):
     def snapped(self, unconstrained: Floats) -> Floats:
         """The unconstrained form, moved onto any boundary that it nearly touches."""
         return unconstrained
+
+    def is_endless(self, unconstrained: Floats) -> bool:
+        """Whether it is as good as at a limit that no unconstrained form reaches."""
+        return False
 
     def checked(self, name: str, value: Any) -> Any:
         """A user's value for this adapted kind, as the structure should see it."""
@@ -324,6 +329,10 @@ class Length(Positive):
 
     def snapped(self, unconstrained: Floats) -> Floats:
         return unconstrained if self._logarithm is None else self._logarithm.snapped(unconstrained)
+
+    def is_endless(self, unconstrained: Floats) -> bool:
+        """A range that dwarfs the data. One that vanishes does not count: a test of it takes the best of many gaps."""
+        return bool(self._logarithm is None and abs(self._map(unconstrained)[0][0]) > _ENDLESS * self.gaps.span)
 
     def _allows(self, array: Floats) -> Any:
         return (array > 0) & Kind._allows(self, array)

@@ -15,7 +15,7 @@ from scipy.linalg import block_diag, lapack
 
 from sparselmm.arrays import Floats, Ints
 from sparselmm.covariance.binding import Binder, Scale, needs
-from sparselmm.covariance.kernels import Added, Derivative, Displaced, Kernel
+from sparselmm.covariance.kernels import Added, Derivative, Displaced, Kernel, structures_of
 from sparselmm.covariance.kinds import Kind, congruence
 from sparselmm.covariance.levels import LevelCovariance, StatedLevels
 from sparselmm.covariance.parameters import Parameters
@@ -250,6 +250,12 @@ class CovarianceModel:
     def has_fitted_k(self) -> bool:
         """Whether some K has parameters."""
         return any(one.k.span.stop > one.k.span.start for one in self.effects if one.k is not None)
+
+    @property
+    def has_given_matrix(self) -> bool:
+        """Whether R or some K looks its levels up by name, in a matrix, a pedigree or a map."""
+        kernels = [self.residual, *(one.k.kernel for one in self.effects if one.k is not None)]
+        return any(structure.reads == "names" for kernel in kernels for structure in structures_of(kernel))
 
     @property
     def low_rank(self) -> list[int]:

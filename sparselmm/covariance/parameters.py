@@ -215,6 +215,10 @@ class Parameters:
     def snapped(self, unconstrained: Floats) -> Floats:
         return self._joined(slot.kind.snapped(unconstrained[slot.span]) for slot in self._used)
 
+    def endless(self, unconstrained: Floats) -> NDArray[np.bool_]:
+        """Which are as good as at a limit that no unconstrained form reaches."""
+        return self._joined(slot.kind.is_endless(unconstrained[slot.span]) for slot in self._used) > 0
+
     def start_from(self, values: Mapping[tuple[str, str], Any]) -> Floats:
         """The likeliest start, but for the parameters that another fit's `values` hold in the same shape."""
         start = self.starts()[0]

@@ -24,6 +24,8 @@ from sparselmm.messages import advice_on_structure
 
 Reads = Literal["nothing", "labels", "names", "lags", "distances"]
 
+_KEYWORD = re.compile(r"(\w+)\s*=(?!=)\s*(.*)", re.DOTALL)
+
 # Those that every structure takes, with their defaults.
 OPTIONS = {"heterogeneous": False, "nugget": False, "by": None, "neighbours": None}
 ENTRY_POINT_GROUP = "sparselmm.structures"
@@ -119,9 +121,12 @@ class CovarianceStructure(ABC):
         if not isinstance(where, str):
             raise InputError(f'on() takes text such as "time | id", not {where!r}.')
         term = place(type(self), where, values)
-        if twice := sorted(given(term.structure).keys() & given(self).keys() - values.keys()):
+        written = [attribute_of(type(self), found[1]) for found in map(_KEYWORD.fullmatch, _split(where, ",")) if found]
+        if twice := sorted(given(self).keys() & written):
             raise InputError(f"{twice[0]} is given twice in {term.name}({where}). Give it once.")
-        return ResidualTerm(with_values(self, given(term.structure)), term.coordinates, term.group)
+        stated = [*written, *(attribute_of(type(self), keyword) for keyword in values)]
+        structure = with_values(self, {name: vars(term.structure)[name] for name in stated})
+        return ResidualTerm(structure, term.coordinates, term.group)
 
     def replace(self, **values: Any) -> Self:
         """A copy with other values."""
@@ -405,7 +410,7 @@ def place(
     where = []
     borrowed = {}
     for item in _split(text, ","):
-        if keyword := re.fullmatch(r"(\w+)\s*=(?!=)\s*(.*)", item, re.DOTALL):
+        if keyword := _KEYWORD.fullmatch(item):
             if keyword[1] in values:
                 raise InputError(f"{keyword[1]} is given twice in {name_of(structure)}({text}). Give it once.")
             name, text_of_value = keyword.groups()

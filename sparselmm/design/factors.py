@@ -29,7 +29,7 @@ def to_factor(values: pd.Series, name: str) -> Factor:
         return Factor(name, codes, pd.Index(numbers))
     codes, levels = pd.factorize(values, sort=True)
     factor = Factor(name, codes, levels)
-    if not is_labels(values):
+    if not is_labels(values) or levels.empty:
         return factor
     labels = levels.tolist()
     _refuse_near_duplicates(labels, name)

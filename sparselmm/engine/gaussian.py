@@ -62,6 +62,10 @@ class GaussianLikelihood:
     def simple_errors(self) -> bool:
         return self.chunks.route.is_scaled_diagonal and not self.model.has_fitted_k
 
+    @property
+    def has_given_matrix(self) -> bool:
+        return self.model.has_given_matrix
+
     def __call__(self, unconstrained: Floats) -> "GaussianPoint":
         return GaussianPoint(self, unconstrained)
 

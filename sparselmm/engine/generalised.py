@@ -47,6 +47,10 @@ class GeneralisedLikelihood:
         return not self.model.has_fitted_k
 
     @property
+    def has_given_matrix(self) -> bool:
+        return self.model.has_given_matrix
+
+    @property
     def rows(self) -> int:
         return self.chunks.rows
 

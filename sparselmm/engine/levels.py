@@ -21,8 +21,9 @@ from sparselmm.engine.operators.banded import Windows
 from sparselmm.engine.operators.dense import Rooted, Stacks
 from sparselmm.engine.operators.interface import Operator, in_order, listed
 
-# A process has no variance at its origin. With this much there it has a precision, and nowhere else does it show.
-_FLOOR = Leaf(Independent(variance=1e-40), 0, ())
+# Of K's diagonal: a nugget that bounds its precision where a level all but follows from the earlier ones, as at a
+# correlation of 1 or at a process's origin. In C, rounding would otherwise swamp what the rows say.
+_FLOOR = 1e-9
 _CURE = "Name a group with smaller blocks after the bar, or for a structure over distances add neighbours=20."
 
 
@@ -92,10 +93,8 @@ class LevelPattern:
         kernel = covariance.kernel
         if isinstance(self.pattern, Stacks):
             return ByRoot(Rooted(self.pattern.stacks, kernel, covariance.span), self.pairs)
-        if isinstance(self.pattern, Windows) and not all(
-            term.structure.stationary for term in covariance.stated.terms()
-        ):
-            kernel = Added([kernel, _FLOOR])
+        if isinstance(self.pattern, Windows):
+            kernel = Added([kernel, Leaf(Independent(variance=_FLOOR * covariance.unit), 0, ())])
         return ByPrecision(self.pattern.at(kernel, covariance.span), self.pairs)
 
 

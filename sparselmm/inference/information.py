@@ -19,6 +19,7 @@ from sparselmm.optimise.search import FEW_ROWS
 _INDEFINITE = -1e-10
 # A difference over fewer standard errors is rounding alone, as along a range at which no two rows are correlated.
 _UNMOVED = 1e-12
+_PLATEAU = 1e-3  # the curvature along the logarithm of a range, below which it could as well be infinite
 STEP = 1e-6  # in standard errors, of a one-sided difference: its error is that share, and rounding's is no more
 _HELD_STILL = 1e-6  # an error below this share of that of a step inside belongs to a parameter on its boundary
 _CENTRAL_STEP = 3e-5  # in standard errors, of a central difference: it balances rounding against curvature
@@ -87,7 +88,7 @@ def observed_sensitivity(point: GaussianPoint, curvature: Floats) -> Sensitivity
     Either is taken in the unconstrained form. There a parameter on its boundary has no effect to first order,
     so it counts as known, and the information of the rest is that of a maximum.
     """
-    steps = probes(curvature)
+    steps = _probes(point, curvature)
     if point.exact_curvature is not None and point.closed_form is not None:
         _, derivatives = point.closed_form
         directions = point.jacobian @ steps @ observed_root(steps.T @ point.exact_curvature @ steps)
@@ -95,7 +96,7 @@ def observed_sensitivity(point: GaussianPoint, curvature: Floats) -> Sensitivity
 
     size = len(point.coefficients)
     changes = np.empty_like(steps)  # minus the Hessian times each step
-    derivatives = np.empty((len(steps), size, size))  # of Φ along each step
+    derivatives = np.empty((steps.shape[1], size, size))  # of Φ along each step
     for place, step in enumerate(steps.T):
         sides = [_at(point, -step), _at(point, step)]
         # Where V is all but singular, a step may leave it without a factor. The other side then has to do.
@@ -105,6 +106,13 @@ def observed_sensitivity(point: GaussianPoint, curvature: Floats) -> Sensitivity
         derivatives[place] = (up.coefficient_covariance - down.coefficient_covariance) / max(width, 1)
     mixture = observed_root(steps.T @ changes)
     return Sensitivity(point.jacobian @ steps @ mixture, np.tensordot(mixture.T, derivatives, 1))
+
+
+def _probes(point: GaussianPoint | GeneralisedPoint, curvature: Floats) -> Floats:
+    """`probes`, but none along a range that has run off onto a plateau. It is on its boundary, and counts as known."""
+    endless = point.likelihood.parameters.endless(point.unconstrained)
+    free = ~(endless & (np.abs(point.curvature.diagonal()) < _PLATEAU))
+    return np.eye(len(free))[:, free] @ probes(curvature[np.ix_(free, free)])
 
 
 def _at(point: GaussianPoint, step: Floats) -> GaussianPoint | None:
@@ -185,15 +193,15 @@ def _differenced_root(maximum: Maximum[GeneralisedPoint]) -> Floats:
 
     if point.likelihood.rows <= FEW_ROWS:
         shortening = 1
-        steps = probes(maximum.curvature)
+        steps = _probes(point, maximum.curvature)
         up = gradients(steps)
         changes = (gradients(-steps) - up) / 2
     else:  # on many rows the likelihood is so nearly quadratic over these steps that one side is enough
         shortening = _ONE_SIDED_SHORTENING
-        steps = probes(maximum.curvature) / shortening
+        steps = _probes(point, maximum.curvature) / shortening
         up = gradients(steps)
         changes = point.gradient - up
-    information = changes.reshape(steps.shape) @ steps
+    information = changes.reshape(steps.T.shape) @ steps
     return point.jacobian @ steps @ observed_root(information, shortening)
 
 

@@ -22,6 +22,7 @@ from sparselmm.codes import equal_blocks, renumber
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.generalised import Conditions, GeneralisedPoint
+from sparselmm.errors import InputError
 from sparselmm.inference.information import joint_root
 from sparselmm.inference.small_sample import working_sensitivity
 from sparselmm.linalg.resources import require_memory
@@ -38,6 +39,8 @@ def sandwich_of(fit: FittedModel, options: Options) -> "Sandwich":
         chunks = rows_of(fit).clustered(fit, options.cluster)
         point = maximum_of(fit).point
         if isinstance(point, GeneralisedPoint):
+            if point.model.correlated:
+                raise InputError("With correlated levels only a Gaussian fit has a sandwich. Use covariance='model'.")
             root = np.linalg.cholesky(working_sensitivity(fit).covariance)
             everything = joint_root(fit)
             influence = everything @ np.linalg.solve(root, everything[len(point.constrained) :]).T

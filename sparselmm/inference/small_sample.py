@@ -128,7 +128,7 @@ def _boundary_directions(fit: FittedModel) -> Floats:
     expected = point.average_information.diagonal()[:size] + 2 * point.constrained_gradient[:size] ** 2 / levels
     errors = np.where(fit.estimates.identified[:size], expected, np.inf) ** -0.5
     parameters = point.model.parameters
-    is_variance = ((parameters.limits[0] == 0) & (parameters.powers != 1))[:size]
+    is_variance = ((parameters.limits[0] == 0) & (parameters.powers == 2))[:size]
     at_zero = is_variance & (point.constrained[:size] < _AT_ZERO * errors) & np.isfinite(errors)
     return np.diag(np.where(at_zero, np.sqrt(_BOUNDARY_SHARE) * errors, 0))[at_zero]
 

@@ -91,7 +91,7 @@ def _arranged(matrix: sparse.csr_array, solver: str, name: str, cure: str) -> tu
 
             by_row = lower.tocsr()
             hopeless = max(2.0**31, memory_limit() / BYTES_PER_ENTRY)
-            entries = column_counts(by_row.indptr, by_row.indices, hopeless).sum()
+            entries = column_counts(by_row.indptr, by_row.indices, hopeless, np.inf).sum()
     require_memory(BYTES_PER_ENTRY * float(entries), f"The factor of {name}, with {entries:,} or more entries,", cure)
     return order, lower
 

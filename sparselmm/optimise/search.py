@@ -7,6 +7,7 @@ range, and each rival β is followed. On large data that is done on a sample, an
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -53,6 +54,7 @@ _OUTGROWN = 10  # times its start, beyond which a variance leaves the other para
 
 # Further starts.
 _FAR_OUT = 7.0  # times its start: a variance that leaves β to the handful of rows that share a level
+_DWARFINGS = (2.0, _FAR_OUT)  # ratios of about 100 and 10⁴ between two variances
 _BATCH = 8  # random starts at a time
 _MOST_RANDOM_STARTS = 40
 _MOST_MIXED_STARTS = 16
@@ -91,6 +93,10 @@ class Likelihood(Objective[_Point], Protocol[_Point]):
     def simple_errors(self) -> bool:
         """Whether the rows, given the random effects, are independent and have at most one parameter."""
 
+    @property
+    def has_given_matrix(self) -> bool:
+        """Whether the user's matrix, pedigree or map is part of V. Its spectrum may be spread in any way."""
+
     def rivals(self, point: _Point) -> Rivals:
         """The signs, at this maximum, of another."""
 
@@ -114,6 +120,8 @@ def search(
     best = whole.from_starts(on_sample, given)
     if best is not None and likelihood.parameters.scanned_variances.any():
         best = whole.past_scanned_variances(best)
+    if best is not None and likelihood.has_given_matrix and _is_vague(best, likelihood.parameters):
+        best = whole.past_other_shares(best)
     if best is None or not _may_have_many(best, likelihood):
         return best
     if on_sample is None:
@@ -178,8 +186,13 @@ class Climber(Generic[_Point]):
 
     def highest(self, starts: Sequence[Floats]) -> Maximum[_Point] | None:
         """The highest maximum above these starts, to full precision."""
-        found = self.climb(starts, coarsely=False)
+        found = _ranked(self.climb(starts, coarsely=False), self._sure_value)
         return found[0] if found else None
+
+    def _sure_value(self, point: _Point) -> float:
+        """Less what rounding may add where a variance has run away, so that the furthest climb does not win by it."""
+        growth = self.parameters.growth(self.parameters.constrained(point.unconstrained)[0]).max(initial=0)
+        return point.value - np.finfo(float).eps * self.objective.rows * growth
 
     def finish(self, contenders: list[Maximum[_Point]], within: float) -> Maximum[_Point] | None:
         """The highest maximum above the distinct contenders that are `within` this of the first."""
@@ -323,6 +336,14 @@ class _Search(Generic[_Point]):
                 return best
             best = higher
 
+    def past_other_shares(self, best: Maximum[_Point]) -> Maximum[_Point]:
+        """This maximum, or a higher one at which the variances have quite other shares.
+
+        Each cluster of a matrix's eigenvalues is a stratum, and may have a maximum at the ratio that suits it.
+        """
+        starts = [start for factor in _DWARFINGS for start in self.parameters.dwarfing_starts(factor)]
+        return self.higher(self.climber.climb(starts, coarsely=True), best) or best
+
     def higher(self, coarse: list[Maximum[_Point]], best: Maximum[_Point]) -> Maximum[_Point] | None:
         """The highest of some coarse maxima, if it beats `best`. A climb that found no maximum is no rival."""
         least = best.point.value + _HIGHER
@@ -450,6 +471,13 @@ def _may_have_many(found: Maximum[_Point], likelihood: Likelihood[_Point]) -> bo
         return True
     if likelihood.simple_errors or parameters.size < _MANY_PARAMETERS:
         return False
+    return _is_vague(found, parameters)
+
+
+def _is_vague(found: Maximum[_Point], parameters: Parameters) -> bool:
+    """Whether some parameter is on its boundary, or hardly determined."""
+    if not parameters.size:
+        return False
     # On a boundary the map to the constrained parameters has no derivative in some direction.
     _, jacobian = parameters.constrained(found.point.unconstrained)
     _, jacobian_at_start = parameters.constrained(parameters.starts()[0])
@@ -469,7 +497,11 @@ def _standard_errors(found: Maximum[_Point]) -> Floats:
     return np.sqrt(axes**2 @ (1 / np.maximum(eigenvalues, _FLAT_CURVATURE)))
 
 
-def _ranked(found: list[Maximum[_Point]]) -> list[Maximum[_Point]]:
+def _ranked(
+    found: list[Maximum[_Point]], height: Callable[[_Point], float] = attrgetter("value")
+) -> list[Maximum[_Point]]:
     """The highest first; of equals, the earliest that converged."""
-    top = max((one.point.value for one in found), default=0)
-    return sorted(found, key=lambda one: (max(top - one.point.value, _EQUAL), not one.converged))
+    if len(found) < 2:
+        return found
+    top = max(height(one.point) for one in found)
+    return sorted(found, key=lambda one: (max(top - height(one.point), _EQUAL), not one.converged))

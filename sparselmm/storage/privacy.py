@@ -29,6 +29,7 @@ _MOST_LEVELS = 0.75  # the share that may be one subject's, as where a name is k
 _FEW_LEVELS = 4  # so many may always be, since they can be rare ones
 _SMALLEST_SITE = 4  # subjects, on average; a group that holds fewer may be people, with their eyes or twins inside
 _SHORTEST_LABEL = 3  # characters; a shorter label of a subject is found in another label by chance
+_HELD_ARRAY = re.compile(r"\w=\[(?:None|[-+.e\d, \[\]])*\]")  # as in matrix=[[0.5]], whose brackets hold no level
 _LEVELS_IN_A_NAME = re.compile(r"\[(.*?)\]|\b(?:var|cov)\((.*?)\)")  # as in residual[A] and cov(V1, V2)
 
 
@@ -124,7 +125,8 @@ def without_new_labels(reason: str, specification: ModelSpecification, parameter
     axes = (own for levels in specification.axis_levels for own in (levels.by, levels.schedule) if own is not None)
     saved = {str(level) for levels in (*specification.learnt.levels.values(), *axes) for level in levels}
     saved |= {level for name in parameters for level in _levels_in(name)}
-    return reason if _levels_in(reason) <= saved else "The reason names levels of the data, and was not saved."
+    named = _levels_in(_HELD_ARRAY.sub("", reason))
+    return reason if named <= saved else "The reason names levels of the data, and was not saved."
 
 
 def _levels_in(text: str) -> set[str]:

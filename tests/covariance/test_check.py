@@ -1,5 +1,6 @@
 """check_structure passes sound structures and names each planted fault; so, where it can, does a fit."""
 
+import inspect
 import numpy as np
 import pytest
 
@@ -105,7 +106,8 @@ BY_POSITION = planted(lambda x, points: 0.5 ** np.abs(np.subtract.outer(*[np.ara
 BUILT_IN = [
     name
     for name, value in vars(sparselmm.covariance).items()
-    if isinstance(value, type) and issubclass(value, CovarianceStructure) and value is not CovarianceStructure
+    if isinstance(value, type) and issubclass(value, CovarianceStructure) and not inspect.isabstract(value)
+    if value.reads != "names"  # those take a matrix, and are checked with one among the tests of levels
 ]
 
 

@@ -82,7 +82,7 @@ def test_stated_draws_can_be_fitted_many_at_once():
     )
     whitened = np.linalg.solve(np.linalg.cholesky(2 * among(A, rows()) + np.eye(150)), draws.values.T)
     assert_allclose(np.cov(whitened), np.eye(150), atol=0.12)
-    data = plan.assign(y=(draws.dims, draws.values[:3]))
+    data = plan.assign(y=(("draw", "index"), draws.values[:3]))
     many = sparselmm.fit_many(formula, data, "draw", context=CONTEXT)
     assert_allclose(
         many.loglik, [sparselmm.fit(formula, data.isel(draw=one), context=CONTEXT).loglik for one in range(3)]

@@ -8,7 +8,6 @@ import numpy as np
 from sparselmm.arrays import Floats
 from sparselmm.engine.effects import EffectsFactor
 from sparselmm.engine.integrals.modes import Mode
-from sparselmm.errors import InputError
 
 
 class Integral(NamedTuple):
@@ -53,8 +52,6 @@ def gradient_along_g(
     """The factor's gradient. `by_row` divides each level's share of it equally among that level's rows."""
     if not by_row:
         return factor.gradient(spherical, size, other)[0]
-    if any(covariance.k for covariance in mode.covariances):
-        raise InputError("With correlated levels only a Gaussian fit has a sandwich. Use covariance='model'.")
     assert mode.z_matrix is not None
     along_g = np.zeros((len(mode.y), size))
     for term, by_level in factor.level_gradients(spherical, other):
