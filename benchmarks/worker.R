@@ -7,7 +7,7 @@ fit <- get(paste0("fit_", job$library))
 
 data <- read.csv(job$csv, stringsAsFactors = TRUE)
 bars <- unlist(job$model[c("random", "residual")])
-groups <- unlist(strsplit(sub(".*\\| *(.*)\\)", "\\1", bars), "[:/]"))
+groups <- unlist(strsplit(sub(".*\\| *([^)]*).*", "\\1", bars), "[:/]"))
 for (name in c(groups, unlist(job$model$factors))) data[[name]] <- factor(data[[name]])
 
 timed <- function() {
