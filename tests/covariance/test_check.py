@@ -1,6 +1,7 @@
 """check_structure passes sound structures and names each planted fault; so, where it can, does a fit."""
 
 import inspect
+
 import numpy as np
 import pytest
 
