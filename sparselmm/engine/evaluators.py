@@ -235,21 +235,3 @@ class ByLevels(ByStatistics):
         blocks = self.factor.level_products
         columns = directions.reshape(len(blocks), blocks.shape[2], -1)
         return np.einsum("abl,blm->alm", blocks, columns).reshape(directions.shape)
-
-    def traces(self, coefficient_root: Floats, restricted: bool) -> tuple[Floats, Floats]:
-        """For one grouping, the sums over its levels that make up tr(PV′ⱼPV′ₖ) along G's parameters.
-
-        The first is tr(V⁻¹V′ⱼV⁻¹V′ₖ), under REML less twice the cross term with X, as (k − 1, k − 1). The second is
-        each Φ^½XᵀV⁻¹V′ⱼV⁻¹XΦ^½, flattened, as (k − 1, p²).
-        """
-        (effects,) = self._model.effects
-        blocks = self.factor.level_products
-        width, _, levels = blocks.shape
-        fixed = (self.scores @ coefficient_root).reshape(width, levels, -1)  # ZᵀV⁻¹XΦ^½
-        reduced = blocks - 2 * np.einsum("alp,blp->abl", fixed, fixed) if restricted else blocks
-        # Both sums are first made for each pair of G's entries, and then contracted with G's derivatives.
-        products = blocks.reshape(-1, levels) @ reduced.reshape(-1, levels).T
-        by_entries = products.reshape(width, width, width, width).swapaxes(1, 2).reshape(width**2, -1)
-        with_x = (fixed.mT[:, None] @ fixed).reshape(width**2, -1)
-        derivatives = effects.derivatives.reshape(-1, width**2)
-        return derivatives @ by_entries @ derivatives.T, derivatives @ with_x

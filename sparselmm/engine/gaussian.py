@@ -6,7 +6,7 @@ Below, Φ = (XᵀV⁻¹X)⁻¹ and P = V⁻¹ − V⁻¹XΦXᵀV⁻¹, and V′ 
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from scipy.linalg import lapack
@@ -16,7 +16,7 @@ from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.curves import about_curves
-from sparselmm.engine.evaluators import ByLevels, ByStatistics
+from sparselmm.engine.evaluators import ByStatistics
 from sparselmm.engine.rivals import (
     Rivals,
     Splits,
@@ -25,12 +25,15 @@ from sparselmm.engine.rivals import (
     splits_by_statistics,
     subset_shifts,
 )
+from sparselmm.engine.traces import OnSchedule, traces_of
 from sparselmm.linalg.solvers import NotPositiveDefinite
 
 # The rounding error of the log-likelihood.
 _LEAST_NOISE = 1e-11
 _NOISE_PER_ROW = 1e-13
 _ROUNDING = 1e-16  # of one operation; the condition of W magnifies it
+
+_BEND_STEP = 1e-4  # of an unconstrained parameter; long enough for derivatives that are differences themselves
 
 
 @dataclass(frozen=True)
@@ -191,38 +194,27 @@ class GaussianPasses:
 
     @cached_property
     def closed_form(self) -> tuple[Floats, Floats] | None:
-        """The expected information, (k, k), and each ∂Φ/∂θⱼ, (k, p, p), or None unless `ByLevels` can give them."""
-        model = self.model
-        square_root = self.coefficient_root
-        restricted = self.likelihood.restricted
-        if not self.likelihood.chunks.route.has_closed_form or model.constrained is None:
+        """The expected information, (k, k), and each ∂Φ/∂θⱼ, (k, p, p); or None where some chunk has no traces."""
+        model, square_root = self.model, self.coefficient_root
+        chunks, restricted = self.likelihood.chunks, self.likelihood.restricted
+        if not chunks.route.has_traces or model.constrained is None:
             return None
-
-        def chunk_traces(chunk: Chunk) -> tuple[Any, ...]:
-            evaluator = chunk.at(model)
-            if isinstance(evaluator, ByLevels):
-                return evaluator.traces(square_root, restricted)
-            return np.nan, np.nan  # this chunk went back to its rows
-
-        traces, with_x = self.likelihood.chunks.sum(chunk_traces)
-        if np.isnan(traces).any():
+        products, with_x = chunks.sum(lambda chunk: traces_of(chunk, model, square_root, restricted) or (np.nan,) * 2)
+        if np.isnan(products).any():
             return None
-        of_g = (traces + traces.T) / 4
+        expected = (products + products.T) / 4
         if restricted:
-            of_g += with_x @ with_x.T / 2
-
-        # Σ θⱼV′ⱼ = V, so what concerns σ², the last parameter, follows from the rest.
-        theta, variance = model.constrained[:-1], model.constrained[-1]
-        half_traces = self.average_information @ model.constrained - self.constrained_gradient  # ½ tr(PV′)
-        expected = np.empty((len(half_traces), len(half_traces)))
-        expected[:-1, :-1] = of_g
-        expected[-1, :-1] = expected[:-1, -1] = (half_traces[:-1] - theta @ expected[:-1, :-1]) / variance
-        expected[-1, -1] = (half_traces[-1] - theta @ expected[:-1, -1]) / variance
+            expected += with_x @ with_x.T / 2
 
         size = len(square_root) - 1
-        of_variance = (np.eye(size).ravel() - theta @ with_x) / variance
-        with_x = np.concatenate([with_x, [of_variance]]).reshape(len(expected), size, size)
-        return expected, square_root[:-1] @ with_x @ square_root[:-1].T
+        if chunks.route.is_scaled_diagonal:
+            # Σ θⱼV′ⱼ = V, so what concerns σ², the last parameter, follows from the rest.
+            theta, variance = model.constrained[:-1], model.constrained[-1]
+            half_traces = self.average_information @ model.constrained - self.constrained_gradient  # ½ tr(PV′)
+            expected[-1, :-1] = expected[:-1, -1] = (half_traces[:-1] - theta @ expected[:-1, :-1]) / variance
+            expected[-1, -1] = (half_traces[-1] - theta @ expected[:-1, -1]) / variance
+            with_x[-1] = (np.eye(size).ravel() - theta @ with_x[:-1]) / variance
+        return expected, square_root[:-1] @ with_x.reshape(len(expected), size, size) @ square_root[:-1].T
 
     def trace_gradient(self) -> tuple[Floats, Floats]:
         """−½ tr(PV′), the gradient's part that does not depend on y; and Φ."""
@@ -256,4 +248,21 @@ class GaussianPoint(GaussianPasses):
         if self.closed_form is None:
             return None
         expected, _ = self.closed_form
-        return self.curvature + self.jacobian.T @ (self.average_information - expected) @ self.jacobian
+        linear = self.curvature + self.jacobian.T @ (self.average_information - expected) @ self.jacobian
+        return linear - self._bend_of_w() if self.likelihood.chunks.route.is_curved else linear
+
+    def _bend_of_w(self) -> Floats:
+        """The Hessian's term in W's own second derivatives, which are differenced on its schedule alone."""
+        model, mixture, parameters = self.model, self._mixture, self.likelihood.parameters
+        steps = _BEND_STEP * np.eye(parameters.size)
+        sides = [parameters.constrained(self.unconstrained + step)[0] for step in (*steps, *-steps)]
+        kernels = [model.block_kernel.at(side) for side in sides]
+
+        def gradients(chunk: Chunk) -> tuple[Floats]:
+            scheduled = OnSchedule.of(chunk, model)
+            assert scheduled is not None
+            return (scheduled.held_gradients(mixture, kernels),)
+
+        above, below = np.split(self.likelihood.chunks.sum(gradients)[0], 2)
+        bend = (above - below) @ self.jacobian / (2 * _BEND_STEP)
+        return (bend + bend.T) / 2

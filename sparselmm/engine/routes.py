@@ -17,6 +17,7 @@ from sparselmm.engine.evaluators import ByLevels, ByStatistics
 from sparselmm.engine.operators.forms import BandedForm, DenseForm, OperatorForm, form_of
 
 _WIDEST_LINEAR = 16  # effects for each level, since the closed form takes their fourth power
+_MANY_PARAMETERS = 10  # with fewer, two passes for each cost no more than the general closed forms
 _SMALL_BLOCK = 32  # rows, up to which a dense block costs little more than a band
 _LINEAR = (Independent, Diagonal, Unstructured)  # not their subclasses, whose formula may be another
 
@@ -28,6 +29,9 @@ class Route:
     operator: OperatorForm
     by_statistics: type[ByStatistics] | None  # the evaluator to try before the one by rows, which always serves
     solver: str
+    # Whether `engine.traces` is asked for the second derivatives, and whether they need those of W itself too.
+    has_traces: bool = False
+    is_curved: bool = False
 
     @property
     def is_diagonal(self) -> bool:
@@ -45,9 +49,14 @@ class Route:
         return self.by_statistics is not None
 
     @property
-    def has_closed_form(self) -> bool:
-        """Whether V is linear in its parameters, and the evaluator gives the expected information exactly."""
+    def by_levels(self) -> bool:
+        """Whether V is one grouping's linear G beside a scaled diagonal R."""
         return self.by_statistics is ByLevels
+
+    @property
+    def tries_schedule(self) -> bool:
+        """Whether the traces come from a schedule of W's rows, if those have one."""
+        return self.has_traces and not self.is_scaled_diagonal
 
     def in_dense_blocks(self) -> "Route":
         return replace(self, operator=DenseForm())
@@ -64,20 +73,25 @@ def choose_route(
     if residual is None:
         return covariance, Route(BandedForm(0), None, solver)
     form = DenseForm() if covariance.absorbed is not None else _form_of_r(covariance, residual)
+    has_traces = covariance.parameters.size >= _MANY_PARAMETERS and _has_linear_gs(covariance, covariance.low_rank)
+    has_traces &= all(len(covariance.effects[index].standardiser) <= _WIDEST_LINEAR for index in covariance.low_rank)
     if form != BandedForm(0):
-        return covariance, Route(form, None, solver)
+        absorbed = [] if covariance.absorbed is None else [covariance.absorbed]
+        is_linear = _is_linear(covariance.residual) and _has_linear_gs(covariance, absorbed)
+        has_traces &= isinstance(form, DenseForm | BandedForm)
+        return covariance, Route(form, None, solver, has_traces, is_curved=not is_linear)
 
     of_w = covariance.block_parameters
     has_one_variance = of_w.stop - of_w.start == 1
     if not (has_one_variance and (scaled_diagonal or _is_linear(covariance.residual))):
         return covariance, Route(form, None, solver)
     if not _has_one_linear_g(covariance):
-        return covariance, Route(BandedForm(0), ByStatistics, solver)
+        return covariance, Route(BandedForm(0), ByStatistics, solver, has_traces)
 
     (effects,) = covariance.effects
     derivatives = effects.at(covariance.parameters.typical).derivatives  # a linear G has the same ones everywhere
     linear = replace(effects, constant=derivatives)
-    return replace(covariance, effects=(linear,)), Route(BandedForm(0), ByLevels, solver)
+    return replace(covariance, effects=(linear,)), Route(BandedForm(0), ByLevels, solver, has_traces=True)
 
 
 def grouping_to_absorb(
@@ -106,10 +120,14 @@ def _form_of_r(covariance: CovarianceModel, residual: Residual) -> OperatorForm:
 
 
 def _has_one_linear_g(covariance: CovarianceModel) -> bool:
-    if len(covariance.effects) != 1 or covariance.correlated:
-        return False
-    (effects,) = covariance.effects
-    return len(effects.standardiser) <= _WIDEST_LINEAR and all(_is_linear(term.kernel) for term in effects.pieces)
+    widths = [len(effects.standardiser) for effects in covariance.effects]
+    return len(widths) == 1 and widths[0] <= _WIDEST_LINEAR and _has_linear_gs(covariance, [0])
+
+
+def _has_linear_gs(covariance: CovarianceModel, groupings: Sequence[int]) -> bool:
+    """Whether each of these has independent levels and a linear G."""
+    chosen = [covariance.effects[index] for index in groupings]
+    return all(one.k is None and all(_is_linear(term.kernel) for term in one.pieces) for one in chosen)
 
 
 def _is_linear(kernel: Kernel) -> bool:

@@ -124,11 +124,12 @@ def expected_sensitivity(point: GaussianPoint, identified: NDArray[np.bool_], si
     """From the expected information ½ tr(PV′ⱼPV′ₖ). Parameters on a boundary count like the rest."""
     if not len(identified):
         return Sensitivity(np.empty((0, 0)), np.empty((0, *point.coefficient_covariance.shape)))
-    if needs_dense_traces(point):
+    if point.closed_form is not None:
+        information, derivatives = point.closed_form
+    elif needs_dense_traces(point):
         information, derivatives = dense_traces(point)
     else:
-        point = _in_dense_blocks(point)
-        information, derivatives = point.closed_form or _differenced_traces(point, singular)
+        information, derivatives = _differenced_traces(_in_dense_blocks(point), singular)
     below, above = point.model.parameters.neighbours(point.constrained)
     moves = np.abs(above - below) * np.sqrt(np.abs(information.diagonal())) > _UNMOVED
     directions = identified_root(information, identified & moves)

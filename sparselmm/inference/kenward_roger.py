@@ -10,7 +10,9 @@ import numpy as np
 from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.engine.chunks import Chunk
+from sparselmm.engine.evaluators import ByRows
 from sparselmm.engine.gaussian import GaussianPoint
+from sparselmm.engine.traces import OnSchedule
 from sparselmm.inference.information import Sensitivity
 
 _CELLS = 2**24  # rows × fixed effects × directions at a time
@@ -30,7 +32,18 @@ def adjusted_covariance(point: GaussianPoint, sensitivity: Sensitivity) -> Float
 
 def _squares(model: CovarianceModel, directions: Floats, chunk: Chunk) -> tuple[Floats]:
     """One chunk's share of Σ wᵀV⁻¹w, as (p, p)."""
-    marginal = chunk.by_rows(model)
+    scheduled = OnSchedule.of(chunk, model)
+    if scheduled is None:
+        return (_by_rows(chunk.by_rows(model), directions),)
+    # Any rotation of the directions gives the same sum. After this one, only the first few move a G that is in U.
+    spans = [model.effects[index].span for index in model.low_rank]
+    of_g = np.concatenate([directions[:0], *(directions[span] for span in spans)])
+    with_g, without = np.split(directions @ np.linalg.qr(of_g.T, mode="complete").Q, [len(of_g)], axis=1)
+    return (_by_rows(chunk.by_rows(model), with_g) + scheduled.variate_squares(without),)
+
+
+def _by_rows(marginal: ByRows, directions: Floats) -> Floats:
+    """The same for any V, with a solve for each direction."""
     solved = np.ascontiguousarray(marginal.data.solved.T[:-1])  # (V⁻¹X)ᵀ, as (p, rows)
     size = len(solved)
     # (ZᵀV⁻¹X)ᵀ, as (p, effects)
@@ -45,4 +58,4 @@ def _squares(model: CovarianceModel, directions: Floats, chunk: Chunk) -> tuple[
         for variate in variates:
             split = marginal.split(np.ascontiguousarray(variate.T))
             total += split.inner(split)
-    return (total,)
+    return total

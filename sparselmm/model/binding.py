@@ -279,7 +279,7 @@ def rebind(model: Model, metadata: DesignMetadata, design: Design) -> Model:
     basis = working_basis(metadata, model.family)
     covariance = model.covariance
     starts = Starts.of(design, model.family, basis)
-    if model.route.has_closed_form and design.weights is None:
+    if model.route.by_levels and design.weights is None:
         # A linear G beside σ² has only variances, and takes nothing from the response but their two sizes.
         (effects,) = covariance.effects
         typical = covariance.parameters.typical

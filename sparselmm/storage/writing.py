@@ -171,7 +171,7 @@ def _gaussian(fit: FittedModel) -> tuple[dict[str, Any], Plain]:
         "blocks": {
             "absorbed_group": model.covariance.absorbed,
             "proportional": model.route.is_scaled_diagonal,
-            "linear": model.route.has_closed_form,
+            "linear": model.route.by_levels,
         },
     }
 

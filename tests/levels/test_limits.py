@@ -94,3 +94,14 @@ def test_the_higher_of_two_heritabilities_is_found(seed, as_residual):
     else:
         fit = sparselmm.fit("y ~ x + (1 | known(tip, covariance=K))", data, context=context)
     assert_allclose(fit.loglik, max(map(restricted, 1 - np.logspace(-5, 0, 200))), rtol=0, atol=1e-3)
+
+
+def test_a_smooth_kernel_with_neighbours_reaches_a_random_intercept():
+    random = np.random.default_rng(0)
+    cluster, t = np.indices((5, 80)).reshape(2, -1)
+    data = {"cluster": cluster, "t": t, "y": random.normal(size=5)[cluster] + random.normal(size=400)}
+    data["x"] = 1.0 * (t > 15 * cluster)
+    plain = sparselmm.fit("y ~ x + (1 | cluster)", data)
+    fit = sparselmm.fit("y ~ x + (1 | matern(t | cluster, smoothness=1.5, neighbours=5))", data)
+    assert_allclose(fit.loglik, plain.loglik, rtol=0, atol=1e-3)
+    assert_allclose(fit.fixed_effects().df, plain.fixed_effects().df, rtol=0.05)
