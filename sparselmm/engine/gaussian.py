@@ -33,6 +33,7 @@ _LEAST_NOISE = 1e-11
 _NOISE_PER_ROW = 1e-13
 _ROUNDING = 1e-16  # of one operation; the condition of W magnifies it
 
+_ROWS_PER_PARAMETER = 50  # with more, the average information is so near the Hessian that exact steps save none
 _BEND_STEP = 1e-4  # of an unconstrained parameter; long enough for derivatives that are differences themselves
 
 
@@ -241,6 +242,12 @@ class GaussianPoint(GaussianPasses):
         """Nearly minus the Hessian. The information alone vanishes at a boundary; the chain rule's term does not."""
         information = self.jacobian.T @ self.average_information @ self.jacobian
         return information - self.model.parameters.curvature(self.unconstrained, self.constrained_gradient)
+
+    @property
+    def is_worth_exact_steps(self) -> bool:
+        """Whether the Hessian costs next to nothing, or the average information is a poor guide."""
+        likelihood = self.likelihood
+        return likelihood.chunks.route.by_levels or likelihood.rows < _ROWS_PER_PARAMETER * len(self.unconstrained)
 
     @cached_property
     def exact_curvature(self) -> Floats | None:

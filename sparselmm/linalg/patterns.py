@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import lapack
 from scipy.sparse.csgraph import connected_components
 
 from sparselmm.arrays import Floats, Ints
+from sparselmm.linalg.blocks import LARGE_BLOCK, dense_cholesky, dense_inverse, dense_logdet
 from sparselmm.linalg.bordered import Bordered
 from sparselmm.linalg.solvers import Analysis, Factorisation, NotPositiveDefinite, SparsePattern, lower_triangle
 
@@ -15,6 +17,7 @@ _SMALL_COMPONENT = 32  # rows
 _SMALL_IDENTITIES = 2**19  # entries
 _TINY_IDENTITIES = 2**16  # entries, where they are more than this many times the matrix's own:
 _SPARSE_IDENTITIES = 16
+_FILLED = 1 / 3  # the share of its entries with which a large matrix is best taken as dense
 
 
 def analyse(rows: Ints, columns: Ints, size: int, solver: str, leading: tuple[int, int] = (0, 1)) -> SparsePattern:
@@ -28,6 +31,8 @@ def analyse(rows: Ints, columns: Ints, size: int, solver: str, leading: tuple[in
     count, block = leading
     if count * block == size:
         return Separate(rows, columns, lower, np.arange(size) // count, solver)
+    if size >= LARGE_BLOCK and lower.nnz >= _FILLED * size**2 / 2:
+        return Filled(rows, columns, size)
     ranks = ranks_in_components(lower)
     is_dense = size * (ranks.max() + 1) <= _SPARSE_IDENTITIES * lower.nnz
     is_small = size * (ranks.max() + 1) < (_SMALL_IDENTITIES if is_dense else _TINY_IDENTITIES)
@@ -77,3 +82,24 @@ class Separate:
             return factor.solve(identities.T).T.take(self._entries)
 
         return Factorisation(factor.logdet, factor.solve, inverse, factor.lower)
+
+
+class Filled:
+    """A matrix with few zeros, as where every subject meets every item. LAPACK factorises it whole."""
+
+    factorisations: tuple[str, ...] = ("LAPACK",)
+
+    def __init__(self, rows: Ints, columns: Ints, size: int) -> None:
+        self._size = size
+        self._entries = rows.astype(np.intp) * size + columns
+
+    def factorise(self, values: Floats) -> Factorisation:
+        matrix = np.zeros(self._size**2)
+        matrix[self._entries] = values
+        cholesky = dense_cholesky(matrix.reshape(self._size, -1))
+        return Factorisation(
+            dense_logdet(cholesky),
+            lambda columns: lapack.dpotrs(cholesky, columns)[0],
+            lambda: dense_inverse(cholesky).take(self._entries),
+            lambda: sparse.csc_matrix(cholesky.T),
+        )

@@ -70,7 +70,10 @@ _LEAST_INFORMATION = 1e-14  # keeps the variance of a flat direction finite
 
 
 class Point(Protocol):
-    """An objective at k parameters. It may also have `exact_curvature`: minus the Hessian, or None."""
+    """An objective at k parameters.
+
+    It may also have `exact_curvature`, which is minus the Hessian or None, and with that `is_worth_exact_steps`.
+    """
 
     unconstrained: Floats  # (k,)
     value: float
@@ -197,7 +200,8 @@ class _Climb(Generic[_Point]):
 
     def _adopt_exact_curvature(self) -> bool:
         """Near the top, take the correction from the Hessian's closed form if there is one. Says whether it did."""
-        exact = getattr(self.point, "exact_curvature", None) if self._is_near_top() else None
+        is_worthwhile = getattr(self.point, "is_worth_exact_steps", False) and self._is_near_top()
+        exact = getattr(self.point, "exact_curvature", None) if is_worthwhile else None
         if exact is None:
             return False
         self.correction = exact - self.point.curvature
