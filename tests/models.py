@@ -281,7 +281,47 @@ def _table():
     data, terms, errors = statements(cohort(dropout=True))
     for group in ("none", "rater"):
         table[f"second order, {group}"] = model(data, terms[group], errors["second order"])
-    return table
+    return table | _long_series()
+
+
+def first_order_arma(lags, phi, theta):
+    first = (1 + phi * theta) * (phi + theta) / (1 + 2 * phi * theta + theta**2)
+    return np.where(lags == 0, 1, first * phi ** np.maximum(lags - 1, 0))
+
+
+def _long_series():
+    """Eight series of about 42 rows each, which are a Markov process plus noise."""
+    d = cohort(subjects=64, seed=1)
+    d = d.assign(course=d.id // 8, region=d.id // 16, clock=d.id % 8 * 6 + d.t, day=d.id % 8 * 6 + d.v)
+    d = d.assign(late=d.course % 2)
+    one, eye, within = np.ones(len(d)), known(np.eye(len(d))), known(same(d.course))
+    noisy = scalar(3) * power(d.clock, 0.8) * nugget(len(d), 0.3)
+    lags = gaps(d.day)
+    arma = scalar(2) * Matrix(lambda *c: first_order_arma(lags, *c), (0.6, 0.4)) * within
+    walk = scalar(0.3) * known(np.minimum.outer(d.day.values, d.day.values)) * within + scalar(1) * eye
+    late = [known(np.outer(d.late == k, d.late == k) * same(d.course)) for k in (0, 1)]
+    scaled = known(np.outer(d.w, d.w) ** -0.5) * dispersion([d.x], 0.2)
+
+    none = "", {}
+    slope = "(1 + x | course)", {"course": Random(d.course, [one, d.x], unstructured(9, 0.2, 1))}
+    nested = (
+        "(1 | region) + (0 + x | course)",
+        {
+            "region": Random(d.region, [one], diagonal(9)),
+            "course": Random(d.course, [d.x], diagonal(1)),
+        },
+    )
+    rater = "(1 | rater)", {"rater": Random(d.rater, [one], diagonal(1.5))}
+    text = "spatial_power(clock | course, nugget=True)"
+    order = {"order": ("clock",)}
+    return {
+        "long, slope": model(d, slope, (text, noisy * within), **order),
+        "long, rater": model(d, rater, (text, noisy * within), **order),
+        "long, scaled": model(d, none, (text, noisy * within * scaled), weights="w", dispersion="~ x", **order),
+        "long by, none": model(d, none, (text[:-1] + ", by=late)", noisy * late[0] + noisy * late[1]), **order),
+        "long arma, nested": model(d, nested, ("arma(day | course)", arma), **order),
+        "long walk, none": model(d, none, ("brownian(day | course) + independent()", walk), **order),
+    }
 
 
 MODELS = _table()

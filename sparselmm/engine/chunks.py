@@ -16,7 +16,7 @@ from sparselmm.covariance.model import CovarianceModel
 from sparselmm.engine.effects import DIAGONAL, ZMatrix
 from sparselmm.engine.evaluators import ByRows, SufficientStatistics
 from sparselmm.engine.observations import Observations
-from sparselmm.engine.operators.forms import require_dense_blocks
+from sparselmm.engine.operators.forms import SeriesForm, require_dense_blocks
 from sparselmm.engine.operators.interface import OperatorPattern
 from sparselmm.engine.protocols import Evaluator
 from sparselmm.engine.routes import Route
@@ -86,7 +86,10 @@ class Chunk:
     @cached_property
     def w_pattern(self) -> OperatorPattern:
         """The pattern of W."""
-        return self.route.operator.pattern(self.observations.places, self.route.solver)
+        form, rows = self.route.operator, self.observations
+        groupings = [rows.groupings[index].codes for index in self._model.low_rank]
+        steps = form.steps(rows.places, groupings) if isinstance(form, SeriesForm) else None
+        return steps or form.pattern(rows.places, self.route.solver)
 
     @cached_property
     def data(self) -> Floats:

@@ -531,6 +531,30 @@ class ZMatrix:
                         blocks[a, b] = np.bincount(cells, np.einsum("vn,vn->n", weighted, other), blocks.shape[2])
         return entries
 
+    def cross_by_blocks(self, solve: Callable[[Floats], Floats], rows: int) -> Floats:
+        """The same from W⁻¹ as a function on the first `rows`, whose blocks each lie within one level of every term.
+
+        The first pairs must be those rows, each with itself. Any later pairs have no weight.
+        """
+        solved = {index: solve(columns[:, :rows].T).T for index, columns in self._columns.items()}
+        entries = np.empty(self.effects.cross_blocks[-1].span.stop)
+        for cross_block, cells in zip(self.effects.cross_blocks, self._cells, strict=True):
+            left, right = self._columns[cross_block.row.grouping], solved[cross_block.column.grouping]
+            blocks = cross_block.of(entries)
+            for a, b in np.ndindex(blocks.shape[:2]):
+                blocks[a, b] = np.bincount(cells[:rows], left[a, :rows] * right[b], blocks.shape[2])
+        return entries
+
+    def spread_by_blocks(self, entries: Floats) -> Floats:
+        """`spread` for such blocks: two sets of columns, as (2, n, q), whose product within each block is Z K Zᵀ."""
+        moved = {index: np.zeros(columns.shape) for index, columns in self._columns.items()}
+        for cross_block, cells in zip(self.effects.cross_blocks, self._cells, strict=True):
+            copies = 1 if cross_block.row is cross_block.column else 2
+            right = self._columns[cross_block.column.grouping]
+            blocks = copies * cross_block.of(entries)
+            moved[cross_block.row.grouping] += np.einsum("abn,bn->an", blocks.take(cells, axis=2), right)
+        return np.stack([np.vstack(list(side.values())).T for side in (self._columns, moved)])
+
     def spread(self, entries: Floats) -> Floats:
         """Z K Zᵀ on the pairs, from the entries of K. Only its symmetric part is right: that is all a trace needs."""
         total = np.zeros(1)

@@ -14,6 +14,7 @@ from sparselmm.arrays import Floats
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.engine.effects import EffectsFactor, ZMatrix
 from sparselmm.engine.operators.interface import Operator, OperatorPattern
+from sparselmm.engine.operators.series import Series
 
 # The least share of a column's square that must survive Woodbury's subtraction, or too many digits are lost.
 # An error in y's square is multiplied by the number of rows, and one in X's is not.
@@ -52,7 +53,11 @@ class ByRows:
     @cached_property
     def factor(self) -> EffectsFactor:
         assert self.z_matrix is not None
-        return EffectsFactor(self.z_matrix.effects, self.z_matrix.cross(self.w.precision()), self.model.effects)
+        if isinstance(self.w, Series):
+            cross = self.z_matrix.cross_by_blocks(self.w.solve, len(self._data))
+        else:
+            cross = self.z_matrix.cross(self.w.precision())
+        return EffectsFactor(self.z_matrix.effects, cross, self.model.effects)
 
     def split(self, columns: Floats) -> Split:
         errors, spherical = self._errors_and_effects(columns)
@@ -97,7 +102,10 @@ class ByRows:
 
     def shared(self) -> Floats | None:
         """UC⁻¹Uᵀ on the pairs of W: the covariance of W's share of y, given y and β."""
-        return None if self.z_matrix is None else self.z_matrix.spread(self.factor.conditional())
+        if self.z_matrix is None:
+            return None
+        spread = self.z_matrix.spread_by_blocks if isinstance(self.w, Series) else self.z_matrix.spread
+        return spread(self.factor.conditional())
 
     def moments(self) -> tuple[float, Floats]:
         """The first pass: log|V| and [X y]ᵀV⁻¹[X y]."""

@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from sparselmm.codes import GroupingShape
 from sparselmm.covariance.binding import needs
 from sparselmm.covariance.kernels import Added, Kernel, Leaf, Multiplied
+from sparselmm.covariance.markov import is_markov_with_noise
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.structure import Residual
 from sparselmm.covariance.structures.basic import Diagonal, Independent, Unstructured
 from sparselmm.engine.evaluators import ByLevels, ByStatistics
-from sparselmm.engine.operators.forms import BandedForm, DenseForm, OperatorForm, form_of
+from sparselmm.engine.operators.forms import LONG_SERIES, BandedForm, DenseForm, OperatorForm, SeriesForm, form_of
 
 _WIDEST_LINEAR = 16  # effects for each level, since the closed form takes their fourth power
 _MANY_PARAMETERS = 10  # with fewer, two passes for each cost no more than the general closed forms
@@ -40,8 +41,8 @@ class Route:
 
     @property
     def is_sparse(self) -> bool:
-        """Whether W is held through a sparse inverse that has more than its diagonal."""
-        return not (self.is_diagonal or isinstance(self.operator, DenseForm))
+        """Whether W has blocks, and may be held without forming them."""
+        return not (self.is_diagonal or self.operator == DenseForm())
 
     @property
     def is_scaled_diagonal(self) -> bool:
@@ -78,7 +79,7 @@ def choose_route(
     if form != BandedForm(0):
         absorbed = [] if covariance.absorbed is None else [covariance.absorbed]
         is_linear = _is_linear(covariance.residual) and _has_linear_gs(covariance, absorbed)
-        has_traces &= isinstance(form, DenseForm | BandedForm)
+        has_traces &= form == DenseForm() or isinstance(form, BandedForm)
         return covariance, Route(form, None, solver, has_traces, is_curved=not is_linear)
 
     of_w = covariance.block_parameters
@@ -110,13 +111,15 @@ def grouping_to_absorb(
         width = len(effects.standardiser)
         most_rows = max(width, _SMALL_BLOCK) if per_visit else width
         small = 1 < shape.largest <= most_rows
-        if shape.is_block and effects.k is None and (dense or has_zero_variance_rows or small):
+        is_dense = dense and not (isinstance(form, SeriesForm) and shape.largest > LONG_SERIES)
+        if shape.is_block and effects.k is None and (is_dense or has_zero_variance_rows or small):
             return index
     return None
 
 
 def _form_of_r(covariance: CovarianceModel, residual: Residual) -> OperatorForm:
-    return form_of(residual, lambda: covariance.residual.at(covariance.parameters.typical))
+    form = form_of(residual, lambda: covariance.residual.at(covariance.parameters.typical))
+    return SeriesForm() if form == DenseForm() and is_markov_with_noise(residual) else form
 
 
 def _has_one_linear_g(covariance: CovarianceModel) -> bool:

@@ -11,6 +11,7 @@ from sparselmm.arrays import Floats
 from sparselmm.codes import equal_blocks
 from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.gaussian import GaussianPoint
+from sparselmm.engine.operators.forms import NeighboursForm, PrecisionForm
 from sparselmm.errors import InputError
 
 _MOST_ROWS = 3000  # that V joins
@@ -18,8 +19,8 @@ _MOST_OPERATIONS = 1e12
 
 
 def needs_dense_traces(point: GaussianPoint) -> bool:
-    route = point.likelihood.chunks.route
-    return bool(point.model.correlated) or (route.is_sparse and route.operator.bandwidth is None)
+    form = point.likelihood.chunks.route.operator
+    return bool(point.model.correlated) or isinstance(form, NeighboursForm | PrecisionForm)
 
 
 def dense_operations(point: GaussianPoint) -> float:

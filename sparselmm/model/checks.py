@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from sparselmm.arrays import Floats, Ints
 from sparselmm.codes import equal_blocks, meet, sorted_order
 from sparselmm.covariance.kernels import Kernel
+from sparselmm.covariance.markov import markov_part
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Slot
 from sparselmm.covariance.points import Batch
@@ -27,7 +28,7 @@ from sparselmm.design.rank import ALIASED, EXACT_FIT, ROUNDING, RFactor, indepen
 from sparselmm.design.summary import DesignMetadata
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.observations import Observations
-from sparselmm.engine.operators.forms import DenseForm, OperatorForm, PrecisionForm
+from sparselmm.engine.operators.forms import BandedForm, DenseForm, OperatorForm, PrecisionForm, SeriesForm
 from sparselmm.engine.operators.interface import Places, in_order
 from sparselmm.errors import IdentifiabilityError, InputError
 from sparselmm.messages import show
@@ -559,6 +560,8 @@ def spot_check(kernel: Kernel, places: Places, order: Ints, form: OperatorForm) 
     """The fault of R or K on the first rows of its largest blocks, which finds most before any time goes into a fit."""
     if isinstance(form, PrecisionForm):
         return _precision_fault(form)
+    if isinstance(form, SeriesForm):
+        kernel, form = markov_part(kernel), BandedForm(1)
     entries = _SOME_ROWS**2
     if places.blocks is None:
         spaced = order[:: len(order) // entries + 1]
@@ -581,6 +584,8 @@ def fault_anywhere(kernel: Kernel, places: Places, form: OperatorForm) -> str | 
 
     The solvers would not notice it: they read only half of each matrix, and see only V.
     """
+    if isinstance(form, SeriesForm):
+        kernel, form = markov_part(kernel), BandedForm(1)
     bandwidth = form.bandwidth
     if bandwidth is None and not isinstance(form, DenseForm):  # its blocks are too large, and were never formed
         return spot_check(kernel, places, np.arange(len(places)), form)

@@ -30,6 +30,7 @@ from sparselmm.engine.effects import EffectsFactor, ZMatrix
 from sparselmm.engine.observations import Observations
 from sparselmm.engine.operators.forms import NeighboursForm, require_dense_blocks
 from sparselmm.engine.operators.interface import listed
+from sparselmm.engine.operators.series import Series
 from sparselmm.engine.operators.vecchia import nearest
 from sparselmm.engine.routes import Route
 
@@ -245,12 +246,18 @@ class _Regression:
             self._innovation_variances[windows.targets] = variances
 
         if chunk.z_matrix is not None:
-            precision = np.zeros(chunk.n_pairs)  # W⁻¹ on the pairs, among which the windows' have no weight
             if chunk.observed is not None:
                 self._w = chunk.observed.w_pattern.at(w_kernel, model.block_parameters)
-                observed_precision = self._w.precision()
-                precision[: len(observed_precision)] = observed_precision
-            self._factor = EffectsFactor(chunk.z_matrix.effects, chunk.z_matrix.cross(precision), model.effects)
+            self._factor = EffectsFactor(chunk.z_matrix.effects, self._cross(chunk.z_matrix), model.effects)
+
+    def _cross(self, z_matrix: ZMatrix) -> Floats:
+        """ZᵀW⁻¹Z on the observed rows. The windows' pairs have no weight."""
+        if self.chunk.observed is None:
+            return z_matrix.cross(np.zeros(self.chunk.n_pairs))
+        if isinstance(self._w, Series):
+            return z_matrix.cross_by_blocks(self._w.solve, self.chunk.n_observed)
+        precision = self._w.precision()
+        return z_matrix.cross(np.pad(precision, (0, self.chunk.n_pairs - len(precision))))
 
     def _regress(self, windows: _Windows, w_kernel: Kernel) -> tuple[Floats, Floats]:
         """Step 1 in each window: F = [−B I], and the diagonal of W_tt − B W_ot as (windows, targets)."""

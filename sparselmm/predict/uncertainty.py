@@ -17,6 +17,7 @@ from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.gaussian import GaussianPoint
+from sparselmm.engine.operators.dense import Stacks
 from sparselmm.families.response import GeneralisedFamily
 from sparselmm.inference.dense_traces import dense_operations, needs_dense_traces
 from sparselmm.inference.extended import curve_sensitivity, extended_covariance
@@ -220,7 +221,7 @@ def _is_quickly_dense(point: GaussianPoint) -> bool:
 
     def entries(chunk: Chunk) -> tuple[float]:
         blocks = chunk.observations.blocks
-        if blocks is None:
+        if blocks is None or isinstance(chunk.w_pattern, Stacks):  # they are dense already
             return (0,)
         return (np.square(np.unique_counts(blocks).counts).sum(),)
 

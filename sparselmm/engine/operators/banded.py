@@ -20,7 +20,7 @@ from sparselmm.engine.operators.interface import Places
 from sparselmm.linalg.solvers import NotPositiveDefinite
 
 # Of a row's variance. An innovation variance below it is all rounding error, and would let the likelihood be anything.
-_LEAST_INNOVATION_SHARE = 1e-14
+LEAST_INNOVATION_SHARE = 1e-14
 
 
 class Windows:
@@ -68,7 +68,7 @@ class Banded:
         self.kernel = kernel
         self.parameters = parameters
         self.filters, self.variances, own_variances = self._regress()
-        if not np.all(self.variances > _LEAST_INNOVATION_SHARE * np.abs(own_variances)):
+        if not np.all(self.variances > LEAST_INNOVATION_SHARE * np.abs(own_variances)):
             raise NotPositiveDefinite
         self.logdet = float(np.log(self.variances).sum())
 

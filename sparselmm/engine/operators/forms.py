@@ -1,12 +1,13 @@
 """The ways to hold a covariance, and the choice among them from what its structures declare."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from sparselmm.arrays import Ints
+from sparselmm.codes import lies_within
 from sparselmm.covariance.binding import gives_precision, neighbours_of, residual_bandwidth
 from sparselmm.covariance.kernels import Kernel, Leaf
 from sparselmm.covariance.structure import Residual
@@ -15,8 +16,12 @@ from sparselmm.engine.operators.banded import Windows
 from sparselmm.engine.operators.dense import Stacks, by_block_size
 from sparselmm.engine.operators.interface import OperatorPattern, Places
 from sparselmm.engine.operators.precision import PrecisionPattern
+from sparselmm.engine.operators.series import Steps
 from sparselmm.engine.operators.vecchia import Neighbours, ordered
 from sparselmm.linalg.resources import require_memory
+
+LONG_SERIES = 32  # rows, up to which dense blocks cost little more
+_SERIES_CURE = "A long series is held in dense blocks only where a random term varies within it. Drop that term."
 
 _BYTES_PER_ENTRY = 64  # of a dense block, in all the arrays that an evaluation keeps
 _WORKING_BYTES_PER_ENTRY = 128  # of the largest block, besides, while it is worked on
@@ -87,6 +92,26 @@ class DenseForm:
     def require_memory(self, places: Places, what: str, cure: str) -> None:
         assert places.blocks is not None
         require_dense_blocks(places.blocks, what, cure)
+
+
+@dataclass(frozen=True)
+class SeriesForm(DenseForm):
+    """W is a Markov process plus noise. Its blocks are dense only in a chunk where they cannot be `Steps`."""
+
+    def pattern(self, places: Places, solver: str) -> Stacks:
+        assert places.blocks is not None
+        require_dense_blocks(places.blocks, "The residual covariance", _SERIES_CURE)
+        return super().pattern(places, solver)
+
+    def require_memory(self, places: Places, what: str, cure: str) -> None:
+        """Only a chunk shows whether it needs dense blocks, and `pattern` refuses them then."""
+
+    def steps(self, places: Places, groupings: Sequence[Ints]) -> Steps | None:
+        """The pattern that takes O(rows), if some block is long and each lies within one level of these groupings."""
+        blocks = places.blocks
+        assert blocks is not None
+        is_long = np.unique_counts(blocks).counts.max() > LONG_SERIES
+        return Steps(places) if is_long and all(lies_within(blocks, codes) for codes in groupings) else None
 
 
 @dataclass(frozen=True)
