@@ -21,7 +21,7 @@ from sparselmm.engine.operators.interface import OperatorPattern
 from sparselmm.engine.protocols import Evaluator
 from sparselmm.engine.routes import Route
 from sparselmm.errors import SparseLMMError
-from sparselmm.linalg.resources import one_thread
+from sparselmm.linalg.resources import on_threads, one_thread
 
 _Result = TypeVar("_Result")
 
@@ -209,7 +209,7 @@ class ChunkedData(ABC):
 
 @dataclass(frozen=True)
 class ChunksInMemory(ChunkedData):
-    """Chunks that this process holds, and evaluates one after another."""
+    """Chunks that this process holds. Its threads share out those of a sum."""
 
     members: tuple[Chunk, ...]
     route: Route
@@ -247,9 +247,11 @@ class ChunksInMemory(ChunkedData):
 
     def sum(self, function: Callable[[Chunk], tuple[Any, ...]]) -> tuple[Any, ...]:
         with one_thread():
-            total = function(self.members[0])
-            for chunk in self.members[1:]:
-                total = tuple(first + second for first, second in zip(total, function(chunk), strict=True))
+            # In the order of the chunks, so that rounding does not depend on the number of threads.
+            results = on_threads(function, self.members)
+            total = next(results)
+            for result in results:
+                total = tuple(first + second for first, second in zip(total, result, strict=True))
         return total
 
     def per_row(self, function: Callable[[Chunk], Floats]) -> Floats:

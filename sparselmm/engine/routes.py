@@ -7,19 +7,35 @@ parameters, could show that a saving holds for the rest.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from sparselmm.arrays import Ints
 from sparselmm.codes import GroupingShape
 from sparselmm.covariance.binding import needs
 from sparselmm.covariance.kernels import Added, Kernel, Leaf, Multiplied
 from sparselmm.covariance.markov import is_markov_with_noise
 from sparselmm.covariance.model import CovarianceModel
 from sparselmm.covariance.structure import Residual
-from sparselmm.covariance.structures.basic import Diagonal, Independent, Unstructured
+from sparselmm.covariance.structures.basic import Diagonal, Independent, SpatialPower, Unstructured
+from sparselmm.covariance.structures.spatial import Exponential, Matern
 from sparselmm.engine.evaluators import ByLevels, ByStatistics
-from sparselmm.engine.operators.forms import LONG_SERIES, BandedForm, DenseForm, OperatorForm, SeriesForm, form_of
+from sparselmm.engine.operators.forms import (
+    LONG_SERIES,
+    BandedForm,
+    DenseForm,
+    NeighboursForm,
+    OperatorForm,
+    SeriesForm,
+    form_of,
+)
 
 _WIDEST_LINEAR = 16  # effects for each level, since the closed form takes their fourth power
 _MANY_PARAMETERS = 10  # with fewer, two passes for each cost no more than the general closed forms
 _SMALL_BLOCK = 32  # rows, up to which a dense block costs little more than a band
+_COSTLY_BLOCK = 700  # rows, from which a search on dense blocks takes longer than loading Numba
+_SEARCH_NEIGHBOURS = 20
+# Under these, near rows screen off the far ones (Stein, 2011). A `gaussian` has close maxima that neighbours blur.
+_SCREENING = (Exponential, Matern, SpatialPower)
 _LINEAR = (Independent, Diagonal, Unstructured)  # not their subclasses, whose formula may be another
 
 
@@ -115,6 +131,18 @@ def grouping_to_absorb(
         if shape.is_block and effects.k is None and (is_dense or has_zero_variance_rows or small):
             return index
     return None
+
+
+def route_for_search(route: Route, residual: Residual, blocks: Ints | None) -> Route | None:
+    """Vecchia's approximation, where W has large dense blocks over distances. It ranks the maxima for far less."""
+    if route.operator != DenseForm() or blocks is None or np.bincount(blocks).max() < _COSTLY_BLOCK:
+        return None
+    terms = list(residual.terms())
+    correlated = [term for term in terms if term.structure.bandwidth != 0]
+    screens = all(type(term.structure) in _SCREENING for term in correlated)
+    if not screens or len({term.where for term in correlated}) != 1:
+        return None
+    return Route(NeighboursForm(_SEARCH_NEIGHBOURS, terms.index(correlated[0])), None, route.solver)
 
 
 def _form_of_r(covariance: CovarianceModel, residual: Residual) -> OperatorForm:

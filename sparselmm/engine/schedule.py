@@ -36,7 +36,7 @@ class Schedule:
         _, blocks = renumber(rows.blocks)
         if not all(one.group is None or lies_within(blocks, one.group) for one in rows.coordinate_sets):
             return None
-        places = np.zeros(len(rows), np.intp)
+        places: Ints = np.zeros(len(rows), np.intp)
         for column in _columns(rows):
             distinct, codes = np.unique(column, return_inverse=True)
             _, places = renumber(places * len(distinct) + codes)

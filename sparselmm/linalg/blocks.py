@@ -29,9 +29,8 @@ class BlockCholesky:
         """The log-determinant and the inverse of each of (count, size, size) blocks."""
         count, size, _ = blocks.shape
         if size >= LARGE_BLOCK:
-            choleskys = map(dense_cholesky, blocks)
-            logdets, inverses = zip(*((dense_logdet(one), dense_inverse(one)) for one in choleskys), strict=True)
-            return np.array(logdets), inverses[0][None] if count == 1 else np.array(inverses)
+            choleskys = [dense_cholesky(block) for block in blocks]
+            return np.array(list(map(dense_logdet, choleskys))), np.array(list(map(dense_inverse, choleskys)))
         factor = self._analysis.factorise(blocks.reshape(count, -1).take(self._lower, axis=1).ravel())
         # The blocks do not interact, so one solve against stacked identities inverts them all.
         inverses = factor.solve(np.tile(np.eye(size), count).T)

@@ -4,13 +4,17 @@ NumPy, SciPy and CHOLMOD may each bring a pool of threads that spin while they w
 products the pools only fight for the cores, which can make a fit twice as slow.
 """
 
+import os
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache
+from contextvars import copy_context
+from functools import cache, partial
 from pathlib import Path
-from threading import Lock
-from typing import Any
+from threading import Lock, current_thread, main_thread
+from typing import Any, TypeVar
 
 import psutil
 from threadpoolctl import ThreadpoolController
@@ -18,13 +22,19 @@ from threadpoolctl import ThreadpoolController
 from sparselmm.errors import InputError
 from sparselmm.linalg.solvers import choose_solver
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
 MEMBERSHIP = Path("/proc/self/cgroup")  # this process's control groups, as lines of number:controllers:path
 CGROUPS = Path("/sys/fs/cgroup")
 
 _ALWAYS_FITS = 2**27  # bytes, up to which the limit is not looked up
 _WORTH_THREADS = 3e10  # operations, beyond which threads repay their cost
+_MOST_THREADS = 8  # more would only wait for Python's global lock, each with a chunk's working memory
+_POOL = "sparselmm"  # the start of its threads' names
 _lock = Lock()
 _limits: list[Any] = []  # one for each open `one_thread`. The first knows the user's own numbers of threads.
+_user_threads: list[int] = []  # those numbers, one for each BLAS
 
 
 def memory_limit() -> float:
@@ -76,6 +86,8 @@ def _blas() -> Any:
 def one_thread() -> Iterator[None]:
     """Hold BLAS to one thread. That affects the whole process, so it ends only when the last of its users leaves."""
     with _lock:
+        if not _limits:
+            _user_threads[:] = [library.num_threads for library in _blas().lib_controllers]
         _limits.append(None if _limits else _blas().limit(limits=1))
     try:
         yield
@@ -88,7 +100,7 @@ def one_thread() -> Iterator[None]:
 @contextmanager
 def threads_for(operations: float) -> Iterator[None]:
     """Inside `one_thread`, give BLAS the user's own number of threads again if the work is large."""
-    lifted = operations > _WORTH_THREADS and bool(_limits)
+    lifted = operations > _WORTH_THREADS and bool(_limits) and not current_thread().name.startswith(_POOL)
     if lifted:
         _limits[0].restore_original_limits()
     try:
@@ -97,3 +109,32 @@ def threads_for(operations: float) -> Iterator[None]:
         with _lock:
             if lifted and _limits:
                 _blas().limit(limits=1)
+
+
+def on_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> Iterator[_Result]:
+    """Inside `one_thread`: the function's values on the items, from as many threads as the user allows BLAS.
+
+    An error comes only once every item has had its turn, so that what they keep is the same on any number of threads.
+    """
+    threads = min(_MOST_THREADS, min(_user_threads, default=1))
+    waiting: deque[Callable[[], _Result]]
+    # Off the main thread, as in a Dask worker, the cores have been shared out already.
+    if threads == 1 or len(items) == 1 or current_thread() is not main_thread():
+        waiting = deque(partial(function, item) for item in items)
+    else:  # each in a copy of the context, which holds NumPy's handling of errors
+        pool = _pool(threads, os.getpid())
+        waiting = deque(pool.submit(copy_context().run, function, item).result for item in items)
+    try:
+        while waiting:
+            yield waiting.popleft()()
+    except Exception:
+        for result in waiting:
+            with suppress(Exception):
+                result()
+        raise
+
+
+@cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads, so it needs a pool of its own."""
+    return ThreadPoolExecutor(threads, _POOL)

@@ -19,7 +19,7 @@ from sparselmm.design.summary import Variables, require_text, summarise
 from sparselmm.engine.chunks import Chunk, ChunkedData
 from sparselmm.engine.gaussian import GaussianLikelihood
 from sparselmm.engine.observations import Observations
-from sparselmm.engine.routes import choose_route, grouping_to_absorb
+from sparselmm.engine.routes import choose_route, grouping_to_absorb, route_for_search
 from sparselmm.errors import InputError
 from sparselmm.families.response import ZEROS, GaussianFamily, GeneralisedFamily, ModelFamily, choose_family
 from sparselmm.linalg.solvers import choose_solver
@@ -263,6 +263,8 @@ def _maximise_gaussian(
         # For a mere start the least-squares residual serves. A correlation's maxima may each have their own β.
         some = some.with_full_rank() if parameters.searched.any() else some.without_x()
         sample = GaussianLikelihood(model.chunks(some), covariance, model.restricted)
+    elif model.residual is not None and (route := route_for_search(model.route, model.residual, observations.blocks)):
+        sample = GaussianLikelihood(replace(model, route=route).chunks(observations), covariance, model.restricted)
     maximum = search(likelihood, sample, settings.given(parameters), settings.tick)
     if maximum is None:
         raise InputError(

@@ -42,7 +42,8 @@ _HIGHER = 1e-3  # by which a maximum must exceed another to take its place
 _EQUAL = 1e-7  # maxima that are this close rank by the order of their starts
 _LEVEL = 1e-9  # points of a line that differ by less are on a plateau
 _SAME_HEIGHT = 1e-3  # two coarse maxima are one if they are this close,
-_SAME_PLACE = 0.05  # and if their parameters differ by less than this share
+_SAME_PLACE = 0.05  # and if their parameters differ by less than this share,
+_NOTHING = 1e-4  # or than this share of their start, as on the way to a limit of zero
 
 # The signs that there may be more maxima.
 _FEW_ROWS_PER_PARAMETER = 12
@@ -112,8 +113,8 @@ def search(
 ) -> Maximum[_Point] | None:
     """The highest maximum found, or None where the likelihood has no value at any start.
 
-    `sample` is the likelihood of some of the subjects, on which to search first. `given` is a start to try before the
-    parameters' own. `tick` is called at each evaluation.
+    `sample` is a cheaper likelihood on which to search first: that of some subjects, or an approximation on all the
+    rows. `given` is a start to try before the parameters' own. `tick` is called at each evaluation.
     """
     whole = _Search(likelihood, tick)
     on_sample = None if sample is None else _Search(sample, tick)
@@ -285,7 +286,9 @@ class Climber(Generic[_Point]):
         parameters = self.parameters
         one = parameters.constrained(first.unconstrained)[0][parameters.searched]
         other = parameters.constrained(second.unconstrained)[0][parameters.searched]
-        return abs(first.value - second.value) < _SAME_HEIGHT and np.allclose(one, other, rtol=_SAME_PLACE, atol=0)
+        nothing = _NOTHING * np.abs(parameters.typical[parameters.searched])
+        is_near = np.abs(one - other) <= _SAME_PLACE * np.abs(other) + nothing
+        return abs(first.value - second.value) < _SAME_HEIGHT and bool(is_near.all())
 
 
 @dataclass(frozen=True)
@@ -313,7 +316,9 @@ class _Search(Generic[_Point]):
             first = self._near_those_of(sample, starts)
         else:
             first = None
-        if first is not None and first.converged and _correlations_are_determined(first, parameters, _VAGUE_ERROR):
+        has_every_row = sample is not None and sample.likelihood.rows == self.likelihood.rows
+        is_maximum = first is not None and first.converged
+        if first and is_maximum and (has_every_row or _correlations_are_determined(first, parameters, _VAGUE_ERROR)):
             return self.past_rivals(first)  # a sample may lack the very subjects whose covariates disagree
         explored = self.explore(starts, every_start=sample is None)
         contenders = explored if first is None else [first, *explored]
@@ -383,9 +388,10 @@ class _Search(Generic[_Point]):
         """The highest maximum that lies near one of a sample's."""
         contenders = [found for found in sample.explore(starts, every_start=True) if found.converged]
         # Beside the highest, a maximum on a plateau is not worth a climb on all the rows.
-        contenders[1:] = [
-            found for found in contenders[1:] if _correlations_are_determined(found, self.parameters, _PLATEAU_ERROR)
-        ]
+        if sample.likelihood.rows < self.likelihood.rows:
+            contenders[1:] = [
+                one for one in contenders[1:] if _correlations_are_determined(one, self.parameters, _PLATEAU_ERROR)
+            ]
         climber = self.climber
         if contenders and self.likelihood.approximate_hessian:
             top = contenders[0].point

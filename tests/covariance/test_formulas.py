@@ -6,6 +6,7 @@ from decimal import Decimal, localcontext
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import special
 from scipy.signal import lfilter
 
 from sparselmm.covariance import ARMA, Antedependence, IntegratedOU, Matern, Points
@@ -44,6 +45,15 @@ def test_matern_has_its_closed_forms(smoothness, polynomial):
     u = np.sqrt(2 * smoothness) * times / 2
     found = matrix(Matern(variance=1, range=2, smoothness=smoothness), times)[0]
     assert_allclose(found, np.polyval(polynomial, u) * np.exp(-u), rtol=1e-12)
+
+
+@pytest.mark.parametrize("smoothness", [0.05, 0.43, 1, 7, 20])
+def test_matern_is_the_bessel_function_at_every_distance(smoothness):
+    times = np.r_[0, np.geomspace(1e-10, 300, 400)]
+    u = np.sqrt(2 * smoothness) * times[1:] / 2
+    expected = 2 ** (1 - smoothness) / special.gamma(smoothness) * u**smoothness * special.kv(smoothness, u)
+    found = matrix(Matern(variance=1, range=2, smoothness=smoothness), times)[0, 1:]
+    assert_allclose(found, expected, rtol=1e-12, atol=1e-250)
 
 
 @pytest.mark.parametrize("reach", [1e-12, 0.01, 2, 1e4, 1e15])

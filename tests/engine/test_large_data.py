@@ -1,5 +1,7 @@
 """The paths that only larger data take: several chunks, a search on a sample, and the factors of crossed terms."""
 
+import threading
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,9 +9,13 @@ from models import MODELS, assert_derivatives, assert_effects, assert_maximum, a
 from numpy.testing import assert_allclose
 from oracle import Random, diagonal, gaps, known, same, scalar, unstructured
 from scipy import optimize
+from threadpoolctl import threadpool_limits
 
 import sparselmm
+from sparselmm.engine import chunks, routes
+from sparselmm.engine.chunks import Chunk
 from sparselmm.engine.observations import Observations
+from sparselmm.engine.operators.forms import NeighboursForm
 from sparselmm.linalg.bordered import Bordered
 from sparselmm.linalg.takahashi import Takahashi
 
@@ -32,11 +38,11 @@ def spy(monkeypatch, owner, name):
     ],
 )
 def test_data_divided_into_chunks(name, monkeypatch):
-    whole, divide, chunks = fitted(name)[0], Observations.divide, []
-    monkeypatch.setattr(Observations, "divide", lambda self, _: chunks.extend(divide(self, 55)) or iter(chunks))
+    whole, divide, pieces = fitted(name)[0], Observations.divide, []
+    monkeypatch.setattr(Observations, "divide", lambda self, _: pieces.extend(divide(self, 55)) or iter(pieces))
     fit = MODELS[name].fit()
     oracle = MODELS[name].oracle(fit)
-    assert len(chunks) > 2
+    assert len(pieces) > 2
     assert_allclose(fit.loglik, oracle.loglik)
     assert_maximum(oracle)
     assert_effects(fit, oracle)
@@ -91,3 +97,41 @@ def test_many_crossed_effects(method, serial, monkeypatch):
     assert_allclose(fit.coef_covariance, oracle.coef_covariance)
     assert_maximum(oracle)
     assert_effects(fit, oracle)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_block_is_searched_through_its_neighbours(seed, monkeypatch):
+    """A field on two scales, under a model with one."""
+    random = np.random.default_rng(seed)
+    places = random.random((200, 2))
+    distances = np.hypot(*(places[:, None] - places).T)
+    y = np.linalg.cholesky(np.exp(-distances / 0.02) + 2 * np.exp(-((distances / 0.4) ** 2))) @ random.normal(size=200)
+
+    def profile(reach, share):
+        V = (1 - share) * np.exp(-distances / reach) + share * np.eye(200)
+        solved = np.linalg.solve(V, np.column_stack([np.ones(200), y]))
+        square = y @ solved[:, 1] - solved[:, 1].sum() ** 2 / solved[:, 0].sum()
+        return -(200 * (np.log(2 * np.pi * square / 200) + 1) + np.linalg.slogdet(V)[1]) / 2
+
+    highest = max(profile(reach, share) for reach in np.geomspace(0.01, 2, 20) for share in np.linspace(0.02, 0.9, 12))
+    data = {"east": places[:, 0], "north": places[:, 1], "y": y}
+    approximations = spy(monkeypatch, NeighboursForm, "pattern")
+    for least, is_approximated in ((201, False), (200, True)):
+        monkeypatch.setattr(routes, "_COSTLY_BLOCK", least)
+        fit = sparselmm.fit("y ~ 1", data, residual="exponential(east, north, nugget=True)", method="ml")
+        assert bool(approximations) == is_approximated
+        assert fit.loglik >= highest
+        assert_allclose(fit.loglik, profile(fit.residual_structure.range, fit.residual_structure.nugget), rtol=1e-10)
+
+
+@pytest.mark.parametrize("name", ["power, slope", "long, slope"])
+def test_any_number_of_threads_gives_the_same_bits(name, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 50)
+    at, tables = Chunk.at, []
+    for count in (1, 2):
+        used = set()
+        monkeypatch.setattr(Chunk, "at", lambda *args, used=used: (used.add(threading.get_ident()), at(*args))[1])
+        with threadpool_limits(count):
+            tables.append(MODELS[name].fit().fixed_effects())
+        assert (used == {threading.get_ident()}) == (count == 1)
+    assert tables[0].identical(tables[1])

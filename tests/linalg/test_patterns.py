@@ -33,6 +33,8 @@ def designs():
         "nested": ("Separate", [subject, subject // 4, subject // 12], 1),
         "crossed": ("Bordered", [subject, rng.integers(0, 90, len(subject))], 1),
         "crossed with slopes": ("Bordered", [subject, rng.integers(0, 90, len(subject)), subject % 7], 2),
+        "all meet all": ("Filled", list(np.divmod(np.arange(2000), 40)), 2),
+        "too few to be dense": ("Separate", list(np.divmod(np.arange(1000), 40)), 2),
         "partly crossed": ("Takahashi", [subject, nearby], 2),
         "scattered": ("Takahashi", [sparse_subject, rng.integers(0, 1400, 3000), rng.integers(0, 1200, 3000)], 1),
     }
@@ -65,7 +67,7 @@ def test_each_method_agrees_with_dense_algebra(name, solver):
     assert_allclose(factor.inverse(), inverse, atol=1e-11)
 
 
-@pytest.mark.parametrize("size", [1, 4, 150])
+@pytest.mark.parametrize("size", [1, 4, 127, 128])
 def test_blocks_are_inverted_together(size, solver):
     roots = np.random.default_rng(0).normal(size=(3, size, 2 * size))
     blocks = roots @ roots.mT
@@ -75,9 +77,10 @@ def test_blocks_are_inverted_together(size, solver):
 
 
 @pytest.mark.parametrize("block", [[[1, 2], [2, 1]], [[1, 1], [1, 1]], [[0, 1], [1, 0]], [[1, np.nan], [np.nan, 1]]])
-def test_a_block_without_a_factor_is_refused(block, solver):
+@pytest.mark.parametrize("size", [2, 128])
+def test_a_block_without_a_factor_is_refused(block, size, solver):
     with pytest.raises(NotPositiveDefinite):
-        BlockCholesky(1, 2, solver).invert(np.array([block], float))
+        BlockCholesky(1, size, solver).invert(linalg.block_diag(block, np.eye(size - 2))[None])
 
 
 def test_fill_that_would_not_fit_is_refused_with_its_size(solver, monkeypatch):

@@ -1,6 +1,7 @@
 """Structures whose correlation falls with the distance between two rows, in one or more dimensions."""
 
 from abc import abstractmethod
+from functools import lru_cache
 
 import numpy as np
 from scipy import special
@@ -12,6 +13,10 @@ from sparselmm.covariance.structure import CovarianceStructure, register
 from sparselmm.errors import InputError
 
 _UNDERFLOW = 1e4  # beyond this argument, Matérn's correlation is zero in floating point
+# Its table. The function has no singularity within π/2 of the real log u, so each degree gains a factor of 25.
+_LEAST_TABLED = 1e-8
+_PIECE = 0.25  # of log u
+_DEGREE = 9
 
 
 class Isotropic(CovarianceStructure):
@@ -122,12 +127,44 @@ class Matern(Isotropic):
         return self._bessel(x, shift=1, at_zero=0)
 
     def _bessel(self, x: Floats, shift: int, at_zero: float) -> Floats:
-        """2 ** (1 - ν) / Γ(ν) * u ** (ν + shift) * K_(ν - shift)(u), once for each distinct distance."""
-        nu = self.smoothness
-        distinct, places = np.unique(x, return_inverse=True)
-        u = np.minimum(np.sqrt(2 * nu) * distinct, _UNDERFLOW)
-        with np.errstate(all="ignore"):
-            logarithm = special.xlogy(nu + shift, u) + np.log(special.kve(nu - shift, u)) - u
-            values = np.exp(logarithm + (1 - nu) * np.log(2) - special.gammaln(nu))
-        # K overflows only where u is so small that the limit at zero is exact.
-        return np.where(np.isposinf(values) | (u == 0), at_zero, values)[places].reshape(x.shape)
+        """2 ** (1 - ν) / Γ(ν) * u ** (ν + shift) * K_(ν - shift)(u)"""
+        nu = float(self.smoothness)
+        rows, columns = np.triu_indices(x.shape[-1], 1)
+        u = np.minimum(np.sqrt(2 * nu) * x[..., rows, columns], _UNDERFLOW)
+        values = np.exp(_tabled_log_bessel(np.maximum(u, _LEAST_TABLED), nu, shift) - u)
+        tiny = u < _LEAST_TABLED
+        if tiny.any():
+            with np.errstate(all="ignore"):
+                exact = np.exp(_scaled_log_bessel(u[tiny], nu, shift) - u[tiny])
+            # K overflows only where u is so small that the limit at zero is exact.
+            values[tiny] = np.where(np.isfinite(exact), exact, at_zero)
+        matrices = np.full(x.shape, float(at_zero))
+        matrices[..., rows, columns] = matrices[..., columns, rows] = values
+        return matrices
+
+
+def _scaled_log_bessel(u: Floats, nu: float, shift: int) -> Floats:
+    """The logarithm of `Matern._bessel`, plus u."""
+    constant = (1 - nu) * np.log(2) - special.gammaln(nu)
+    return constant + (nu + shift) * np.log(u) + np.log(special.kve(nu - shift, u))
+
+
+def _tabled_log_bessel(u: Floats, nu: float, shift: int) -> Floats:
+    """The same from a polynomial on each piece of log u, which is exact to rounding and many times as fast."""
+    position = np.log(u / _LEAST_TABLED) / _PIECE
+    piece = position.astype(np.intp)
+    within = 2 * (position - piece) - 1
+    total = np.zeros(u.shape)
+    for coefficients in _bessel_table(nu, shift):  # Horner's rule
+        total *= within
+        total += coefficients.take(piece, mode="clip")
+    return total
+
+
+@lru_cache(8)
+def _bessel_table(nu: float, shift: int) -> Floats:
+    """Its coefficients, as (powers, pieces) from the highest power down, for a variable that runs from −1 to 1."""
+    nodes = np.polynomial.chebyshev.chebpts1(_DEGREE + 1)
+    starts = np.arange(np.log(_LEAST_TABLED), np.log(_UNDERFLOW), _PIECE)
+    values = _scaled_log_bessel(np.exp(starts + _PIECE * (nodes[:, None] + 1) / 2), nu, shift)
+    return np.linalg.solve(np.vander(nodes), values)
