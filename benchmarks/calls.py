@@ -148,7 +148,9 @@ def gpboost(model, data, variant):
     import gpboost
 
     if model.dataset == "survey":
-        return _gpboost_field(gpboost, data)
+        return _gpboost_field(gpboost, data, "ML, in another order", gp_approx="vecchia", num_neighbors=20)
+    if model.dataset == "field":
+        return _gpboost_field(gpboost, data, "ML")
     subject = data["subject"]
     series = {"cluster_ids": subject, "gp_coords": data["time"], "cov_function": "exponential"}
     crossed = {"group_data": data.filter(["subject", "rater"]), "matrix_inversion_method": variant or "default"}
@@ -167,13 +169,11 @@ def gpboost(model, data, variant):
     return fit
 
 
-def _gpboost_field(gpboost, data):
+def _gpboost_field(gpboost, data, other_likelihood, **options):
     def fit():
-        m = gpboost.GPModel(
-            gp_coords=data[["east", "north"]], cov_function="exponential", gp_approx="vecchia", num_neighbors=20
-        )
+        m = gpboost.GPModel(gp_coords=data[["east", "north"]], cov_function="exponential", **options)
         m.fit(data["y"], data[["x"]].assign(intercept=1.0))
-        return Result(-m.get_current_neg_log_likelihood(), m.get_coef(std_err=True), "ML, in another order")
+        return Result(-m.get_current_neg_log_likelihood(), m.get_coef(std_err=True), other_likelihood)
 
     return fit
 

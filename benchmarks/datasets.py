@@ -8,9 +8,15 @@ import sys
 import numpy as np
 import pandas as pd
 import pyarrow.csv
+from scipy import signal
+from scipy.spatial.distance import cdist
 
 SEED = 20261231
-SEEDS = {"latent": 7, "survey": 7, "herd": 7}  # of those that have their own
+# Those that have their own seed.
+SEEDS = dict.fromkeys(
+    ["latent", "survey", "herd", "sites", "centres", "visits", "maximal", "diary", "arma", "field", "noise", "matern"],
+    7,
+)
 
 
 def _cohort(rng: np.random.Generator, visits: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
@@ -172,6 +178,76 @@ def herd(rng: np.random.Generator, scale: float) -> pd.DataFrame:
     x = rng.normal(size=len(merit) - size)
     records = pd.DataFrame({"x": x, "y": 0.3 * x + merit[size:] + rng.normal(0, 1.5, len(x))}, rows.index[size:])
     return rows.join(records).reset_index(names="animal")
+
+
+def sites(rng: np.random.Generator, scale: float) -> pd.DataFrame:
+    """A trial of 1,000 subjects in 120 sites that do not differ."""
+    rows = trial(rng, 0.2 * scale)
+    site = rng.integers(0, 120, rows.subject.max() + 1)[rows.subject]
+    return rows.assign(site=np.char.add("S", site.astype(str)))
+
+
+def centres(rng: np.random.Generator, scale: float) -> pd.DataFrame:
+    """A trial of 2,000 subjects in 120 sites that do."""
+    rows = trial(rng, 0.4 * scale)
+    rows["site"] = rng.integers(0, 120, rows.subject.max() + 1)[rows.subject]
+    return rows.assign(y=rows.y + rng.normal(0, 0.3, 120)[rows.site])
+
+
+def visits(rng: np.random.Generator, scale: float) -> pd.DataFrame:
+    """A trial with 24 visits."""
+    subjects, step = round(1_000 * scale), np.arange(24)
+    y = rng.multivariate_normal(0.1 * step, 0.3 + 0.7 * 0.8 ** np.abs(step[:, None] - step), subjects)
+    stays = step < rng.geometric(0.02, subjects)[:, None]
+    subject, visit = np.nonzero(stays & (rng.random(y.shape) > 0.05))
+    columns = {"subject": subject, "visit": np.char.add("V", (visit + 1).astype(str)), "arm": subject % 2}
+    return pd.DataFrame(columns).assign(y=y[subject, visit].round(5))
+
+
+def maximal(rng: np.random.Generator, scale: float) -> pd.DataFrame:
+    """Three factors in a Latin square of subjects and 40 items. Three of the eight effects do not vary."""
+    subjects = round(60 * scale)
+    subject, item = np.divmod(np.arange(40 * subjects), 40)
+    a, b, c = (((subject + item) >> bit & 1) - 0.5 for bit in range(3))
+    z = np.column_stack([np.ones(len(a)), a, b, c, a * b, a * c, b * c, a * b * c])
+    deviations = np.array([1, 0.4, 0.3, 0.3, 0.1, 0, 0, 0])
+    effects = 0.5 + rng.normal(size=(subjects, 8))[subject] + 0.7 * rng.normal(size=(40, 8))[item]
+    y = (z * effects) @ deviations + rng.normal(size=len(z))
+    return pd.DataFrame({"subject": subject, "item": item, "a": a, "b": b, "c": c, "y": y.round(5)})
+
+
+def diary(rng: np.random.Generator, scale: float) -> pd.DataFrame:
+    """Long series with measurement error."""
+    rows = series(rng, scale)
+    return rows.assign(y=(rows.y + rng.normal(0, 0.7, len(rows))).round(5))
+
+
+def arma(rng: np.random.Generator, scale: float) -> pd.DataFrame:
+    """A year of days for each of 100 subjects, with a tenth of them missing. The scale is that of the days."""
+    days, warm_up = round(365 * scale), 50
+    errors = signal.lfilter([1, 0.3], [1, -0.7], rng.normal(size=(100, warm_up + days)))[:, warm_up:]
+    subject, day = np.divmod(np.arange(100 * days), days)
+    y = (errors + rng.normal(size=(100, 1))).ravel()
+    rows = pd.DataFrame({"subject": subject, "day": day, "y": y.round(5), "x": rng.normal(size=len(y)).round(4)})
+    return rows[rng.random(len(rows)) > 0.1]
+
+
+def field(rng: np.random.Generator, scale: float) -> pd.DataFrame:
+    """One exponential field with noise, on few enough points to be fitted exactly."""
+    places = rng.random((round(2_000 * scale), 2))
+    covariance = np.exp(-cdist(places, places) / 0.1) + 0.3 * np.eye(len(places))
+    y = np.linalg.cholesky(covariance) @ rng.normal(size=len(places))
+    return pd.DataFrame({"east": places[:, 0], "north": places[:, 1], "x": rng.normal(size=len(y)), "y": y})
+
+
+def noise(rng: np.random.Generator, scale: float) -> pd.DataFrame:
+    """The design of `power`, with a response that has no structure at all."""
+    rows = power(rng, scale)
+    return rows.assign(y=rng.normal(size=len(rows)))
+
+
+def matern(rng: np.random.Generator, scale: float) -> pd.DataFrame:
+    return power(rng, 0.1 * scale)
 
 
 def load(name: str, scale: float = 1.0) -> pd.DataFrame:

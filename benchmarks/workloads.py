@@ -35,6 +35,13 @@ MEAN = "y ~ time + arm + time:arm + age + x"
 INTERCEPT = ("(1 | subject)",)
 LINE = ("(1 + time | subject)",)
 POWER = "spatial_power(time | subject)"
+SCHEDULE = "unstructured(visit | subject)"
+
+
+def _with_table(model: Model, df: str = "satterthwaite", peers: str = "") -> Workload:
+    """Timed up to its table of fixed effects."""
+    return Workload(model, peers, ours=f"sparselmm:{df}")
+
 
 WORKLOADS = {
     "slope": Workload(
@@ -47,12 +54,12 @@ WORKLOADS = {
     "power-plugin": Workload(Model("power", MEAN, LINE, POWER), peers="nlme", ours="sparselmm:plugin"),
     "series": Workload(Model("series", MEAN, INTERCEPT, POWER), peers="interlace-lme", other_peers="nlme gpboost"),
     "trial": Workload(
-        Model("trial", "y ~ baseline + arm * visit", residual="unstructured(visit | subject)"),
+        Model("trial", "y ~ baseline + arm * visit", residual=SCHEDULE),
         peers="mmrm",
         other_peers="nlme glmmTMB statsmodels mixedlm-rs mixedlm lme-python interlace-lme",
     ),
     "trial-kr": Workload(
-        Model("trial", "y ~ baseline + arm * visit", residual="unstructured(visit | subject)"),
+        Model("trial", "y ~ baseline + arm * visit", residual=SCHEDULE),
         peers="mmrm:kr",
         ours="sparselmm:kr",
     ),
@@ -116,6 +123,15 @@ WORKLOADS = {
         Model("survey", "y ~ x", residual="exponential(east, north, nugget=True, neighbours=20)"), peers="gpboost"
     ),
     "herd": Workload(Model("herd", "y ~ x", ("(1 | pedigree(animal, parents=family_tree))",)), peers=""),
+    "sites": _with_table(Model("sites", "y ~ baseline * visit + site + arm * visit", residual=SCHEDULE), "kr"),
+    "centres": _with_table(Model("centres", "y ~ baseline + arm * visit", ("(1 | site)",), SCHEDULE), "kr"),
+    "visits": _with_table(Model("visits", "y ~ arm * visit", residual=SCHEDULE), "kr"),
+    "maximal": _with_table(Model("maximal", "y ~ a * b * c", ("(1 + a * b * c | subject)", "(1 + a * b * c | item)"))),
+    "diary": _with_table(Model("diary", MEAN, INTERCEPT, "spatial_power(time | subject, nugget=True)")),
+    "arma": _with_table(Model("arma", "y ~ x + day", INTERCEPT, "arma(day | subject, p=1, q=1)")),
+    "field": _with_table(Model("field", "y ~ x", residual="exponential(east, north, nugget=True)"), peers="gpboost"),
+    "noise": _with_table(Model("noise", MEAN, LINE, POWER)),
+    "matern": _with_table(Model("matern", MEAN, INTERCEPT, "matern(time | subject, nugget=True)")),
     "verbagg": Workload(
         Model(
             "verbagg",
