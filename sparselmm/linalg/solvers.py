@@ -9,6 +9,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from threading import Lock
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +19,8 @@ from scipy.sparse.linalg import spilu, splu
 from sparselmm.arrays import Floats, Ints
 from sparselmm.errors import InputError
 from sparselmm.messages import require_choice
+
+_WARNINGS_LOCK = Lock()  # the filters are global, and two threads would leave them changed
 
 
 class NotPositiveDefinite(ArithmeticError):
@@ -142,7 +145,7 @@ def _cholmod(pattern: sparse.csc_matrix) -> Callable[[sparse.csc_matrix], Choles
             factor.factorize(matrix)
 
             def solve(rhs: Floats) -> Floats:
-                with warnings.catch_warnings(action="ignore"):  # it warns of a mere spread of scales
+                with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):  # it warns of a mere spread of scales
                     return factor.solve(rhs).reshape(rhs.shape)
 
             lower = sparse.csc_matrix(factor.copy().get_factor())

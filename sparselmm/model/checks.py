@@ -483,7 +483,11 @@ def refuse_unusable_rows(model: Model, design: Design, rows: Observations) -> No
     if model.residual is not None and rows.blocks is not None:
         start = model.covariance.at(model.covariance.parameters.typical)
         refuse_duplicate_coordinates(start, rows, model.residual, design.rows.describe)
-        model.route.operator.require_memory(rows.places, str(model.residual), _SMALLER_BLOCKS)
+        form = model.route.operator
+        form.require_memory(rows.places, str(model.residual), _SMALLER_BLOCKS)
+        if isinstance(form, SeriesForm):
+            groupings = [rows.groupings[index].codes for index in model.covariance.low_rank]
+            form.require_memory_beside(rows.places, groupings, str(model.residual))
 
 
 def refuse_duplicate_coordinates(

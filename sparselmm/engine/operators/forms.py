@@ -99,12 +99,16 @@ class SeriesForm(DenseForm):
     """W is a Markov process plus noise. Its blocks are dense only in a chunk where they cannot be `Steps`."""
 
     def pattern(self, places: Places, solver: str) -> Stacks:
-        assert places.blocks is not None
-        require_dense_blocks(places.blocks, "The residual covariance", _SERIES_CURE)
+        super().require_memory(places, "The residual covariance", _SERIES_CURE)  # new rows may need what a fit did not
         return super().pattern(places, solver)
 
     def require_memory(self, places: Places, what: str, cure: str) -> None:
-        """Only a chunk shows whether it needs dense blocks, and `pattern` refuses them then."""
+        """That depends on the groupings too: see `require_memory_beside`."""
+
+    def require_memory_beside(self, places: Places, groupings: Sequence[Ints], what: str) -> None:
+        """Refuse rows whose blocks must be dense, and would not fit."""
+        if self.steps(places, groupings) is None:
+            super().require_memory(places, what, _SERIES_CURE)
 
     def steps(self, places: Places, groupings: Sequence[Ints]) -> Steps | None:
         """The pattern that takes O(rows), if some block is long and each lies within one level of these groupings."""
