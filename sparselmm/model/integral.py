@@ -20,7 +20,7 @@ from sparselmm.families.response import GeneralisedFamily
 from sparselmm.model.binding import Model
 from sparselmm.model.fitted import QuadratureError
 from sparselmm.model.parts import refuse_vanishing_dispersion
-from sparselmm.model.separation import refuse_separation_by_curves, refuse_unsettled_separation
+from sparselmm.model.separation import has_latent_error, refuse_separation_by_curves, refuse_unsettled_separation
 from sparselmm.optimise.newton import Maximum, attempt
 from sparselmm.optimise.search import refine
 
@@ -28,6 +28,8 @@ from sparselmm.optimise.search import refine
 _GOOD_LAPLACE = 0.05  # with less, quadrature under other terms is not worth its cost
 _GOOD_OUTER_LAPLACE = 0.1  # nor is quadrature over the outer level too
 _MOST_ERROR = 0.5  # with more, a fit is refused
+_MOST_THIN_ERROR = 0.05  # the same under thin correlated levels, where a larger estimate can be far too low
+_FEW_TRIALS = 4  # binary or ordinal responses to a level, below which the levels are thin
 
 FIRST_NODES = 7
 # For one, two and three effects. Each rule has at least twice the points of the one before, but for the last.
@@ -351,6 +353,16 @@ def _error_over(alone: Chunk, conditions: Conditions, index: int, nodes: int) ->
     return by_rule[0] - by_laplace[0], np.insert(by_rule[1] - by_laplace[1], covariance.span.stop, later_groupings)
 
 
+def _thin_correlated_terms(model: Model, chunks: ChunkedData) -> list[str]:
+    """Those with few single trials to a level. The exact likelihood may have a ridge, which no local estimate sees."""
+    metadata, family = model.metadata, model.family
+    correlated = [group.name for group in metadata.groups if group.stated_k is not None]
+    thin = [name for name in correlated if metadata.n_obs < _FEW_TRIALS * metadata.level_counts[name]]
+    assert isinstance(family, GeneralisedFamily)
+    is_categorical = family.outcome in ("successes", "categories")
+    return thin if thin and is_categorical and has_latent_error(chunks, family) else []
+
+
 def _unless_bad(model: Model, found: Maximum[GeneralisedPoint], error: QuadratureError | None) -> Measured:
     """Refuse an integral whose error could move an estimate by more than half a standard error."""
     if error is None:
@@ -363,6 +375,13 @@ def _unless_bad(model: Model, found: Maximum[GeneralisedPoint], error: Quadratur
             f"The integral over {names[model.inner]} does not settle as nodes are added: at {nodes}, "
             f"{size if np.isfinite(error.estimates) else 'its error cannot be measured'}. Use fewer random effects, "
             "or give nodes= to accept the error."
+        )
+    thin = _thin_correlated_terms(model, found.point.likelihood.chunks)
+    if thin and _laplace_is_within(error, _MOST_ERROR) and not _laplace_is_within(error, _MOST_THIN_ERROR):
+        raise InputError(
+            f"Only Laplace's approximation is possible for the effects of {' and '.join(thin)}. With so few binary or "
+            f"ordinal responses to a level, its error of {error.laplace_estimates:.2g} standard errors may be many "
+            "times too low. Use coarser levels, or accept the error with nodes=1."
         )
     if not _laplace_is_within(error, _MOST_ERROR):
         by_laplace = [name for index, name in enumerate(names) if nodes == 1 or index != model.inner]

@@ -105,3 +105,18 @@ def test_a_smooth_kernel_with_neighbours_reaches_a_random_intercept():
     fit = sparselmm.fit("y ~ x + (1 | matern(t | cluster, smoothness=1.5, neighbours=5))", data)
     assert_allclose(fit.loglik, plain.loglik, rtol=0, atol=1e-3)
     assert_allclose(fit.fixed_effects().df, plain.fixed_effects().df, rtol=0.05)
+
+
+def test_a_binary_series_whose_exact_maximum_is_far_off_is_refused():
+    """By a forward filter the exact variance is 3.5. Laplace's approximation gives 0.54, and its error seems small."""
+    random = np.random.default_rng(30)
+    state = random.normal(size=(20, 15))
+    for day in range(1, 15):
+        state[:, day] = 0.9 * state[:, day - 1] + np.sqrt(1 - 0.9**2) * state[:, day]
+    x = random.normal(size=(20, 15))
+    y = random.binomial(1, 1 / (1 + np.exp(-0.5 * x - state)))
+    subject, day = np.indices((20, 15)).reshape(2, -1)
+    data = {"id": subject, "day": day, "x": x.ravel(), "y": y.ravel()}
+    with pytest.raises(sparselmm.InputError, match="many times too low"):
+        sparselmm.fit("y ~ x + (1 | ar1(day | id))", data, family="binomial")
+    assert sparselmm.fit("y ~ x + (1 | ar1(day | id))", data, family="binomial", nodes=1).converged
