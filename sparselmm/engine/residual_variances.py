@@ -39,10 +39,10 @@ def _through_blocks(pattern: Stacks, model: CovarianceModel, shared: Floats | No
     """The diagonal of T · WPW · Tᵀ for T = RW⁻¹, which acts within each of W's blocks."""
     found = np.empty(len(fixed))
     for stack in pattern.stacks:
-        r = model.residual.covariance(stack.distinct)
-        share = np.linalg.solve(model.block_kernel.covariance(stack.distinct), r).mT
+        r = stack.covariance(model.residual)
+        share = np.linalg.solve(stack.covariance(model.block_kernel), r).mT
         r, share = r[stack.pattern], share[stack.pattern]
         if shared is not None:
             r = r - share @ stack.on_pairs(shared)
-        stack.of(found)[:] = (r * share).sum(axis=2) - np.square(share @ stack.of(fixed)).sum(axis=2)
+        found[stack.rows] = stack.to_rows((r * share).sum(axis=2) - np.square(share @ stack.of(fixed)).sum(axis=2))
     return found

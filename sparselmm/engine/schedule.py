@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +25,8 @@ class Schedule:
     blocks: Ints  # of each row, numbered from zero
     attended: NDArray[np.bool_]  # (patterns, m): the distinct sets of places that blocks have
     pattern: Ints  # of each block
-    # Each place alone, and each two that some block has together. A structure may have no value for any other two.
-    batches: tuple[Batch, Batch]
+    # Each place with itself, and each two that some block has together. A structure may have no value for the rest.
+    pairs: Batch
 
     @classmethod
     def of(cls, rows: Places, most: int) -> Self | None:
@@ -50,10 +51,8 @@ class Schedule:
         attended = has_row[first]
         _, one_of_each = np.unique(places, return_index=True)
         sets = [replace(one.take(one_of_each), group=None) for one in rows.coordinate_sets]
-        pairs = np.argwhere(np.triu(attended.T @ attended, 1))
-        return cls(
-            places, blocks, attended, pattern, (Batch(sets, np.arange(len(one_of_each))[:, None]), Batch(sets, pairs))
-        )
+        pairs = np.argwhere(np.triu(attended.T @ attended))
+        return cls(places, blocks, attended, pattern, Batch(sets, pairs))
 
     @property
     def size(self) -> int:
@@ -81,24 +80,26 @@ class Schedule:
     def covariance(self, kernel: Kernel) -> Floats:
         """The (m, m) matrix, with zeros for places that no block has together."""
         matrix = np.zeros((self.size, self.size))
-        for batch, entries, cells in self._parts():
-            matrix[cells] = kernel.covariance(batch)[entries]
+        entries, cells = self._entries
+        matrix[cells] = kernel.covariance(self.pairs).take(entries)
         return matrix
 
     def derivatives(self, kernel: Kernel, parameters: int) -> Floats:
         """Its derivatives, as (parameters, m, m)."""
         table = np.zeros((parameters, self.size, self.size))
-        for batch, entries, cells in self._parts():
-            for index, values in kernel.derivatives(batch):
-                np.add.at(table, (np.broadcast_to(index, values.shape)[entries], *cells), values[entries])
+        entries, cells = self._entries
+        for index, values in kernel.derivatives(self.pairs):
+            table[index if isinstance(index, int) else index.take(entries), *cells] += values.take(entries)
         return table
 
-    def _parts(self) -> Iterator[tuple[Batch, Any, tuple[Ints, Ints]]]:
-        """Each batch, the index of the entries that it gives, and their cells in the (m, m) matrix."""
-        alone, pairs = self.batches
-        yield alone, np.s_[:, 0], (alone.rows, alone.rows)
-        if len(pairs.rows):
-            yield pairs, np.s_[:, [0, 1], [1, 0]], (pairs.rows, pairs.rows[:, ::-1])
+    @cached_property
+    def _entries(self) -> tuple[Ints, tuple[Ints, Ints]]:
+        """Places in the flattened 2 × 2 matrices of the `pairs`, and the cells of the (m, m) matrix that they fill."""
+        first, second = self.pairs.rows.T
+        corners = 4 * np.arange(len(first))
+        differ = first != second
+        entries = np.r_[corners + differ, corners[differ] + 2]  # a place's own variance, and not that of two rows at it
+        return entries, (np.r_[first, second[differ]], np.r_[second, first[differ]])
 
 
 def _columns(rows: Places) -> Iterator[Floats | Ints]:

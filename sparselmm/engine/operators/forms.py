@@ -14,10 +14,11 @@ from sparselmm.covariance.points import Places
 from sparselmm.covariance.structure import Residual
 from sparselmm.covariance.structures.related import PrecisionStructure
 from sparselmm.engine.operators.banded import Windows
-from sparselmm.engine.operators.dense import Stacks, by_block_size
+from sparselmm.engine.operators.dense import Stacks
 from sparselmm.engine.operators.interface import OperatorPattern
 from sparselmm.engine.operators.precision import PrecisionPattern
 from sparselmm.engine.operators.series import Steps
+from sparselmm.engine.operators.stacks import by_block_size
 from sparselmm.engine.operators.vecchia import Neighbours, ordered
 from sparselmm.linalg.resources import require_memory
 
