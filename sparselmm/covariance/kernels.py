@@ -5,7 +5,7 @@ Every option is a product with one more small structure, so this is all the alge
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -174,10 +174,13 @@ class Multiplied:
         return reduce(np.multiply, (part.covariance(batch) for part in self.parts))
 
     def derivatives(self, batch: Batch) -> Iterator[Derivative]:
-        factors = [part.covariance(batch) for part in self.parts]
+        factor = cache(lambda place: self.parts[place].covariance(batch))  # needed only beside a part with parameters
         for place, part in enumerate(self.parts):
-            others = reduce(np.multiply, factors[:place] + factors[place + 1 :])
-            yield from (Derivative(index, values * others) for index, values in part.derivatives(batch))
+            others = None
+            for index, values in part.derivatives(batch):
+                if others is None:
+                    others = reduce(np.multiply, (factor(other) for other in range(len(self.parts)) if other != place))
+                yield Derivative(index, values * others)
 
 
 def structures_of(kernel: Kernel) -> list[CovarianceStructure]:

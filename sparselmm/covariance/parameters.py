@@ -18,6 +18,9 @@ from sparselmm.covariance.kinds import Kind
 _DWARFING = 2.0
 _DWARFED = 0.2
 _ALL_BUT_ZERO = 0.1
+_DISREGARDED = 4.0
+
+_FEW_LEVELS = 5  # of more, no one visit can do much to the regression within subjects
 
 
 @dataclass(frozen=True)
@@ -194,6 +197,20 @@ class Parameters:
                 for index in range(slot.span.start, slot.span.stop):
                     start = first.copy()
                     start[index] *= _ALL_BUT_ZERO
+                    starts.append(start)
+        return starts
+
+    def disregarding_starts(self) -> list[Floats]:
+        """The likeliest start with the variance of each of a few levels dwarfing those of the others.
+
+        The other visits may agree closely within subjects, but only under a β that this one fits badly.
+        """
+        starts = []
+        for slot in self._used:
+            if slot.kind.is_variance and len(slot.kind.shape) == 1 and slot.kind.size <= _FEW_LEVELS:
+                for level in np.eye(slot.kind.size, dtype=bool):
+                    start = self.starts()[0]
+                    start[slot.span] *= np.where(level, _DISREGARDED, _DWARFED)
                     starts.append(start)
         return starts
 

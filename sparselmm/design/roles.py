@@ -138,6 +138,8 @@ def _has_order(table: Table, name: str) -> bool:
 
 def _codes(table: Table, name: str, rows: Ints) -> Ints:
     """Codes that rise with a column's or a dimension's values, at some of the used rows."""
+    if name in table.columns and name in table.learnt.levels and is_labels(table.columns[name]):
+        return table.factor((column(name),)).codes[rows]  # which the terms have made already
     if name in table.columns:
         return pd.factorize(table.columns[name].take(rows), sort=True)[0]
     return _along(table.rows, name, table.rows.used[rows])

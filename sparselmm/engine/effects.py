@@ -41,6 +41,11 @@ class EffectBlock:
         """Each level's block, where K enters through its root."""
         return None if self.correlation is None else self.correlation.dense_blocks
 
+    @property
+    def is_curve(self) -> bool:
+        """Whether all the rows share one level, as they do a smooth's."""
+        return len(self.levels) == 1
+
     def by_level(self, effects: Floats) -> Floats:
         """Its rows of an array over all effects, as (levels, q × columns)."""
         return np.hstack(list(effects[self.span].reshape(self.width, len(self.levels), -1)))
@@ -124,6 +129,23 @@ class CrossBlock:
 
     def of(self, entries: Floats) -> Floats:
         return entries[self.span].reshape(self.row.width, self.column.width, -1)
+
+    def beside_curve(self, entries: Floats) -> "_BesideCurve | None":
+        """Its entries, if one of its terms is a curve."""
+        if self.column.is_curve:
+            return _BesideCurve(self.row, self.column, self.row_levels, self.of(entries))
+        if self.row.is_curve:
+            return _BesideCurve(self.column, self.row, self.column_levels, self.of(entries).swapaxes(0, 1))
+        return None
+
+
+class _BesideCurve(NamedTuple):
+    """A cross block between a term and a curve."""
+
+    term: EffectBlock
+    curve: EffectBlock
+    levels: Ints  # the term's, in each cell
+    blocks: Floats  # a view of the entries, as (the term's q, the curve's q, cells)
 
 
 class EffectsPattern:
@@ -302,13 +324,14 @@ class ZMatrix:
     def cross(self, precision: Floats) -> Floats:
         """The entries of ZᵀW⁻¹Z, from W⁻¹ on the pairs."""
         entries = np.empty(self.effects.n_entries)
+        solved = self._solved_curves(precision)
         for cross_block, cells in zip(self.effects.cross_blocks, self._cells, strict=True):
+            if (beside := cross_block.beside_curve(entries)) is not None:
+                totals = self._by_level(beside.term, solved[beside.curve.grouping])
+                beside.blocks[:] = totals.take(beside.levels, axis=2)
+                continue
             left, right = self._sides(cross_block)
             blocks = cross_block.of(entries)
-            if blocks.shape[2] == 1:  # one cell, as between two curves
-                weighted = np.einsum("aun,uvn->avn", left, precision.reshape(-1, *right.shape[1:]))
-                blocks[:, :, 0] = weighted.reshape(len(left), -1) @ right.reshape(len(right), -1).T
-                continue
             symmetric = left is right
             for a, column in enumerate(left):
                 weighted = np.einsum("un,uvn->vn", column, precision.reshape(-1, *right.shape[1:]))
@@ -318,6 +341,22 @@ class ZMatrix:
                     else:
                         blocks[a, b] = np.bincount(cells, np.einsum("vn,vn->n", weighted, other), blocks.shape[2])
         return entries
+
+    def _solved_curves(self, precision: Floats) -> dict[int, Floats]:
+        """Each curve's columns times W⁻¹, as (q, n). They are too many to be taken pair by pair for each other term."""
+        curves = {term.grouping: self._columns[term.grouping] for term in self.effects.terms if term.is_curve}
+        if self._first is None or self._second is None or not curves:
+            return {index: columns * precision for index, columns in curves.items()}
+        pairs = listed(self._first) if self._first is self._second else (self._first[0], self._second[0])
+        inverse = sparse.csr_array((precision, pairs), shape=(self.z.shape[0],) * 2)
+        return {index: columns @ inverse for index, columns in curves.items()}
+
+    def _by_level(self, term: EffectBlock, others: Floats) -> Floats:
+        """The products of a term's columns with (m, n) others, over the rows of each level: (q, m, levels)."""
+        columns, codes = self._columns[term.grouping], self._codes[term.grouping]
+        if term.is_curve:
+            return (columns @ others.T)[:, :, None]
+        return np.array([[np.bincount(codes, own * other, len(term.levels)) for other in others] for own in columns])
 
     def cross_by_blocks(self, solve: Callable[[Floats], Floats], rows: int) -> Floats:
         """The same from W⁻¹ as a function on the first `rows`, whose blocks each lie within one level of every term.
@@ -346,16 +385,30 @@ class ZMatrix:
     def spread(self, entries: Floats) -> Floats:
         """Z K Zᵀ on the pairs, from the entries of K. Only its symmetric part is right: that is all a trace needs."""
         total = np.zeros(1)
+        moved: dict[int, Floats] = {}  # for each curve, its part of K times Zᵀ: (q, n)
         for cross_block, cells in zip(self.effects.cross_blocks, self._cells, strict=True):
-            left, right = self._sides(cross_block)
             copies = 1 if cross_block.row is cross_block.column else 2  # with its mirror image
-            blocks = cross_block.of(entries) * copies
-            if blocks.shape[2] == 1:
-                total = total + np.einsum("aun,avn->uvn", left, np.tensordot(blocks[:, :, 0], right, 1))
+            if (beside := cross_block.beside_curve(entries)) is not None:
+                index = beside.curve.grouping
+                moved[index] = moved.get(index, 0) + copies * self._over_rows(beside)
                 continue
-            for own, column in zip(blocks, left, strict=True):
+            left, right = self._sides(cross_block)
+            for own, column in zip(cross_block.of(entries) * copies, left, strict=True):
                 total = total + column[:, None] * np.einsum("bn,bvn->vn", own.take(cells, axis=1), right)
+        for index, columns in moved.items():
+            left, right = _at(columns, self._first), _at(self._columns[index], self._second)
+            total = total + np.einsum("aun,avn->uvn", left, right)
         return np.ravel(total)
+
+    def _over_rows(self, beside: _BesideCurve) -> Floats:
+        """Each row's columns of the term, times the block of its level: (the curve's q, n)."""
+        term = beside.term
+        columns = self._columns[term.grouping]
+        if term.is_curve:
+            return beside.blocks[:, :, 0].T @ columns
+        by_level = np.zeros((*beside.blocks.shape[:2], len(term.levels)))
+        by_level[:, :, beside.levels] = beside.blocks
+        return np.einsum("an,abn->bn", columns, by_level.take(self._codes[term.grouping], axis=2))
 
 
 def times_by_level(matrices: Floats, columns: Floats) -> Floats:

@@ -30,6 +30,8 @@ from sparselmm.engine.rivals import (
 from sparselmm.engine.traces import OnSchedule, traces_of
 from sparselmm.linalg.solvers import NotPositiveDefinite
 
+_LOG_TWO_PI = np.log(2 * np.pi)
+
 # The rounding error of the log-likelihood.
 _LEAST_NOISE = 1e-11
 _NOISE_PER_ROW = 1e-13
@@ -127,7 +129,7 @@ class GaussianLikelihood:
             return counts_and_squares([(packing, data), *steps])
 
         beta = point.coefficients
-        found = Rivals.of(StratumSums(*self.chunks.sum(strata)).times(to_residuals), beta)
+        found = Rivals.of(StratumSums(*self.chunks.sum(strata)).times(to_residuals), beta, point.unrestricted_value)
         if len(beta) and model.heteroscedastic:
             found.betas.extend(beta + shift for shift in subset_shifts(*summed(subsets)))
         if len(beta) and (model.correlated or not self.chunks.route.is_diagonal):
@@ -149,6 +151,7 @@ class GaussianPasses:
         self._view = likelihood.chunks.route.view
         gram = self._view.gram_in_basis(gram)
         self.count = count = likelihood.rows
+        of_beta = 0.0  # log|XᵀV⁻¹X|
         if likelihood.held is None:
             cholesky, failed = lapack.dpotrf(gram)
             if failed:
@@ -160,12 +163,13 @@ class GaussianPasses:
             square = cholesky[-1, -1] ** 2  # rᵀV⁻¹r
             if likelihood.restricted:
                 count -= len(gram) - 1
-                logdet += 2 * np.log(cholesky.diagonal()[:-1]).sum()
+                of_beta = 2 * np.log(cholesky.diagonal()[:-1]).sum()
         else:
             self.residual = np.r_[-likelihood.held, 1]
             self.coefficient_root = np.zeros_like(gram[:, :-1])
             square = self.residual @ gram @ self.residual
-        self.value = float(-(count * np.log(2 * np.pi) + logdet + square) / 2)
+        self.value = float(-(count * _LOG_TWO_PI + (logdet + of_beta) + square) / 2)
+        self.unrestricted_value = float(-(likelihood.rows * _LOG_TWO_PI + logdet + square) / 2)
         if not np.isfinite(self.value):
             raise NotPositiveDefinite
 
@@ -262,9 +266,10 @@ class GaussianPoint(GaussianPasses):
 
     @property
     def is_worth_exact_steps(self) -> bool:
-        """Whether the Hessian costs next to nothing, or the average information is a poor guide."""
-        likelihood = self.likelihood
-        return likelihood.chunks.route.by_levels or likelihood.rows < _ROWS_PER_PARAMETER * len(self.unconstrained)
+        """Whether the Hessian costs next to nothing; or a few passes, where the average information is a poor guide."""
+        route = self.likelihood.chunks.route
+        has_few_rows = self.likelihood.rows < _ROWS_PER_PARAMETER * len(self.unconstrained)
+        return route.by_levels or (has_few_rows and not route.is_nonlinear)
 
     @cached_property
     def exact_curvature(self) -> Floats | None:

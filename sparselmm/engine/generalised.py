@@ -77,7 +77,7 @@ class GeneralisedLikelihood:
     def rivals(self, point: "GeneralisedPoint") -> Rivals:
         """The signs of another maximum in the Gaussian working model at the modes."""
         if not self.model.effects:
-            return Rivals([], uneven=False)
+            return Rivals([], False, point.coefficients, point.value)
         conditions, point_model = point.conditions, point.model
 
         def strata(chunk: Chunk) -> StratumSums:
@@ -90,7 +90,7 @@ class GeneralisedLikelihood:
             groups = chunk.observations.residual_groups(point_model)
             return strata_by_rows(chunk, data, solved, model.solve, variances, model.factor, groups)
 
-        return Rivals.of(StratumSums(*self.chunks.sum(strata)), point.coefficients)
+        return Rivals.of(StratumSums(*self.chunks.sum(strata)), point.coefficients, point.value)
 
     def at_fixed_beta(self, beta: Floats) -> "_HeldLikelihood":
         return _HeldLikelihood(self, beta, self.model.parameters, self.rows, self.noise)

@@ -58,9 +58,11 @@ class Rivals(NamedTuple):
     betas: list[Floats]  # near which there may be another maximum
     # The levels vary more than the fit says. It heeds the large ones, and the small ones may have their own maximum.
     uneven: bool
+    fitted: Floats  # the maximum's own β
+    to_beat: float  # the log-likelihood with β held there, which is never a restricted one
 
     @classmethod
-    def of(cls, strata: StratumSums, coefficients: Floats) -> "Rivals":
+    def of(cls, strata: StratumSums, coefficients: Floats, to_beat: float) -> "Rivals":
         """From the strata at a maximum that has these coefficients."""
         rows = strata.dimensions[0]
         proper = np.flatnonzero((strata.dimensions > 0) & (strata.dimensions < rows))
@@ -70,7 +72,7 @@ class Rivals(NamedTuple):
             betas = [coefficients + shift for stratum in distinct.values() for shift in _shifts(strata, stratum)]
         residual_squares = strata.with_data[proper, -1, -1]
         uneven = np.any(residual_squares > EXCESS * strata.dimensions[proper])
-        return cls(betas, bool(uneven))
+        return cls(betas, bool(uneven), coefficients, to_beat)
 
 
 def subset_shifts(counts: Floats, squares: Floats) -> Iterator[Floats]:

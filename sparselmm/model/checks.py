@@ -369,7 +369,8 @@ def _perfectly_correlated(matrices: Floats) -> NDArray[np.bool_]:
 def refuse_faulty_effects(metadata: DesignMetadata, covariance: CovarianceModel, when: str) -> None:
     """Refuse a G that is not a covariance matrix."""
     for group, effects in zip(metadata.groups, covariance.effects, strict=False):  # a curve's G has no faults
-        _refuse_fault(f"The random effects' structure for {group.name}", fault(effects.matrix[None]), when)
+        if effects.constant_derivatives is None:  # nor has a built-in linear one
+            _refuse_fault(f"The random effects' structure for {group.name}", fault(effects.matrix[None]), when)
 
 
 def _refuse_fault(name: str, found: str | None, when: str) -> None:

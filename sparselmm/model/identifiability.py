@@ -97,9 +97,10 @@ def _rank_tests(
         except ArithmeticError:
             continue
         identified = plain.diagonal() > _NO_EFFECT * plain.diagonal().max()
-        test = _rank_test(plain, plain, identified, model, "")
-        if not test.failure:
-            test = _rank_test(projected, plain, identified, model, " once the fixed effects are estimated")
+        test = _rank_test(projected, plain, identified, model, " once the fixed effects are estimated")
+        if test.failure:  # the message should blame the fixed effects only if V alone is identified
+            of_v = _rank_test(plain, plain, identified, model, "")
+            test = of_v if of_v.failure else test
         yield test
 
 

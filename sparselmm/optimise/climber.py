@@ -1,7 +1,7 @@
 """Climbs to the local maxima of one objective, and ranks them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import ClassVar, Generic, Protocol, TypeVar
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from sparselmm.arrays import Floats
 from sparselmm.covariance.parameters import Parameters
+from sparselmm.optimise.early_stop import EarlyStop, KnownMaxima
 from sparselmm.optimise.newton import Maximum, Point, attempt, maximise, predicted_increase
 
 _Point = TypeVar("_Point", bound=Point)
@@ -33,16 +34,6 @@ _EQUAL = 1e-7  # maxima that are this close rank by the order of their starts
 _SAME_HEIGHT = 1e-3  # two coarse maxima are one if they are this close,
 _SAME_PLACE = 0.05  # and if their parameters differ by less than this share,
 _NOTHING = 1e-4  # or than this share of their start, as on the way to a limit of zero
-
-# A climb on many rows will end at a known maximum if it is near that, and its own quadratic model peaks as high.
-_IN_SIGHT = 10.0  # below it in log-likelihood
-_IN_REACH = 0.3  # of it in each unconstrained parameter
-_MISJUDGED = 0.5  # the share of what is left to climb by which the model may err
-
-# It is given up where its last steps gained no more than those before, and both together next to nothing.
-_LAST_STEPS = 4
-_CRAWL = 1e-3  # as a share of how far it lies below the highest known maximum,
-_CRAWL_TOLERANCES = 10  # or as so many times its tolerance
 
 
 class Objective(Protocol[_Found]):
@@ -80,7 +71,8 @@ class Climber(Generic[_Point]):
     tick: Callable[[], object]
     hessian_correction: Floats | None = None  # minus the Hessian less the points' curvature, as each climb starts
     coarse_tolerance: float = _COARSE_TOLERANCE
-    known: list[Maximum[_Point]] | None = None  # its maxima so far, where a coarse climb may be cut short
+    known: KnownMaxima[_Point] | None = None  # with them, a climb may be cut short
+    to_beat: float = -np.inf  # a value that has been reached elsewhere, from which a crawl is no match
 
     def __call__(self, unconstrained: Floats) -> _Point:
         self.tick()
@@ -106,13 +98,19 @@ class Climber(Generic[_Point]):
 
     def climb(self, starts: Sequence[Floats], coarsely: bool) -> list[Maximum[_Point]]:
         """The maxima above these starts, ranked."""
-        points = (self._at_or_near(start) for start in starts)
-        return ranked([self.ascend(point, coarsely) for point in points if point is not None])
+        by_start = self.known.by_start if self.known is not None and coarsely else {}
+        for start in starts:
+            if start.tobytes() not in by_start and (point := self._at_or_near(start)) is not None:
+                by_start[start.tobytes()] = self.ascend(point, coarsely)
+        return ranked([by_start[start.tobytes()] for start in starts if start.tobytes() in by_start])
 
     def highest(self, starts: Sequence[Floats]) -> Maximum[_Point] | None:
         """The highest maximum above these starts, to full precision."""
-        found = ranked(self.climb(starts, coarsely=False), self._sure_value)
-        return found[0] if found else None
+        found: list[Maximum[_Point]] = []
+        for start in starts:
+            to_beat = max((self._sure_value(one.point) for one in found if one.converged), default=-np.inf)
+            found += replace(self, to_beat=to_beat).climb([start], coarsely=False)
+        return ranked(found, self._sure_value)[0] if found else None
 
     def _sure_value(self, point: _Point) -> float:
         """Less what rounding may add where a variance has run away, so that the furthest climb does not win by it."""
@@ -163,17 +161,15 @@ class Climber(Generic[_Point]):
         if correction is None and objective.approximate_hessian:
             size = len(point.unconstrained)
             correction = np.zeros((size, size))
+        stop = None if self.known is None else EarlyStop(self.known, self.to_beat, self.coarse_tolerance, coarsely)
         if coarsely:
-            stop = _EarlyStop(self)
             found = maximise(self, point, self.coarse_tolerance, objective.noise, False, correction, stop)
-            if stop.has_stopped:
-                return found
         else:
             few_rows = objective.rows <= FEW_ROWS
             tolerance = _TOLERANCE if few_rows else _TOLERANCE_PER_ROW * objective.rows
-            found = self._snapped(maximise(self, point, tolerance, objective.noise, few_rows, correction))
-        if self.known is not None and found.converged:
-            self.known.append(found)
+            found = self._snapped(maximise(self, point, tolerance, objective.noise, few_rows, correction, stop))
+        if stop is not None and found.converged:
+            stop.known.add(found, stop.path)
         return found
 
     def profile(self, unconstrained: Floats, held: NDArray[np.bool_]) -> tuple[float, float]:
@@ -227,46 +223,6 @@ class Climber(Generic[_Point]):
         nothing = _NOTHING * np.abs(parameters.typical[parameters.searched])
         is_near = np.abs(one - other) <= _SAME_PLACE * np.abs(other) + nothing
         return abs(first.value - second.value) < _SAME_HEIGHT and bool(is_near.all())
-
-
-@dataclass
-class _EarlyStop(Generic[_Point]):
-    """Ends one coarse climb at a known maximum to which it is sure to lead, or where it is if it only crawls."""
-
-    climber: Climber[_Point]
-    values: list[float] = field(default_factory=list)  # after each step
-    has_stopped: bool = False
-
-    def __call__(self, point: _Point) -> Maximum[_Point] | None:
-        known = self.climber.known
-        if known is None or point.value in self.values[-1:]:
-            return None
-        self.values.append(point.value)
-        found = next((one for one in known if self._leads_to(one.point, point)), None)
-        if found is None and self._crawls(max((one.point.value for one in known), default=-np.inf)):
-            found = Maximum(point, converged=True, iterations=len(self.values), curvature=point.curvature)
-        self.has_stopped = found is not None
-        return found
-
-    def _crawls(self, highest: float) -> bool:
-        if len(self.values) <= 2 * _LAST_STEPS:
-            return False
-        earlier, later = np.diff(self.values[-1 - 2 * _LAST_STEPS :: _LAST_STEPS])
-        little = max(_CRAWL * (highest - self.values[-1]), _CRAWL_TOLERANCES * self.climber.coarse_tolerance)
-        return bool(later <= earlier and earlier + later < little)
-
-    def _leads_to(self, top: _Point, point: _Point) -> bool:
-        """Whether the point lies on the quadratic slope of this maximum."""
-        left = top.value - point.value
-        if not (0 < left < _IN_SIGHT and np.abs(self._place(point) - self._place(top)).max() < _IN_REACH):
-            return False
-        predicted = predicted_increase(point, np.ones(len(point.unconstrained), bool))
-        return abs(predicted - left) < _MISJUDGED * left
-
-    def _place(self, point: _Point) -> Floats:
-        """Of all the unconstrained forms of its parameters, the usual one."""
-        parameters = self.climber.parameters
-        return parameters.unconstrained(parameters.constrained(point.unconstrained)[0])
 
 
 def ranked(

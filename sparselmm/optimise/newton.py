@@ -108,21 +108,21 @@ def maximise(
     noise: float,
     confirm: bool = False,
     hessian_correction: Floats | None = None,
-    foreseen: Callable[[_Point], Maximum[_Point] | None] = lambda point: None,
+    early_stop: Callable[[_Point], Maximum[_Point] | None] | None = None,
 ) -> Maximum[_Point]:
     """Climb from `point` until no step of length one is predicted to gain more than `tolerance`.
 
     Changes of value below `noise` may be rounding error. With `confirm`, the maximum must hold under the Hessian too.
     `hessian_correction` is the first Hessian correction, as (k, k). To give one is to say that the points' curvature is
     off the Hessian everywhere, so that the correction is worth learning from long steps as well.
-    `foreseen` may name the maximum to which a point is sure to lead, and so end the climb.
+    `early_stop` sees each point, and may end the climb by naming its maximum.
     """
     size = len(point.unconstrained)
     climb = _Climb(objective, point, tolerance, noise, confirm, hessian_correction)
     if size == 0 or not _has_finite_derivatives(point):
         return Maximum(point, converged=size == 0, iterations=0, curvature=climb.correction)
     while climb.iterations < _MOST_ITERATIONS:
-        if (found := foreseen(climb.point) or climb.iterate()) is not None:
+        if (found := (early_stop and early_stop(climb.point)) or climb.iterate()) is not None:
             return found
     return Maximum(climb.point, converged=False, iterations=climb.iterations, curvature=climb.point.curvature)
 

@@ -6,9 +6,9 @@ range, and each rival β is followed. On large data that is done on a sample, an
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,8 @@ from sparselmm.arrays import Floats
 from sparselmm.covariance.kinds import NEAR
 from sparselmm.covariance.parameters import Parameters
 from sparselmm.engine.rivals import Rivals
-from sparselmm.optimise.climber import FEW_ROWS, Climber, Objective, ranked
+from sparselmm.optimise.climber import Climber, Objective, ranked
+from sparselmm.optimise.early_stop import KnownMaxima
 from sparselmm.optimise.newton import Maximum, Point, hessian
 
 _Point = TypeVar("_Point", bound=Point)
@@ -49,6 +50,7 @@ _LOG_FACTOR_RANGE = (-3, 1.5)  # of the logarithm of a random start's ratio to t
 _UNSEEN = 0.04  # the share of starts that may lead to maxima not yet seen: one batch, if all lead to one
 _FREQUENCIES = np.linspace(0, np.pi, 33)[1:-1]  # in radians for each step, about as far apart as a cycle's peak is wide
 _MOST_CYCLES = 3
+_SAME_RIVAL = 0.2  # two rival βs are much the same if they differ by this share of the way from the fitted one
 
 
 class Likelihood(Objective[_Point], Protocol[_Point]):
@@ -116,21 +118,25 @@ def lower_peaks(likelihood: Likelihood[_Point], top: _Point, within: float) -> l
     return [peak for peak in peaks if peak.value < top.value - _DISTINCT]
 
 
+class _Followed(NamedTuple):
+    """A rival β that was held while the covariance climbed from every start."""
+
+    beta: Floats
+    radius: float  # within which another β has much the same maxima
+    maxima: list[Floats]
+
+
 @dataclass(frozen=True)
 class _Search(Generic[_Point]):
     """The choice of starts for one likelihood: that of all the rows, or that of a sample of them."""
 
     likelihood: Likelihood[_Point]
     tick: Callable[[], object]
-
-    @property
-    def stops_early(self) -> bool:
-        """Whether coarse climbs may be cut short. On many rows the likelihood is nearly quadratic about a maximum."""
-        return self.likelihood.rows > FEW_ROWS
+    followed: list[_Followed] = field(default_factory=list, init=False)
 
     @cached_property
     def climber(self) -> Climber[_Point]:
-        return Climber(self.likelihood, self.tick, known=[] if self.stops_early else None)
+        return Climber(self.likelihood, self.tick, known=KnownMaxima(self.parameters))
 
     @property
     def parameters(self) -> Parameters:
@@ -232,7 +238,8 @@ class _Search(Generic[_Point]):
         likeliest = self.parameters.starts()[0]
         far_out = self.parameters.dwarfing_starts(_FAR_OUT) if self.likelihood.simple_errors else []
         mixed = self.parameters.mixed_starts(best.unconstrained, most=_MOST_MIXED_STARTS)
-        found = self.climber.climb([*self.parameters.lopsided_starts(), *far_out, *mixed], coarsely=True)
+        lopsided = [*self.parameters.lopsided_starts(), *self.parameters.disregarding_starts()]
+        found = self.climber.climb([*lopsided, *far_out, *mixed], coarsely=True)
         least = best.value - _ABSURD * self.likelihood.rows
         for tried in range(_BATCH, _MOST_RANDOM_STARTS + 1, _BATCH):
             # Shifts change correlations and their signs. Factors take variances far up, or down to their boundary.
@@ -288,14 +295,25 @@ class _Search(Generic[_Point]):
             if parameters.growth(constrained).max() > _OUTGROWN:
                 starts += [*parameters.restarts(best.unconstrained), *self._tops_of_lines(parameters.starts()[0])]
         for beta in rivals.betas:
-            known: list[Maximum[Any]] | None = [] if self.stops_early else None
-            held = Climber(self.likelihood.at_fixed_beta(beta), self.tick, coarse_tolerance=_DISTINCT, known=known)
-            held_starts = held.parameters.starts() if every_start else held.parameters.starts()[:1]
-            held_starts = [*held_starts, *_strongest_cycles(held)]
-            found = held.climb([held.to_scale(start) for start in held_starts], coarsely=True)
-            if found:
-                starts.append(self.likelihood.with_beta(found[0].point.unconstrained, beta))
+            found = self._at_held_beta(beta, rivals, every_start)
+            starts += [self.likelihood.with_beta(unconstrained, beta) for unconstrained in found[:1]]
         return starts
+
+    def _at_held_beta(self, beta: Floats, rivals: Rivals, every_start: bool) -> list[Floats]:
+        """The covariances that suit one of the rival βs, ranked. Several strata often propose much the same."""
+        at_beta = self.likelihood.at_fixed_beta(beta)
+        known = KnownMaxima[Any](at_beta.parameters)
+        held = Climber(at_beta, self.tick, coarse_tolerance=_DISTINCT, known=known, to_beat=rivals.to_beat)
+        similar = next((one for one in self.followed if np.linalg.norm(beta - one.beta) < one.radius), None)
+        if similar is None:
+            own = held.parameters.starts() if every_start else held.parameters.starts()[:1]
+            starts = [held.to_scale(start) for start in [*own, *_strongest_cycles(held)]]
+        else:
+            starts = similar.maxima
+        found = [one.point.unconstrained for one in held.distinct(held.climb(starts, coarsely=True), np.inf)]
+        if every_start and found and similar is None:
+            self.followed.append(_Followed(beta, _SAME_RIVAL * float(np.linalg.norm(beta - rivals.fitted)), found))
+        return found
 
     def _peaks_of_lines(self, best: _Point, variances: NDArray[np.bool_] | None = None) -> Iterator[Floats]:
         """Along each parameter that can have several maxima, the peaks other than that of `best`.
@@ -316,10 +334,6 @@ class _Sample(_Search[_Point]):
     """The search of a cheaper likelihood, whose maxima are starts for that of all the rows."""
 
     starts: list[Floats]
-
-    @property
-    def stops_early(self) -> bool:
-        return True
 
     @cached_property
     def maxima(self) -> list[Maximum[_Point]]:

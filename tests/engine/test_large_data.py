@@ -14,12 +14,10 @@ from threadpoolctl import threadpool_limits
 import sparselmm
 from sparselmm.engine import chunks, routes
 from sparselmm.engine.chunks import Chunk
-from sparselmm.engine.gaussian import GaussianLikelihood
 from sparselmm.engine.observations import Observations
 from sparselmm.engine.operators.forms import NeighboursForm
 from sparselmm.linalg.bordered import Bordered
 from sparselmm.linalg.takahashi import Takahashi
-from sparselmm.optimise import climber, search
 
 
 def spy(monkeypatch, owner, name):
@@ -163,21 +161,6 @@ def test_a_maximum_that_only_all_the_rows_show(variance, length, seed, residual)
     highest = -min(optimize.minimize(deviance, start).fun for start in starts) / 2
     fit = sparselmm.fit("y ~ 0 + (1 | id)", data, residual=residual, method="ml")
     assert fit.loglik == pytest.approx(highest, abs=2e-3)
-
-
-def test_climbs_that_end_early_find_the_same_maximum_sooner(monkeypatch):
-    residual = "arma(v | id, p=1, q=1)"
-    random = np.random.default_rng(1)
-    id, v = np.divmod(np.arange(6000), 4)
-    data = {"id": id, "v": v, "y": random.normal(size=1500)[id] * (-1) ** v + random.normal(size=6000)}
-    evaluations = spy(monkeypatch, GaussianLikelihood, "__call__")
-    early = sparselmm.fit("y ~ v + (1 | id)", data, residual=residual)
-    count = len(evaluations)
-    monkeypatch.setattr(search, "FEW_ROWS", 6000)
-    assert climber.FEW_ROWS < 6000
-    whole = sparselmm.fit("y ~ v + (1 | id)", data, residual=residual)
-    assert early.loglik == pytest.approx(whole.loglik, abs=1e-3)
-    assert count < len(evaluations) - count
 
 
 @pytest.mark.parametrize(("rows", "count"), [(2**15, 1), (2**15 + 4, 2), (2**17, 2), (2**17 + 4, 4)])

@@ -148,12 +148,8 @@ class Matern(Isotropic):
         upper, places = _triangle(size)
         u = np.minimum(np.sqrt(2 * nu) * x.reshape(-1, size**2).take(upper, axis=1), _UNDERFLOW)
         terms = _tabled_terms(np.maximum(u, _LEAST_TABLED), nu, count)
-        if u.min(initial=np.inf) < _LEAST_TABLED:
-            tiny = u < _LEAST_TABLED
-            with np.errstate(all="ignore"):
-                exact = np.array([_bessel_term(u[tiny], nu, term) for term in range(count)])
-            # K overflows only where u is so small that the limits at zero are exact.
-            terms[:, tiny] = np.where(np.isfinite(exact).all(axis=0), exact, _TERMS_AT_ZERO[:count, None])
+        untabled = np.flatnonzero(u < _LEAST_TABLED)
+        terms.reshape(count, -1)[:, untabled] = _terms_near_zero(u.take(untabled), nu, count)
         values = np.empty((count, len(u), 1 + len(upper)))  # the diagonal comes first
         values[0, :, 0] = 1
         values[1:, :, 0] = 0
@@ -178,6 +174,16 @@ def _bessel_term(u: Floats, nu: float, term: int) -> Floats:
         return (_bessel_term(u, nu + step, 0) - _bessel_term(u, nu - step, 0)) / (2 * step)
     constant = (1 - nu) * np.log(2) - special.gammaln(nu)
     return constant + (nu + term) * np.log(u) + np.log(special.kve(nu - term, u))
+
+
+def _terms_near_zero(u: Floats, nu: float, count: int) -> Floats:
+    """So many terms below the table's range, where as a rule u is zero."""
+    if not u.any():
+        return _TERMS_AT_ZERO[:count, None]
+    with np.errstate(all="ignore"):
+        exact = np.array([_bessel_term(u, nu, term) for term in range(count)])
+    # K overflows only where u is so small that the limits at zero are exact.
+    return np.where(np.isfinite(exact).all(axis=0), exact, _TERMS_AT_ZERO[:count, None])
 
 
 def _tabled_terms(u: Floats, nu: float, count: int) -> Floats:
