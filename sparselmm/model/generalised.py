@@ -36,7 +36,12 @@ from sparselmm.model.integral import (
     found_or_refused,
     settled_maximum,
 )
-from sparselmm.model.parts import notes_on_parts, refuse_separation_in_parts, refuse_vanishing_dispersion
+from sparselmm.model.parts import (
+    notes_on_parts,
+    refuse_separation_in_parts,
+    refuse_vanishing_counts,
+    refuse_vanishing_dispersion,
+)
 from sparselmm.model.separation import (
     has_latent_error,
     ordered_share,
@@ -88,6 +93,7 @@ def maximise_generalised(model: Model, data: Data, nodes: int | None, settings: 
     point = maximum.point
     refuse_faulty_effects(metadata, point.model, "at the estimates")
     refuse_vanishing_dispersion(maximum, metadata)
+    refuse_vanishing_counts(point, metadata)
     return Found(
         replace(model, covariance=point.model, family=point.family),
         problem.layout.rows,

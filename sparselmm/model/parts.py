@@ -1,6 +1,9 @@
 """The parts of a generalised model, for zeros and for dispersion: separation in them, and their limits."""
 
+from collections.abc import Callable
+
 import numpy as np
+from numpy.typing import NDArray
 from scipy import special
 
 from sparselmm.arrays import Floats, dense
@@ -18,7 +21,7 @@ from sparselmm.outcomes import DISCRETE
 AT_ITS_LIMIT = "At its limit"
 
 _NO_SHARE = 1e-5  # of zeros, at a maximum that lies on the way to none
-_FAR = 12  # on the logarithmic scale: a dispersion this far from that of other rows has run to a limit
+_FAR = 12  # on the logarithmic scale: a mean this low, or a dispersion this far from other rows', has run to a limit
 _NO_INFORMATION = 1e-4  # about a working coefficient, whose standard error is then a hundred
 
 
@@ -36,23 +39,48 @@ def refuse_separation_in_parts(chunks: ChunkedData, family: GeneralisedFamily, m
     if zeros and (columns := separating_columns(chunks, sides, np.linalg.inv(part.basis))):
         what = f"In {name}=, whether {model.metadata.response_name!r} is zero"
         raise separation_error(what, [part.columns[index] for index in columns])
-    if name == "hurdle":
-        _refuse_terms_without_counts(chunks, model.metadata)
+    # Beyond a hurdle only the positive rows inform β.
+    if name == "hurdle" and (names := _undetermined(chunks, model.metadata, lambda chunk: chunk.observations.y > 0)):
+        raise separation_error(f"Beyond the hurdle, the response {model.metadata.response_name!r}", names)
 
 
-def _refuse_terms_without_counts(chunks: ChunkedData, metadata: DesignMetadata) -> None:
-    """Beyond a hurdle only the positive rows inform β."""
+def refuse_vanishing_counts(point: GeneralisedPoint, metadata: DesignMetadata) -> None:
+    """Refuse a β that runs away beyond a hurdle.
+
+    An overdispersed count that is known to be positive may keep a proper distribution as its mean goes to zero. The
+    likelihood can then be highest with some rows at that limit, where they say nothing more of β.
+    """
+    if point.family.zeros != "hurdle":
+        return
+    conditions = point.conditions
+
+    def informative(chunk: Chunk) -> NDArray[np.bool_]:
+        mode = conditions.mode(chunk)
+        first, second = mode.derivatives[:2]
+        has_vanished = (mode.eta < -_FAR) & (np.abs(first) + np.abs(second) < _NO_INFORMATION)
+        return (mode.y > 0) & ~has_vanished
+
+    if _undetermined(point.likelihood.chunks, metadata, informative):
+        raise InputError(
+            f"Beyond the hurdle, the positive values of {metadata.response_name!r} are fitted best as the mean of some "
+            "rows goes to zero, so the fixed effects have no finite estimates. Use fewer terms, a family with less "
+            "overdispersion, or zero_inflation= in place of hurdle=."
+        )
+
+
+def _undetermined(
+    chunks: ChunkedData, metadata: DesignMetadata, chosen: Callable[[Chunk], NDArray[np.bool_]]
+) -> list[str]:
+    """The columns of X that are aliased on the chosen rows."""
 
     def factor(chunk: Chunk) -> Floats:
-        positive = (chunk.observations.y > 0).astype(float)
-        x = dense(chunk.observations.x) * positive[:, None]
-        return r_factor_of(positive, x)  # `independent_columns` needs a constant
+        indicator = chosen(chunk).astype(float)
+        x = dense(chunk.observations.x) * indicator[:, None]
+        return r_factor_of(indicator, x)  # `independent_columns` needs a constant
 
     reduced = r_factor_of(np.vstack(list(chunks.map(factor))))[:, 1:]
     kept, _ = independent_columns(reduced, np.full(reduced.shape[1], ALIASED))
-    if not kept.all():
-        names = [name for name, is_kept in zip(metadata.columns, kept, strict=True) if not is_kept]
-        raise separation_error(f"Beyond the hurdle, the response {metadata.response_name!r}", names)
+    return [name for name, is_kept in zip(metadata.columns, kept, strict=True) if not is_kept]
 
 
 def _extremes(point: GeneralisedPoint, name: str) -> tuple[float, float]:

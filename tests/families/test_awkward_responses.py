@@ -168,3 +168,14 @@ def test_compare_knows_which_parts_are_nested():
     assert reference({"hurdle": "~ x"}, {"hurdle": "~ n + w"}) == "not nested"
     assert reference({}, {"hurdle": "~ 1"}) == "not nested"
     assert reference({"family": "negative_binomial_1"}, {"dispersion": "~ w"}) == "not nested"
+
+
+@pytest.mark.parametrize("family", ["negative_binomial_1", "beta_binomial"])
+def test_counts_beyond_a_hurdle_whose_mean_goes_to_zero(family):
+    """Mostly ones and a long tail are fitted best by the logarithmic series, which is the limit at a mean of zero."""
+    ordinary, skewed = [0, 0, 2, 3, 4, 5, 6, 7, 9, 12, 1, 16], [0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 2, 30]
+    options = {"family": family, "hurdle": "~ 1"} | ({"trials": "n"} if family == "beta_binomial" else {})
+    data = pd.DataFrame({"arm": np.repeat(["a", "b"], 36), "y": 3 * ordinary + 3 * skewed, "n": 40})
+    with pytest.raises(InputError, match="fitted best as the mean of some rows goes to zero"):
+        sparselmm.fit("y ~ arm", data, **options)
+    assert sparselmm.fit("y ~ arm", data.assign(y=6 * ordinary), **options).coef[1] == pytest.approx(0, abs=1e-5)

@@ -37,6 +37,10 @@ def binomial(rows, eta, own):
 
 def beta_binomial(rows, eta, precision):
     a, b = precision * special.expit(eta), precision * special.expit(-eta)
+    if np.ndim(rows.y) == 0 and rows.y == 0:  # a hurdle divides by 1 − P(0), which a tiny mean must not round away
+        return sum(
+            np.log1p(-a / (precision + trial)) * (trial < rows.trials) for trial in range(int(rows.trials.max()))
+        )
     misses = rows.trials - rows.y
     return _log_ways(rows) + _log_rising(a, rows.y) + _log_rising(b, misses) - _log_rising(precision, rows.trials)
 

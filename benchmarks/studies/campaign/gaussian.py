@@ -119,7 +119,7 @@ class DenseGaussian:
         here = self.evaluate(values, self.covariance.scalable)
         return self.evaluate(values, self.covariance.scalable, _NUDGE / here.scale).loglik < here.loglik - 1
 
-    def separated(self) -> bool:
+    def separated(self, peak: np.ndarray) -> bool:
         return False
 
     def compare(self, coefficients: np.ndarray, estimates: pd.Series) -> Comparison:

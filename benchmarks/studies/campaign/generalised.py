@@ -252,7 +252,7 @@ class DenseGeneralised(DenseMixed):
     def degenerate(self, free: np.ndarray) -> bool:
         return bool(self.binomial and self._largest_deviation(free) > VAST)
 
-    def separated(self) -> bool:
+    def separated(self, peak: np.ndarray) -> bool:
         """Whether the fixed terms predict some rows perfectly, or all terms together predict every row."""
         y, trials = self.table["y"].to_numpy(), self.table["trials"].to_numpy()
         sides = (self.binomial & (y == trials)) * 1.0 - (y == 0)

@@ -11,7 +11,7 @@ from benchmarks.studies.campaign import densities
 from benchmarks.studies.campaign.blocks import Effects
 from benchmarks.studies.campaign.generalised import VAST, DenseMixed
 from benchmarks.studies.campaign.parameters import Parameter, Parameters, positive
-from benchmarks.studies.campaign.search import Comparison
+from benchmarks.studies.campaign.search import Comparison, attempt, climb
 
 # Each family's own parameter: its name, and an ordinary value.
 OWN = {
@@ -31,6 +31,8 @@ _WIDEST_ETA = 200.0  # within which no density overflows
 _NARROW, _FLAT, _SINGULAR = 0.5, 0.05, 1e-3
 _POINTS = 49  # of the trapezoidal rule; twice as many where a level's integrand may have several peaks
 _OUTER_NODES, _INNER_NODES = 5, 15  # of the nested integral
+_PROPER_AT_ZERO = ("beta_binomial", "negative_binomial_1")  # given a positive count, as their mean goes to zero
+_FURTHER_OUT = 5  # times β
 _FINER = 3  # times as many points or nodes judge a fit
 
 
@@ -210,11 +212,19 @@ class DenseLaw(DenseMixed):
         weight = self._rows(fixed + U @ mode, own)[2]
         return bool(np.linalg.eigvalsh(super()._curvature(U, weight)).min() < _FLAT)
 
-    def separated(self) -> bool:
-        """Whether a term of the zero part sets the zeros apart. The cases are drawn so that β is seldom infinite."""
+    def separated(self, peak: np.ndarray) -> bool:
+        """Whether a term of the zero part sets the zeros apart, or β runs away. The cases seldom separate otherwise."""
         zero = self.table["y"] == 0
         columns = [self.table[name] for name in self.law.zero_columns[1:]]
-        return any(x[zero].max() <= x[~zero].min() or x[~zero].max() <= x[zero].min() for x in columns)
+        apart = any(x[zero].max() <= x[~zero].min() or x[~zero].max() <= x[zero].min() for x in columns)
+        return apart or self._counts_vanish(peak)
+
+    def _counts_vanish(self, peak: np.ndarray) -> bool:
+        """Whether the likelihood is higher far out, where some positive counts beyond a hurdle have a mean of zero."""
+        if self.law.zeros != "hurdle" or self.law.family not in _PROPER_AT_ZERO:
+            return False
+        value, free = climb(self, peak * np.where(np.arange(len(peak)) < self.beta.size, _FURTHER_OUT, 1))
+        return value > attempt(self, peak)[0] and self._predictor(free)[0][self.responses.y > 0].min() < -_LIMIT
 
     def compare(self, coefficients: np.ndarray, estimates: pd.Series) -> Comparison:
         if self.law.family == "ordinal":

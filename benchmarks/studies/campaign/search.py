@@ -102,4 +102,4 @@ def maximum(likelihood, truth: np.ndarray | None, effort: int) -> Maximum:
     for _, free in [found for found in regular[:3] if found[0] > regular[0][0] - 1]:
         visit(free, _FINE)
     value, free = regular[0]
-    return Maximum(float(value), bool(max(degenerate) <= value and not likelihood.separated()), free.tolist())
+    return Maximum(float(value), bool(max(degenerate) <= value and not likelihood.separated(free)), free.tolist())
