@@ -18,9 +18,9 @@ from sparselmm.covariance.kinds import Kind
 _DWARFING = 2.0
 _DWARFED = 0.2
 _ALL_BUT_ZERO = 0.1
-_DISREGARDED = 4.0
+_DISREGARDED = 4.0  # so large a variance that its visit has no say in β
 
-_FEW_LEVELS = 5  # of more, no one visit can do much to the regression within subjects
+_FEW_LEVELS = 5  # with more, disregarding one visit changes the regression within subjects little
 
 
 @dataclass(frozen=True)

@@ -59,10 +59,10 @@ class Rivals(NamedTuple):
     # The levels vary more than the fit says. It heeds the large ones, and the small ones may have their own maximum.
     uneven: bool
     fitted: Floats  # the maximum's own β
-    to_beat: float  # the log-likelihood with β held there, which is never a restricted one
+    unrestricted_loglik: float  # there, to compare with the likelihood at any other β
 
     @classmethod
-    def of(cls, strata: StratumSums, coefficients: Floats, to_beat: float) -> "Rivals":
+    def of(cls, strata: StratumSums, coefficients: Floats, unrestricted_loglik: float) -> "Rivals":
         """From the strata at a maximum that has these coefficients."""
         rows = strata.dimensions[0]
         proper = np.flatnonzero((strata.dimensions > 0) & (strata.dimensions < rows))
@@ -72,7 +72,7 @@ class Rivals(NamedTuple):
             betas = [coefficients + shift for stratum in distinct.values() for shift in _shifts(strata, stratum)]
         residual_squares = strata.with_data[proper, -1, -1]
         uneven = np.any(residual_squares > EXCESS * strata.dimensions[proper])
-        return cls(betas, bool(uneven), coefficients, to_beat)
+        return cls(betas, bool(uneven), coefficients, unrestricted_loglik)
 
 
 def subset_shifts(counts: Floats, squares: Floats) -> Iterator[Floats]:

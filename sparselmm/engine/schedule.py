@@ -96,10 +96,12 @@ class Schedule:
     def _entries(self) -> tuple[Ints, tuple[Ints, Ints]]:
         """Places in the flattened 2 × 2 matrices of the `pairs`, and the cells of the (m, m) matrix that they fill."""
         first, second = self.pairs.rows.T
-        corners = 4 * np.arange(len(first))
-        differ = first != second
-        entries = np.r_[corners + differ, corners[differ] + 2]  # a place's own variance, and not that of two rows at it
-        return entries, (np.r_[first, second[differ]], np.r_[second, first[differ]])
+        (apart,) = np.nonzero(first != second)
+        places = np.arange(4 * len(first)).reshape(-1, 2, 2)
+        # A place with itself gives its variance, which is not the covariance of two rows at it.
+        upper = np.where(first == second, places[:, 0, 0], places[:, 0, 1])
+        entries = np.r_[upper, places[apart, 1, 0]]
+        return entries, (np.r_[first, second[apart]], np.r_[second, first[apart]])
 
 
 def _columns(rows: Places) -> Iterator[Floats | Ints]:

@@ -78,7 +78,8 @@ class Separate:
         factor = self._analysis.factorise(values[self._places])
 
         def inverse() -> Floats:
-            if self._ranks.max() + 1 == len(self._ranks) >= LARGE_BLOCK:  # one component, on which LAPACK is faster
+            is_one_component = self._ranks.max() + 1 == len(self._ranks)
+            if is_one_component and len(self._ranks) >= LARGE_BLOCK:  # LAPACK is then the faster
                 return dense_inverse(factor.lower().toarray().T).take(self._entries)
             identities = (np.arange(self._ranks.max() + 1)[:, None] == self._ranks).astype(float)
             return factor.solve(identities.T).T.take(self._entries)

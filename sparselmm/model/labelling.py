@@ -118,14 +118,13 @@ def as_effects_on(mean: Quantity, metadata: DesignMetadata, result: Labelled, wh
 
 
 def as_covariances(model: Model, matrix: xr.DataArray) -> xr.DataArray:
-    """The covariances of some coefficients, over `term` and `term_2`. The matrix must be a new one."""
+    """The covariances of some coefficients, over `term` and `term_2`."""
     mean = mean_of(model, "link")
     if mean.units:
         units = units_of_terms(model.metadata, mean.units, matrix["term"].values.tolist())
         products = [[product(first, second) for second in units] for first in units]
         matrix = matrix.assign_coords({COVARIANCE_UNITS: (("term", "term_2"), products)})
-    matrix.attrs |= mean.derived(f"covariance of effects on {mean.name}", units="").attributes
-    return matrix
+    return matrix.assign_attrs(mean.derived(f"covariance of effects on {mean.name}", units="").attributes)
 
 
 def as_covariance_parameters(model: Model, table: xr.Dataset) -> xr.Dataset:

@@ -21,8 +21,10 @@ from sparselmm.outcomes import DISCRETE
 AT_ITS_LIMIT = "At its limit"
 
 _NO_SHARE = 1e-5  # of zeros, at a maximum that lies on the way to none
-_FAR = 12  # on the logarithmic scale: a mean this low, or a dispersion this far from other rows', has run to a limit
+_FAR = 12  # on the logarithmic scale: a dispersion this far from that of other rows has run to a limit
 _NO_INFORMATION = 1e-4  # about a working coefficient, whose standard error is then a hundred
+_VANISHED_ETA = -12  # a mean of a few in a million
+_LEVEL = 1e-4  # a row's log density with smaller derivatives along η no longer depends on it
 
 
 def refuse_separation_in_parts(chunks: ChunkedData, family: GeneralisedFamily, model: Model) -> None:
@@ -57,7 +59,7 @@ def refuse_vanishing_counts(point: GeneralisedPoint, metadata: DesignMetadata) -
     def informative(chunk: Chunk) -> NDArray[np.bool_]:
         mode = conditions.mode(chunk)
         first, second = mode.derivatives[:2]
-        has_vanished = (mode.eta < -_FAR) & (np.abs(first) + np.abs(second) < _NO_INFORMATION)
+        has_vanished = (mode.eta < _VANISHED_ETA) & (np.abs(first) + np.abs(second) < _LEVEL)
         return (mode.y > 0) & ~has_vanished
 
     if _undetermined(point.likelihood.chunks, metadata, informative):

@@ -24,7 +24,7 @@ _ON_RIDGE = 0.15  # the reach of such a step
 # It is given up where its last steps gained no more than those before, and both together next to nothing.
 _LAST_STEPS = 4
 _CRAWL = 1e-2  # as a share of how far it lies below the highest known value. At that pace it would need 800 steps
-_CRAWL_TOLERANCES = 10  # or as so many times the tolerance of a coarse climb
+_CRAWL_TOLERANCES = 10  # or for a coarse climb, as so many times its tolerance
 
 
 class _Step(NamedTuple, Generic[_Point]):
@@ -36,7 +36,10 @@ class _Step(NamedTuple, Generic[_Point]):
 
 
 class KnownMaxima(Generic[_Point]):
-    """Where the climbs of one objective have ended. `by_start` has the coarse ones, by the bytes of their starts."""
+    """Where the climbs of one objective have ended. `by_start` has the coarse ones, by the bytes of their starts.
+
+    A place where a climb was given up counts too, since another that comes to it would crawl in the same way.
+    """
 
     def __init__(self, parameters: Parameters) -> None:
         self._tops = _Steps[_Point](parameters)
@@ -109,15 +112,15 @@ class EarlyStop(Generic[_Point]):
         if self.is_coarse and (maximum := self.known.above(point)):
             return maximum
         if self.is_coarse:
-            gives_up = self._crawls(max(self.to_beat, self.known.highest))
+            gives_up = self._crawls(max(self.to_beat, self.known.highest), _CRAWL_TOLERANCES * self.coarse_tolerance)
         else:
-            gives_up = point.value <= self.to_beat and self._crawls(self.to_beat)
+            gives_up = point.value <= self.to_beat and self._crawls(self.to_beat, self.coarse_tolerance)
         return Maximum(point, True, len(self.path), point.curvature) if gives_up else None
 
-    def _crawls(self, highest: float) -> bool:
+    def _crawls(self, highest: float, negligible: float) -> bool:
         if len(self.path) <= 2 * _LAST_STEPS:
             return False
         values = [value for _, value in self.path[-1 - 2 * _LAST_STEPS :: _LAST_STEPS]]
         earlier, later = np.diff(values)
-        little = max(_CRAWL * (highest - values[-1]), _CRAWL_TOLERANCES * self.coarse_tolerance)
+        little = max(_CRAWL * (highest - values[-1]), negligible)
         return bool(later <= earlier and earlier + later < little)

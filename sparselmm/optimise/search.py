@@ -36,6 +36,7 @@ FEW_ROWS_PER_PARAMETER = 12
 _MANY_PARAMETERS = 5  # the maxima of fewer are found from their own starts
 _VAGUE_ERROR = 0.3  # the standard error of an unconstrained parameter that the data hardly determine
 _PLATEAU_ERROR = 1.0  # that of one on a plateau
+_IDLE_ERROR = 30.0  # that of a correlation whose process has no variance
 _FLAT_CURVATURE = 1e-8  # gives a flat direction a standard error of 10⁴
 _OUTGROWN = 10  # times its start, beyond which a variance leaves the other parameters to explain other residuals
 
@@ -110,7 +111,7 @@ def needs_no_search(climbed: Maximum[_Point], parameters: Parameters) -> bool:
 
 def lower_peaks(likelihood: Likelihood[_Point], top: _Point, within: float) -> list[_Point]:
     """The other maxima that can be found at most `within` below the highest, which is `top`."""
-    whole = _Search(likelihood, lambda: None)
+    whole = _Search(likelihood, lambda: None, stops_early=False)  # or a lower peak could be taken for a higher one
     peaks = [top]
     for coarse in whole.explore([top.unconstrained, *likelihood.parameters.starts()], every_start=True):
         if coarse.converged and top.value - within < coarse.point.value < peaks[-1].value - _DISTINCT:
@@ -132,11 +133,12 @@ class _Search(Generic[_Point]):
 
     likelihood: Likelihood[_Point]
     tick: Callable[[], object]
+    stops_early: bool = field(default=True, kw_only=True)
     followed: list[_Followed] = field(default_factory=list, init=False)
 
     @cached_property
     def climber(self) -> Climber[_Point]:
-        return Climber(self.likelihood, self.tick, known=KnownMaxima(self.parameters))
+        return Climber(self.likelihood, self.tick, known=KnownMaxima(self.parameters) if self.stops_early else None)
 
     @property
     def parameters(self) -> Parameters:
@@ -279,7 +281,21 @@ class _Search(Generic[_Point]):
             explored = leader.value if found[0].converged else np.inf
             more = [*self._rival_starts(leader, every_start), *self._peaks_of_lines(leader)]
             found = ranked(found + self.climber.climb(more, coarsely=True))
-        return found
+        return ranked(found + self.climber.climb(list(self._revivals(found)), coarsely=True))
+
+    def _revivals(self, found: list[Maximum[_Point]]) -> Iterator[Floats]:
+        """Where a process that has lost its variance, at the highest such maximum, could win by another correlation.
+
+        The likelihood is level along that correlation, so only what the variance should then gain can show it.
+        """
+        for held in self.parameters.searched_slots:
+            idle = next((one.point for one in found if _standard_errors(one)[held].min() > _IDLE_ERROR), None)
+            if idle is None or idle.value < found[0].point.value - _CONTENDS:
+                continue
+            for line in self.parameters.scans(idle.unconstrained, held):
+                heights = np.array([self.climber.profile(unconstrained, held)[1] for unconstrained in line])
+                if heights.max() > idle.value + _HIGHER:
+                    yield line[np.argmax(heights)]
 
     def _rival_starts(self, best: _Point, every_start: bool) -> list[Floats]:
         """The starts that the signs of another maximum call for: above all, one for each rival β.
@@ -303,7 +319,7 @@ class _Search(Generic[_Point]):
         """The covariances that suit one of the rival βs, ranked. Several strata often propose much the same."""
         at_beta = self.likelihood.at_fixed_beta(beta)
         known = KnownMaxima[Any](at_beta.parameters)
-        held = Climber(at_beta, self.tick, coarse_tolerance=_DISTINCT, known=known, to_beat=rivals.to_beat)
+        held = Climber(at_beta, self.tick, coarse_tolerance=_DISTINCT, known=known, to_beat=rivals.unrestricted_loglik)
         similar = next((one for one in self.followed if np.linalg.norm(beta - one.beta) < one.radius), None)
         if similar is None:
             own = held.parameters.starts() if every_start else held.parameters.starts()[:1]

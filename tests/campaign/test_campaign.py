@@ -8,7 +8,7 @@ from benchmarks.studies.campaign.search import maximum
 from benchmarks.studies.campaign.verdicts import RIGHT, judge
 
 ORDINARY = [0, 2, 3, 6, 9, 10, 11, 16, 17, 18, 20, 21, 22, 23, 24, 25, 26]
-SEVERAL_MAXIMA = [54, 113, 152, 193, 264, 369, 386, 392, 476, 834, 874, 1191, 1341, 1373, 1626]
+SEVERAL_MAXIMA = [54, 113, 152, 193, 264, 369, 386, 392, 476, 834, 874, 1191, 1341, 1373, 1626, 2219]
 FURTHER_FAMILIES = [10108, 10120, 10147, 10180, 10181, 10185, 10186, 10196]
 
 

@@ -25,7 +25,7 @@ def test_any_amount_of_padding_gives_the_dense_formulas(name, most_padding, monk
     fit = MODELS[name].fit()
     oracle = MODELS[name].oracle(fit)
     sizes = sorted(set(MODELS[name].data.id.value_counts()))
-    assert sizes_of_stacks(fit) == {0: sizes, 40: [*sizes[1:]], 10**6: sizes[-1:]}[most_padding]
+    assert sizes_of_stacks(fit) == {0: sizes, 40: sizes[1:], 10**6: sizes[-1:]}[most_padding]
     assert_allclose(fit.loglik, oracle.loglik, rtol=1e-10)
     assert_maximum(oracle)
     assert_derivatives(fit, oracle)
@@ -41,6 +41,15 @@ def test_blocks_are_padded_only_while_that_is_cheap(short, sizes):
     assert sizes_of_stacks(fit) == sizes
     V = fit.residual_structure.variance * same(id) / (1 + (gaps(data["t"]) / 0.01) ** 2)
     assert_allclose(fit.loglik, stats.multivariate_normal(cov=V).logpdf(data["y"]))
+
+
+def test_a_stack_that_would_be_too_large_is_divided(monkeypatch):
+    monkeypatch.setattr(stacks, "_MOST_ENTRIES", 10 * 6**2)
+    fit = MODELS["dense, crossed"].fit()
+    oracle = MODELS["dense, crossed"].oracle(fit)
+    assert len(sizes_of_stacks(fit)) == 4  # for 32 subjects
+    assert_allclose(fit.loglik, oracle.loglik, rtol=1e-10)
+    assert_derivatives(fit, oracle)
 
 
 class Wave(CovarianceStructure):

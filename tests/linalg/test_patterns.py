@@ -35,6 +35,7 @@ def designs():
         "crossed with slopes": ("Bordered", [subject, rng.integers(0, 90, len(subject)), subject % 7], 2),
         "all meet all": ("Filled", list(np.divmod(np.arange(2000), 40)), 2),
         "too few to be dense": ("Separate", list(np.divmod(np.arange(1000), 40)), 2),
+        "too few for LAPACK's inverse": ("Separate", list(np.divmod(np.arange(920), 40)), 2),
         "partly crossed": ("Takahashi", [subject, nearby], 2),
         "scattered": ("Takahashi", [sparse_subject, rng.integers(0, 1400, 3000), rng.integers(0, 1200, 3000)], 1),
     }

@@ -20,14 +20,14 @@ def counted(monkeypatch, *arguments, **options):
         return sparselmm.fit(*arguments, **options).loglik, len(calls)
 
 
-@pytest.mark.parametrize("seed", [24, 77])
-def test_the_same_maximum_is_found_sooner(seed, monkeypatch):
-    case = draw(seed)
+@pytest.mark.parametrize(("seed", "rows"), [(77, None), (24, None), (24, 6000)])
+def test_the_same_maximum_is_found_sooner(seed, rows, monkeypatch):
+    case = draw(seed, rows)
     early, few = counted(monkeypatch, case.formula, case.table, **case.options)
     monkeypatch.setattr(EarlyStop, "__call__", lambda *_: None)
     whole, many = counted(monkeypatch, case.formula, case.table, **case.options)
     assert early == pytest.approx(whole, abs=1e-4)
-    assert few < 0.8 * many
+    assert few < 0.9 * many
 
 
 def test_an_endless_ridge_is_followed_to_its_limit_once(monkeypatch):

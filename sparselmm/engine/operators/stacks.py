@@ -77,7 +77,9 @@ class Stack:
         self.pattern: Ints | slice = pattern  # each block's place among the distinct ones
         self._members: sparse.csr_array | None = None  # sums over the blocks of each pattern
         if len(first) > _MOSTLY_DISTINCT * len(sizes):
-            self.pattern, first, counts = slice(None), np.arange(len(sizes)), np.ones_like(sizes)
+            self.pattern = slice(None)
+            first = np.arange(len(sizes))
+            counts = np.ones_like(sizes)
         else:
             self._members = sparse.csr_array((np.ones(len(sizes)), (pattern, np.arange(len(sizes)))))
         self.counts = counts.astype(float)  # of each distinct block
