@@ -36,7 +36,6 @@ FEW_ROWS_PER_PARAMETER = 12
 _MANY_PARAMETERS = 5  # the maxima of fewer are found from their own starts
 _VAGUE_ERROR = 0.3  # the standard error of an unconstrained parameter that the data hardly determine
 _PLATEAU_ERROR = 1.0  # that of one on a plateau
-_IDLE_ERROR = 30.0  # that of a correlation whose process has no variance
 _FLAT_CURVATURE = 1e-8  # gives a flat direction a standard error of 10⁴
 _OUTGROWN = 10  # times its start, beyond which a variance leaves the other parameters to explain other residuals
 
@@ -288,14 +287,17 @@ class _Search(Generic[_Point]):
 
         The likelihood is level along that correlation, so only what the variance should then gain can show it.
         """
+        contenders = [one for one in self.climber.distinct(found, _CONTENDS) if one.converged]
         for held in self.parameters.searched_slots:
-            idle = next((one.point for one in found if _standard_errors(one)[held].min() > _IDLE_ERROR), None)
-            if idle is None or idle.value < found[0].point.value - _CONTENDS:
-                continue
-            for line in self.parameters.scans(idle.unconstrained, held):
-                heights = np.array([self.climber.profile(unconstrained, held)[1] for unconstrained in line])
-                if heights.max() > idle.value + _HIGHER:
-                    yield line[np.argmax(heights)]
+            vague = (one.point for one in contenders if _standard_errors(one)[held].min() > _PLATEAU_ERROR)
+            lines = ((point, line) for point in vague for line in self.parameters.scans(point.unconstrained, held))
+            for point, line in lines:
+                at_ends = self.climber.values([line[0], line[-1]])
+                if np.abs(at_ends - point.value).max() < _DISTINCT:
+                    heights = np.array([self.climber.profile(unconstrained, held)[1] for unconstrained in line])
+                    if heights.max() > point.value + _HIGHER:
+                        yield line[np.argmax(heights)]
+                    break
 
     def _rival_starts(self, best: _Point, every_start: bool) -> list[Floats]:
         """The starts that the signs of another maximum call for: above all, one for each rival β.
