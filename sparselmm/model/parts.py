@@ -56,13 +56,18 @@ def refuse_vanishing_counts(point: GeneralisedPoint, metadata: DesignMetadata) -
         return
     conditions = point.conditions
 
-    def informative(chunk: Chunk) -> NDArray[np.bool_]:
+    def has_vanished(chunk: Chunk) -> NDArray[np.bool_]:
         mode = conditions.mode(chunk)
         first, second = mode.derivatives[:2]
-        has_vanished = (mode.eta < _VANISHED_ETA) & (np.abs(first) + np.abs(second) < _LEVEL)
-        return (mode.y > 0) & ~has_vanished
+        return (mode.eta < _VANISHED_ETA) & (np.abs(first) + np.abs(second) < _LEVEL)
 
-    if _undetermined(point.likelihood.chunks, metadata, informative):
+    def is_informative(chunk: Chunk) -> NDArray[np.bool_]:
+        return (chunk.observations.y > 0) & ~has_vanished(chunk)
+
+    # Under any family a tiny exposure leaves a count of one as the only positive one, and that is no runaway.
+    chunks = point.likelihood.chunks
+    is_at_limit = any(chunks.map(lambda chunk: np.any(has_vanished(chunk) & (chunk.observations.y > 1))))
+    if is_at_limit and _undetermined(chunks, metadata, is_informative):
         raise InputError(
             f"Beyond the hurdle, the positive values of {metadata.response_name!r} are fitted best as the mean of some "
             "rows goes to zero, so the fixed effects have no finite estimates. Use fewer terms, a family with less "

@@ -183,7 +183,9 @@ class Climber(Generic[_Point]):
         if not found.converged or (snapped == found.point.unconstrained).all():
             return found
         point = attempt(self, snapped)
-        if point is not None and point.value > found.point.value - _SNAP_LOSS * self.objective.noise:
+        if point is None:  # so near a boundary that can only be approached, the derivatives are mostly rounding
+            return replace(found, stalled=True)
+        if point.value > found.point.value - _SNAP_LOSS * self.objective.noise:
             return replace(found, point=point)
         return found
 

@@ -179,3 +179,10 @@ def test_counts_beyond_a_hurdle_whose_mean_goes_to_zero(family):
     with pytest.raises(InputError, match="fitted best as the mean of some rows goes to zero"):
         sparselmm.fit("y ~ arm", data, **options)
     assert sparselmm.fit("y ~ arm", data.assign(y=6 * ordinary), **options).coef[1] == pytest.approx(0, abs=1e-5)
+
+
+def test_tiny_exposures_beyond_a_hurdle_are_no_runaway():
+    """Only three ones at tiny exposures inform the slope. Each costs half its mean, so −e⁻ᵇ + eᵇ + 2e²ᵇ = 0."""
+    data = {"y": [0, 1, 2, 3, 4, 2] * 5 + [1, 1, 1], "x": [0] * 30 + [-1, 1, 2], "e": [1] * 30 + [1e-6] * 3}
+    fit = sparselmm.fit("y ~ x + offset(log(e))", data, family="poisson", hurdle="~ 1")
+    assert np.polyval([2, 1, 0, -1], np.exp(fit.coef[1].item())) == pytest.approx(0, abs=1e-3)
