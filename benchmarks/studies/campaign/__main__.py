@@ -54,7 +54,7 @@ def run(seed: int, cache: Path) -> tuple[str, Verdict, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=seeds, default="0:2000,10000:10300", help=seeds.__doc__)
+    parser.add_argument("--seeds", type=seeds, default="0:3000,10000:10300", help=seeds.__doc__)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--cache", type=Path, default=HERE / ".cache", help="the folder that keeps the dense maxima")
     arguments = parser.parse_args()
