@@ -141,3 +141,18 @@ def test_four_effects_are_measured_too(visits, refused):
 def test_laplace_is_kept_for_many_rows_only_where_it_is_good(visits, trials, by_laplace):
     data = study("logit", 120, visits, sd=1.5, intercept=-2 if trials == 1 else 0, trials=trials)
     assert (fit("y ~ x + (1 | id) + (1 | rater)", data, trials="n").nodes == 1) == by_laplace
+
+
+@pytest.mark.parametrize("earlier", [0.0, 1e-3, 0.5])
+def test_the_gradient_at_an_outer_variance_of_zero_does_not_depend_on_the_last_evaluation(earlier):
+    random, (id, rater) = np.random.default_rng(0), np.divmod(np.arange(240), 6)
+    data = {"id": id, "rater": rater, "y": 1 * (random.logistic(size=240) < 2 * random.normal(size=40)[id])}
+    point = sparselmm.fit("y ~ 1 + (1 | id) + (1 | rater)", data, family="binomial").maximum.point
+
+    def at(root):
+        return point.likelihood(np.where(np.arange(3) == 1, root, point.unconstrained))
+
+    near = at(1e-3)
+    slope = (near.value - at(0.0).value) / near.constrained[1]
+    at(earlier)
+    assert at(0.0).constrained_gradient[1] == pytest.approx(slope, rel=1e-3)

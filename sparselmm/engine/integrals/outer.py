@@ -33,6 +33,8 @@ from sparselmm.linalg.resources import require_memory
 _MOST_STEPS = 50
 _TOLERANCE = 1e-8  # of a Newton step's largest change of η, in the family's units
 _ROUNDING_TOLERANCE = 1e-6  # for steps that have stopped halving
+_SCORE_TOLERANCE = 1e-4  # relative. The gradient errs by its square
+_MOST_SMALL_STEPS = 3  # for the scores' sake. What is then left is rounding
 _LONGEST_STEP = 1.0
 _HEIGHT_ROUNDING = 1e-11  # relative: a fall that is no sign of a bad step
 _KEPT_CELLS = 2**22  # rows × nodes, up to which the last pass's arrays are kept for the derivatives
@@ -272,17 +274,25 @@ class OuterIntegral:
         chunk.outer_start = None
         self._top = self._expand()
         last_size = np.inf
+        small_steps = 0
         for _ in range(_MOST_STEPS):
             step = self._top.factor.solve(self._top.gradient[:, None])[:, 0]
             size = np.abs(self._spread(step)).max() / self._mode.family.unit
-            if size < _TOLERANCE or last_size / 2 < size < _ROUNDING_TOLERANCE:
-                # An effect that has no variance moves no η, so it does not show in the size.
+            is_small = size < _TOLERANCE or last_size / 2 < size < _ROUNDING_TOLERANCE
+            small_steps += is_small
+            if is_small and (small_steps > _MOST_SMALL_STEPS or self._leaves_the_scores(step)):
                 chunk.outer_start = self._shift + step
                 self._last_step = step
                 return
-            self._step(step * min(_LONGEST_STEP / size, 1))
+            self._step(step * (_LONGEST_STEP / max(size, _LONGEST_STEP)))
             last_size = size
         raise FloatingPointError("The outer effects' mode was not found.")
+
+    def _leaves_the_scores(self, step: Floats) -> bool:
+        """An effect that has no variance moves no η. But the gradient along that variance is made from its score."""
+        effects = self._joint + self._shift + step
+        change, size = np.abs(self._top.factor.scores(np.column_stack([step, effects]))).max(axis=0)
+        return bool(change < _SCORE_TOLERANCE * max(size, 1 / self._mode.family.unit))
 
     def _step(self, step: Floats) -> None:
         """Move along the step, halved until the height does not fall."""
