@@ -150,7 +150,7 @@ class GaussianPasses:
         logdet, gram = likelihood.chunks.sum(lambda chunk: chunk.at(model).moments())
         self._view = likelihood.chunks.route.view
         gram = self._view.gram_in_basis(gram)
-        self.count = count = likelihood.rows
+        count = likelihood.rows
         of_beta = 0.0  # log|XᵀV⁻¹X|
         if likelihood.held is None:
             cholesky, failed = lapack.dpotrf(gram)
